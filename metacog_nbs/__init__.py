@@ -1,0 +1,31 @@
+"""Rerun the papers on LLM metacognition with any model and data set."""
+
+__version__ = "0.1.0"
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .core.errors import MetacogError
+    from .core.grading import grade
+    from .core.problems import load_problems
+    from .models.loading import load_model
+
+# Each name is imported on first use, so that importing the package is instant.
+_HOMES = {
+    "MetacogError": "core.errors",
+    "grade": "core.grading",
+    "load_model": "models.loading",
+    "load_problems": "core.problems",
+}
+__all__ = ["MetacogError", "grade", "load_model", "load_problems"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *__all__])
