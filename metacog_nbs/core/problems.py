@@ -64,11 +64,13 @@ def _answer_and_solution(answer: str, solution: str) -> tuple[str, str]:
         return final.strip(), re.sub(r"<<[^<>\n]*>>", "", working).strip()
 
     marked, solution = parts(solution)
-    if "####" in answer:
-        final, working = parts(answer)
+    final, working = parts(answer)
+    if final:
         return final, solution or working
     if boxed := "\\boxed" in answer and last_boxed(answer):
         return boxed.strip(), solution or (answer if len(answer) > len(boxed) + len("$$\\boxed{}$$.") else "")
+    if "####" in answer:
+        return "", solution
     if not answer and not marked and len(solution.split()) == 1 and "\\boxed" not in solution:
         return solution, ""
     return answer or marked or (last_boxed(solution) or "").strip(), solution
@@ -143,6 +145,13 @@ def _asdiv_rows(path: Path) -> list[Row]:
     return rows
 
 
+def _math_row(row: Row) -> Row:
+    flat = Row({**row["reward_model"]["ground_truth"], "type": row["type"]}, row.where)
+    if not flat.text("target") and "\\boxed{}" in flat.text("solution"):
+        flat["target"] = "0"
+    return flat
+
+
 def _public(source: str, split: str) -> list[Problem]:
     name, _, language = source.partition(":")
     (path,) = locate(source, split)
@@ -150,7 +159,7 @@ def _public(source: str, split: str) -> list[Problem]:
     if name in _CODE:
         return [_CODE[name](row) for row in rows]
     if name == "math":
-        rows = [Row({**row["reward_model"]["ground_truth"], "type": row["type"]}, row.where) for row in rows]
+        rows = list(map(_math_row, rows))
     problems = _problems(rows, {"id": "", **({"question": language} if language else {})})
     if name in ("svamp", "addsub", "multiarith", "singleeq", "singleop"):
         problems = [replace(problem, answer=problem.answer.removesuffix(".0")) for problem in problems]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Row', 'read_json', 'read_rows', 'find_column']
 
-# %% ../../nbs/core/03_tables.ipynb #bf0e15bc
+# %% ../../nbs/core/03_tables.ipynb #3b067e2d
 import csv
 import io
 import math
@@ -13,6 +13,7 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import date, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from itertools import chain, islice
@@ -47,9 +48,8 @@ class Row(dict[str, Any]):
             return ""
         if isinstance(value, float):
             return format(Decimal(repr(value)), "f").removesuffix(".0")
-        dated = " Spreadsheets turn 1/2 into a date: format the column as text and type it again." * hasattr(
-            value, "year"
-        )
+        dated = " Spreadsheets turn 1/2 and 3:45 into dates: format the column as text and type it again."
+        dated = dated if isinstance(value, date | time | timedelta) else ""
         raise MetacogError(f"{self.where}: {column!r} holds a {type(value).__name__}, not text or a number.{dated}")
 
 # %% ../../nbs/core/03_tables.ipynb #ff1175b9
@@ -96,12 +96,14 @@ def _table(lines: Iterator[_Line], place: str, expect: set[str], delimiter: str 
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise MetacogError(f"{place} {number}: two columns are called {twice!r}. Rename one.")
+    # Spare empty cells are padding if all rows have them. In one row alone they betray an unquoted delimiter.
+    padded = max(len(header), min((len(cells) for _, cells in top[position + 1 :]), default=0))
     rows = []
     for number, cells in chain(top[position + 1 :], lines):
         if cells == header:
             continue
         if len(cells) != len(names):
-            if delimiter and _filled(cells[len(names) :]):
+            if delimiter and (len(cells) > padded or _filled(cells[len(names) :])):
                 raise MetacogError(
                     f"{place} {number}: {len(cells)} cells under a header of {len(names)}. "
                     f"Put double quotes round any cell that contains {delimiter!r}."
@@ -279,7 +281,7 @@ def find_column(
     place = f"{rows[0].where}: " if rows else ""
     if len(found) > 1 and any(row.get(column) != row.get(found[0]) for row in rows for column in found[1:]):
         raise MetacogError(
-            f"{place}the {role} could be in {' or '.join(map(repr, found))}. Name the right column, or rename the other."
+            f"{place}the {role} could be in {' or '.join(map(repr, found))}. Name the right column, or rename one."
         )
     if not found and named:
         raise MetacogError(f"{place}{unknown(f'{role} column', named, columns)}")
