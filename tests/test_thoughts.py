@@ -1,0 +1,247 @@
+import json
+import math
+import random
+import time
+
+import pytest
+
+from metacog_nbs.core.errors import CapabilityError, MetacogError
+from metacog_nbs.models.loading import load_model
+from metacog_nbs.models.loopback import completion, scripted_server
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.thoughts.budget import enforce_budget
+from metacog_nbs.thoughts.figures import tabulate
+from metacog_nbs.thoughts.lengths import binned_accuracy
+from metacog_nbs.thoughts.phases import Split, agreement, parse_split, split_by_cues
+from metacog_nbs.thoughts.rumination import Cycle, lexical_entropy, measure_cycles, repetition, words
+from metacog_nbs.thoughts.thoughtology import Params, analyse, run
+from metacog_nbs.thoughts.traces import EXAMPLE, read_traces, sentences
+from metacog_nbs.thoughts.views import trace_view
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, rows):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture
+def stage(tmp_path):
+    return lambda models=None, **values: run(Params(out=tmp_path / "out", **values), models)
+
+
+def figure(results, table, metric, method=None):
+    rows = results[(results.table == table) & (results.metric == metric)]
+    return (rows[rows.method == method] if method else rows).value.item()
+
+
+class Thinker(ScriptedModel):
+    """Counts to 7 in 8 tokens of thinking, a word each. Made to answer, it gives the last number reached."""
+
+    can_prefill = True
+
+    def __init__(self, opening="<think>"):
+        super().__init__(None)
+        self.whole, self.requests = f"{opening}1 2 3 4 5 6 7 </think> The answer is 7".split(), []
+
+    def _sample(self, jobs, keep):
+        for job in jobs:
+            start, cap = job.request.prefill, job.request.max_tokens
+            self.requests.append(job.request)
+            reached = [word for word in start.split() if word.isdigit()]
+            rest = self.whole
+            if start:
+                rest = ["", *["The", "answer", "is", reached[-1]][len(start.partition("</think>")[2].split()) :]]
+            written = " ".join(rest[:cap])
+            finish = "length" if cap < len(rest) else "stop"
+            keep(job, {"text": start + written, "finish_reason": finish, "n_tokens": len(written.split())})
+
+
+def test_check_values():
+    assert repetition(words("a b c d e a b c d e")) == pytest.approx(1 / 6)
+    assert lexical_entropy(words("a a b b")) == 0.5
+    assert (repetition(words("a b c d e")), lexical_entropy(words("a A")), lexical_entropy(words("a b"))) == (0, 0, 1)
+    assert all(map(math.isnan, [repetition(words("a b c d")), lexical_entropy([]), lexical_entropy(["a"])]))
+
+
+def test_pieces_always_rejoin():
+    atoms = ["Wait", "So 4", "First", "The answer is 4", "Alternatively,", "x " * 16, "1.", "e.g.", "等等。", '"', ")"]
+    atoms += [". ", ". ", "? ", "\n", "\n\n", "\r\n", " ", "\t", "\u2028", "\x00"]
+    generator, cycles = random.Random(0), 0
+    for _ in range(1500):
+        text = "".join(generator.choices(atoms, k=generator.randrange(60)))
+        parts = sentences(text)
+        bloom, final, *starts = (generator.randrange(-1, len(parts) + 3) for _ in range(5))
+        asked, _ = parse_split(json.dumps({"bloom": bloom, "cycles": starts, "final": final}), len(parts))
+        for split in filter(None, [split_by_cues(parts), split_by_cues(parts, finished=False), asked]):
+            pieces = split.pieces(parts)
+            assert "".join(pieces) == text and len(split.labels()) == len(parts)
+            assert sum(len(words(piece)) for piece in pieces) == len(words(text))
+            assert all(cycle.words for cycle in measure_cycles(pieces))
+            cycles += len(split.cycles)
+    assert cycles > 200
+
+
+def test_zero_cycles_and_no_final_decision():
+    parts = sentences("I need 2 + 2. First, add. So it is 4. The answer is 4.")
+    assert split_by_cues(parts) == Split(1, [], 3, 4)
+    assert split_by_cues(parts, finished=False).pieces(parts)[-1] == ""
+    assert math.isnan(agreement(Split(1, [], 3, 4), Split(1, [], 3, 4))["cycle_f1"])
+
+
+def test_kinds_follow_the_thresholds():
+    cycles = [Cycle(100, 0.5, True), Cycle(99, 0.5, False), Cycle(99, 0.5, True), Cycle(500, 0.49, False)]
+    assert [cycle.kind() for cycle in cycles] == ["re_bloom", "abandonment", "rumination", "rumination"]
+    assert cycles[3].kind(novelty=0.4) == "re_bloom"
+    [check] = measure_cycles(["", "It is 75.", "Wait, count in packs of five instead. Yep, same result.", ""])
+    assert check.kind() == "rumination"
+
+
+def test_missing_tags():
+    traces = read_traces(["a</think>4", "<think>b", "so 4", "<think></think>4", "4"], ["", "", "", "", "c"])
+    assert [trace[:2] for trace in traces] == [("a", "4"), ("b", ""), ("so 4", ""), ("", "4"), ("c", "4")]
+    assert read_traces(["so 4"], tagless="unclosed")[0].reply == ""
+    assert read_traces(["a</think>4", "4"], tagless="untagged")[1].reply == "4"
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ('{"bloom": 2, "cycles": [4, 6], "final": 9}', (Split(1, [3, 5], 8, 10), "ok")),
+        ('```json\n{"bloom": 2, "cycles": [], "final": null}\n```', (Split(1, [], 10, 10), "ok")),
+        ('{"bloom": 2, "cycles": [6, 4, 4, 1, -5, 40], "final": 9}', (Split(1, [3, 5], 8, 10), "repaired")),
+        ("Bloom: 2\nCycles: none\nFinal: 10", (Split(1, [], 9, 10), "repaired")),
+        ('{"bloom": 2, "cycles": [4, 6', (None, "failed")),
+        ('{"bloom": 0, "cycles": [], "final": 9}', (None, "failed")),
+        ('{"bloom": 2.5, "cycles": [], "final": 9}', (None, "failed")),
+        ('{"bloom": 5, "cycles": [], "final": 3}', (None, "failed")),
+        ('{"bloom": 2, "cycles": [], "final": 11}', (None, "failed")),
+        ("", (None, "failed")),
+    ],
+)
+def test_judge_replies(reply, expected):
+    assert parse_split(reply, 10) == expected
+
+
+def test_judge_outcomes_are_counted(write, stage):
+    replies = {"good": '{"bloom": 3, "cycles": [6, 8, 10], "final": 15}', "bad": "No idea."}
+    replies["messy"] = '{"bloom": 3, "cycles": [10, 6, 99], "final": 15}'
+    rows = [{"question": name, "response": f"{EXAMPLE}</think>25"} for name in replies]
+    rows.append({"question": "long", "response": "word " * 400 + "</think>25"})
+    judge = ScriptedModel(lambda text, seed: replies[text.split("Question: ")[1].split()[0]])
+    report = stage({"j": judge}, responses=write("r.jsonl", rows), judge="j", judge_limit=None, judge_words=300)
+    assert [figure(report.results, "agreement", name) for name in ("ok", "repaired", "failed", "too_long")] == [1] * 4
+    assert figure(report.results, "agreement", "cycle_f1") == pytest.approx(90)
+
+
+@pytest.mark.parametrize("opening", ["<think>", ""])
+def test_enforced_budget(opening):
+    model = Thinker(opening)
+    [[cut]], [[replying]], [[free]] = (enforce_budget(model, ["q"], budget) for budget in (3, 10, 50))
+    assert cut == ("1 2 3", "The answer is 3", 4, True)
+    assert (model.requests[1].prefill, model.requests[1].max_tokens) == (
+        "<think>\n1 2 3\n</think>\n\nThe answer is",
+        16,
+    )
+    assert replying == free == ("1 2 3 4 5 6 7", "The answer is 7", 12, False)
+    assert len(model.requests) == 5
+
+
+def test_budget_in_the_stage(write, stage):
+    data = write("d.jsonl", [{"question": f"q{gold}", "answer": gold} for gold in ("7", "7.0", "14/2", "3")])
+    results = stage({"m": Thinker()}, model="m", dataset=data, limit=None, budgets="3,50", judge_limit=0).results
+    assert [figure(results, "budget", "accuracy", m) for m in ("unconstrained", "budget_3", "budget_50")] == [
+        75,
+        25,
+        75,
+    ]
+    assert figure(results, "budget", "accuracy_change", "budget_3") == -50
+    assert [figure(results, "budget", "forced", method) for method in ("budget_3", "budget_50")] == [100, 0]
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_api_reasoning_fields(field, stage, tmp_path):
+    def reply(call):
+        if call.body["messages"][-1]["role"] == "assistant":
+            return completion(None, **{field: "25"})
+        return (
+            completion("4", **{field: EXAMPLE})
+            if call.body["max_tokens"] > 5
+            else completion(None, "length", **{field: "Hm"})
+        )
+
+    with scripted_server(reply) as address:
+        plain, prefilling = (load_model("openai:r", tmp_path, base_url=address, prefill=flag) for flag in (False, True))
+        report = stage({"m": plain}, model="m", limit=1, n_samples=1, judge_limit=0)
+        [[cut]] = enforce_budget(prefilling, ["q"], 5)
+        with pytest.raises(CapabilityError, match="prefill"):
+            enforce_budget(plain, ["q"], 5)
+    assert "".join(report.items[0]["traces"][0]["text"]["pieces"]) == EXAMPLE
+    assert any("takes no prefill" in note for note in report.record["deviations"])
+    assert (cut.thought, cut.reply) == ("Hm", "The answer is 25")
+
+
+def test_length_is_scaled_within_problems():
+    assert binned_accuracy([0, 1, 2, 3, 4, 5], [1, 0, 1, 0, 1, 0]).tolist() == [1, 0, 1, 0, 0.5]
+    samples = [([10, 11, 12, 20], [1, 1, 1, 1]), ([900, 990], [0, 0]), ([5, 9], [1, 0]), ([7, 7], [1, 1])]
+    shared = {"model": "m", "dataset": "d", "unit": "tokens", "counts": {}, "traces": []}
+    results = tabulate([shared | {"lengths": a, "correct": b} for a, b in samples], bins=2).frame
+    assert [figure(results, "length", "accuracy", f"bin_{i}") for i in (1, 2)] == pytest.approx([200 / 3, 100 / 3])
+    assert figure(results, "length", "above_own_mean", "bin_2") == pytest.approx(-50 / 3)
+    assert figure(results, "verdicts", "length_in_tokens", "wrong-right") == 4
+
+
+def test_twins_without_text(write, stage):
+    def rows(times, golds):
+        return [{"id": i, "gold": gold, "response": f"{EXAMPLE} " * times + "</think>25"} for i, gold in golds]
+
+    ordinary = write("a.jsonl", rows(1, [("p", 25), ("q", 25), ("r", 1)]))
+    removed = write("b.jsonl", rows(3, [("q", 25), ("r", 2), ("s", 25)]))
+    options = {"responses": [ordinary, removed], "premise_removed": {removed: ordinary}, "keep_text": False}
+    report = stage(**options)
+    assert [item["id"] for item in report.items if "twin" in item] == ["q"]
+    assert [item["correct"] for item in report.items] == [[True], [True], [False], [], [], []]
+    assert figure(report.results, "twins", "repetition", "premise_removed-ordinary") > 50
+    assert figure(report.results, "twins", "repetition_equal_length", "premise_removed-ordinary") == 0
+    saved = (report.out / "items.jsonl").read_text()
+    assert "baker" not in saved + (report.out / "report.html").read_text()
+    assert analyse(list(map(json.loads, saved.splitlines())), Params(**options)).results.frame.equals(report.results)
+
+
+def test_view_escapes_text():
+    assert "&lt;b&gt;x" in trace_view(["bloom"], [1], ["<b>x"])
+
+
+def test_empty_thinking(write, stage):
+    results = stage(responses=write("r.jsonl", [{"id": 1, "gold": 4, "response": "<think></think>4"}])).results
+    assert figure(results, "overview", "accuracy") == 100 and math.isnan(figure(results, "rumination", "repetition"))
+
+
+def test_bad_input(write, stage):
+    with pytest.raises(MetacogError, match="neither text nor token counts"):
+        stage(responses=write("c.jsonl", [{"id": 1, "n": 4, "n_correct": 2}]))
+    with pytest.raises(MetacogError, match="not among the responses"):
+        stage(responses="r1_math", premise_removed="r1_mth=r1_math")
+    with pytest.raises(MetacogError, match="trace to show"):
+        stage(responses=write("r.jsonl", [{"id": "p", "response": "a</think>b"}]), show="z")
+
+
+@pytest.mark.parametrize(
+    "unit", ["So x = {i}. Wait, let me check that step once more, as it may be {i} after all.\n", "so {i} "]
+)
+def test_a_trace_of_100000_words(unit, write, stage):
+    trace = "".join(unit.format(i=i) for i in range(100_000 // len(unit.split()) + 1))
+    started = time.monotonic()
+    report = stage(responses=write("r.jsonl", [{"id": 1, "gold": 4, "response": trace + "</think>4"}]))
+    assert time.monotonic() - started < 60
+    assert figure(report.results, "rumination", "words") >= 100_000
+    assert "".join(report.items[0]["traces"][0]["text"]["pieces"]) == trace.strip()
+
+
+def test_r1_error_row_is_not_a_trace(public_data):
+    rows = json.loads((public_data / "r1_mip/gsm8k_normal_deepseekR1.json").read_text())
+    statuses = [trace.status for trace in read_traces([row["deepseek-reasoner (question)"] for row in rows])]
+    assert (statuses.count("closed"), statuses.count("error")) == (581, 1)
