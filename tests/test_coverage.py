@@ -1,0 +1,167 @@
+import json
+import math
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+from itertools import combinations
+
+import pytest
+
+from metacog_nbs import MetacogError, load_problems
+from metacog_nbs.core.catalogue import locate
+from metacog_nbs.core.responses import read_responses
+from metacog_nbs.core.sandbox import Limits, sandbox_fault
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.report.stage import Ledger
+from metacog_nbs.sampling.checkers import check_code
+from metacog_nbs.sampling.coverage import Params, analyse, collect, run
+from metacog_nbs.sampling.estimator import pass_at_k
+from metacog_nbs.sampling.selectors import selector_tables
+
+sandboxed = pytest.mark.skipif(bool(sandbox_fault()), reason=f"no sandbox: {sandbox_fault()}")
+
+
+def figures(params, models=None, check=None):
+    items = collect(params, Ledger(params, models), check)
+    frame = analyse(items, params).results.frame
+    return {(row.table, row.model, row.method, row.metric): row.value for row in frame.itertuples()}
+
+
+def saved(folder, rows):
+    (folder / "r.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return str(folder / "r.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("n", "c", "k"), [(1, 0, 1), (5, 5, 5), (9, 3, 6), (9, 3, 7), (10_000, 3, 4_000), (10_000, 1, 1)]
+)
+def test_estimator_is_exact(n, c, k):
+    assert pass_at_k(n, c, k) == pytest.approx(1 - Fraction(math.comb(n - c, k), math.comb(n, k)), rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    "arguments", [(4, 1, 5), (4, 1, 0), (4, 5, 1), (4, -1, 1), (4, 1.5, 1), (0, 0, 1), (4, 1, "2")]
+)
+def test_estimator_refuses(arguments):
+    with pytest.raises(MetacogError):
+        pass_at_k(*arguments)
+
+
+def test_majority_matches_enumeration():
+    groups = [0, 0, 1, 1, 2, -1, -1, -1]
+
+    def chance(chosen):
+        votes = [chosen.count(group) for group in range(3)]
+        return (0 < votes[0] == max(votes)) / votes.count(max(votes))
+
+    problem = {"n": 8, "c": 2, "correct": [int(group == 0) for group in groups], "groups": groups}
+    measured = selector_tables([problem] * 200, [1, 3, 8])["majority"][0].mean(axis=0)
+    expected = [sum(map(chance, combinations(groups, k))) / math.comb(8, k) for k in (1, 3, 8)]
+    assert list(measured) == pytest.approx(expected, abs=0.01)
+
+
+def test_k_above_n_is_refused(tmp_path):
+    with pytest.raises(MetacogError, match="k = 9"):
+        Params(ks="1,9", n_samples=8)
+    with pytest.raises(MetacogError, match="n = 4"):
+        figures(Params(responses=saved(tmp_path, [{"n": 4, "c": 1}, {"n": 9, "c": 1}]), ks="8"))
+
+
+@pytest.mark.parametrize("right", [0, 8])
+def test_flat_counts_get_no_fit(tmp_path, right):
+    found = figures(Params(responses=saved(tmp_path, [{"n": 8, "c": right}] * 5)))
+    assert found["coverage", "imported", "oracle", "pass@8"] == 100 * right / 8
+    assert {table for table, *_ in found} == {"coverage", "counts"}
+
+
+def test_two_models_at_equal_cost_and_without_text(tmp_path):
+    golds = {problem.question: problem.answer for problem in load_problems("bundled")}
+
+    def script(chance):
+        return lambda text, seed: (
+            f"The answer is {golds[text.rpartition(chr(10) * 2)[0]] if random.Random(seed).random() < chance else -77}"
+        )
+
+    models = {"small": ScriptedModel(script(0.3), "small"), "large": ScriptedModel(script(1), "large")}
+    costs = {"prices": "small=0:1,large=0:4", "sizes": "small=1e6:2:4,large=1e9:2:4"}
+    params = Params(model="small", against="large", keep_text=False, out=tmp_path, **costs)
+    report = run(params, models)
+    frame = report.results.set_index(["table", "model", "method", "metric"]).value
+    assert frame["equal_dollars", "small", "oracle", "k"] == 4 and frame["equal_flops", "small", "oracle", "k"] == 8
+    assert frame["equal_dollars", "small", "oracle", "gain"] == pytest.approx(
+        frame["coverage", "small", "oracle", "pass@4"] - 100
+    )
+    assert "but only 8 were drawn" in (tmp_path / "report.html").read_text()
+    assert "answer is" not in (written := (tmp_path / "items.jsonl").read_text())
+    assert analyse([json.loads(line) for line in written.splitlines()], params).results.frame.equals(report.results)
+
+
+def test_own_checker(tmp_path):
+    (tmp_path / "mine.py").write_text("def short(problem, reply):\n    return len(reply) < 3\n")
+    responses = saved(tmp_path, [{"id": "a", "responses": ["hi", "hello"]}])
+    found = figures(Params(responses=responses, checker=f"{tmp_path}/mine.py:short"))
+    assert found["coverage", "imported", "oracle", "pass@1"] == 50
+    for check, message in [
+        (lambda problem, reply: 1 / 0, "ZeroDivisionError"),
+        (lambda problem, reply: "no", "True or"),
+    ]:
+        with pytest.raises(MetacogError, match=message):
+            figures(Params(responses=responses), check=check)
+    with pytest.raises(MetacogError, match="without a gold answer"):
+        figures(Params(responses=responses))
+
+
+def test_reward_model_outvotes_the_majority(tmp_path):
+    class Judge(ScriptedModel):
+        def reward(self, questions, steps):
+            return [0.9 if "9" in solution[-1] else 0.1 for solution in steps]
+
+    responses = saved(
+        tmp_path, [{"question": "3 x 3?", "gold": 9, "responses": ["It is 7.", "So 7.0", "It is 9.", ""]}]
+    )
+    found = figures(Params(responses=responses, reward_model="judge"), {"judge": Judge(str)})
+    picked = [
+        found["selectors", "imported", name, "accuracy@4"] for name in ("majority", "best_reward", "weighted_vote")
+    ]
+    assert picked == [0, 100, 100]
+
+
+def test_a_million_answers_in_a_minute(tmp_path):
+    generator = random.Random(0)
+    answers = [[str(generator.randrange(1 + 5 * i)) for _ in range(10_000)] for i in range(100)]
+    responses = saved(tmp_path, [{"id": i, "gold": "0", "answers": own} for i, own in enumerate(answers)])
+    started = time.process_time()
+    frame = run(Params(responses=responses, out=tmp_path / "out")).results
+    assert time.process_time() - started < 60
+    assert frame.value[0] == pytest.approx(sum(own.count("0") for own in answers) / 1e4)
+
+
+def test_boinf_by_exact_match(public_data):
+    found = figures(Params(responses="samples_boinf", checker="exact", ks="1,80"))
+    assert found["coverage", "imported", "oracle", "pass@1"] == pytest.approx(93.8175)
+    assert found["selectors", "imported", "majority", "accuracy@80"] == pytest.approx(100 * 478 / 500)
+    assert found["counts", "imported", "samples", "unparsed"] == 8
+    golds = Counter(samples.gold for samples in read_responses(locate("samples_boinf")))
+    assert found["coverage", "control", "commonest_golds", "pass@1"] == pytest.approx(max(golds.values()) / 5)
+
+
+@sandboxed
+def test_every_canonical_humaneval_solution_passes(public_data):
+    with ThreadPoolExecutor(2) as pool:
+        statuses = list(pool.map(lambda p: check_code(p, [p.solution], Limits()), load_problems("humaneval")))
+    assert statuses == [["correct"]] * 164
+
+
+@sandboxed
+def test_bad_code_is_a_failed_sample_and_the_run_goes_on(public_data, tmp_path):
+    problem = load_problems("mbpp")[0]
+    bad = ["while True: pass", "hog = bytearray(200 * 2**20)", "import sys; sys.exit(0)"]
+    responses = saved(
+        tmp_path, [{"task_id": problem.id, "completion": c} for c in [*bad, f"```python\n{problem.solution}\n```"]]
+    )
+    found = figures(Params(responses=responses, dataset="mbpp", test_seconds=1, test_memory_mb=128))
+    assert [found["counts", "imported", "samples", name] for name in ("correct", "timeout", "memory", "exited")] == [
+        1
+    ] * 4
