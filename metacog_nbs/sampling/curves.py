@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Curve', 'coverage_section', 'selector_section', 'law_sections', 'budget_sections']
 
-# %% ../../nbs/sampling/05_curves.ipynb #1faae113
+# %% ../../nbs/sampling/05_curves.ipynb #2fa371b6
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, NullLocator
+from matplotlib.ticker import LogLocator, NullLocator
 from numpy.typing import NDArray
 
 from ..core.statistics import Estimate, mean_estimate, paired_difference
@@ -75,8 +75,10 @@ def _finish(figure: Figure, panels: Sequence[Axes], ylabel: str, ks: Sequence[in
     named: dict[str, Any] = {}
     for axes in panels:
         axes.set(xscale="log", ylabel=ylabel, ylim=np.clip(axes.get_ylim(), -1, 101))
-        if axes.get_xlim()[1] > 10 * axes.get_xlim()[0]:
-            axes.xaxis.set_minor_formatter(NullFormatter())
+        if not ks and 4 < axes.get_xlim()[1] / axes.get_xlim()[0] < 300:
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.xaxis.set_major_formatter("{x:.0e}")
+            axes.xaxis.set_minor_locator(NullLocator())
         if ks:
             ticks = [k for k, after in zip(ks, [*ks[1:], np.inf], strict=True) if after / k > ks[-1] ** 0.06]
             axes.set_xticks(ticks, list(map(str, ticks)))
@@ -107,7 +109,7 @@ def coverage_section(results: Results, curves: Sequence[Curve], asked: Sequence[
     if None not in golds.values():
         control = Curve("control", longest.dataset, [])
         estimates = control.record(
-            results, "coverage", "commonest_golds", "pass", ks, np.less_equal.outer(list(golds.values()), ks)
+            results, "coverage", "commonest_golds", "pass", ks, np.less_equal.outer(np.array(list(golds.values())), ks)
         )
         _draw(axes, ks, estimates, "control: the commonest gold answers", "#5F6368", linestyle=":")
         about += " The control reads no question: it guesses the data set's k commonest gold answers."
@@ -137,7 +139,7 @@ def selector_section(results: Results, curve: Curve, asked: Sequence[int], seed:
     about = (
         "The accuracy of the one sample picked from k, in percent, on 100 random subsets. "
         "Ties are broken at random, and a missing answer has no vote. "
-        "Algebra tests only a problem's 24 commonest answers for equivalence. "
+        "Algebra, where used, compares only a problem's 24 commonest answers. "
         "The gain is over a single sample, paired by problem. "
         "results.csv has the standard deviation over subsets."
     )

@@ -72,7 +72,7 @@ def fit_coverage(counts: Sequence[tuple[int, int]], seen: int, later: Sequence[i
     if not (values := figures(shares)):
         return None
     redrawn = list(filter(None, map(figures, np.random.default_rng(seed).multinomial(size, shares, 200) / size)))
-    enough = len(redrawn) >= 40 and len(pairs) > 1
+    enough = len(redrawn) >= 190 and len(pairs) > 1
     lows, highs = np.percentile(redrawn, [2.5, 97.5], axis=0) if enough else np.full((2, len(values)), math.nan)
     a, b, *rest = (
         Estimate(float(v), float(low), float(high), size) for v, low, high in zip(values, lows, highs, strict=True)
