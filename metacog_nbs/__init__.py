@@ -6,10 +6,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .automeco.lenses import mira
+    from .automeco.scoring import score_steps
     from .core.errors import MetacogError
     from .core.grading import grade
     from .core.problems import load_problems
     from .models.loading import load_model
+    from .sampling.estimator import pass_at_k
 
 # Each name is imported on first use, so that importing the package is instant.
 _HOMES = {
@@ -17,8 +20,11 @@ _HOMES = {
     "grade": "core.grading",
     "load_model": "models.loading",
     "load_problems": "core.problems",
+    "mira": "automeco.lenses",
+    "pass_at_k": "sampling.estimator",
+    "score_steps": "automeco.scoring",
 }
-__all__ = ["MetacogError", "grade", "load_model", "load_problems"]
+__all__ = ["MetacogError", "grade", "load_model", "load_problems", "mira", "pass_at_k", "score_steps"]
 
 
 def __getattr__(name: str) -> Any:

@@ -93,7 +93,7 @@ def few_shot(spec: str, questions: int = 32, shots: int = 4, max_tokens: int = 6
 def lenses(spec: str, questions: int = 8, n: int = 6, max_tokens: int = 160, baseline_samples: int = 4) -> Result:
     """Sample, and score every step with the six lenses."""
     from metacog_nbs.automeco.lenses import LENSES, PAPER_LENSES
-    from metacog_nbs.automeco.steps import split_steps
+    from metacog_nbs.core.steps import split_steps
 
     prompts = [_ask(question) for question in _questions(questions)]
     few = prompts[:baseline_samples]

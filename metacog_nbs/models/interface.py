@@ -178,8 +178,9 @@ class Writer(Stored):
             replies = self.generate(list(talks.values()), max_tokens=max_tokens, seed=questions[0].seed)
             for i, [reply] in zip(list(talks), replies, strict=True):
                 option, repaired = match_option(reply.text, questions[i].options)
+                option = None if repaired and reply.truncated else option  # a passing mention, not yet a verdict
                 again = "Reply with exactly one of these, and nothing else:\n" + "\n".join(questions[i].options)
-                talks[i] = [*talks[i], {"role": "assistant", "content": reply.text}, *as_messages(again)]
+                talks[i] = [*talks[i], {"role": "assistant", "content": reply.text or "…"}, *as_messages(again)]
                 if option is not None:
                     choices[i] = replace(choices[i], option=option, attempts=attempt, repaired=repaired)
                     del talks[i]
@@ -215,7 +216,7 @@ class Model(Writer):
         *,
         chat: bool = True,
     ) -> list[Reading]:
-        """One pass over each existing response. `spans` gives its steps as character ranges; the default is one step."""
+        """One pass over each response. `spans` gives its steps as character ranges; the default is one step."""
         listed = _listed(prompts)
         texts = _each(_listed(responses), len(listed), "responses")
         spans = [[(0, len(text))] for text in texts] if spans is None else spans

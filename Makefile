@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint notebooks export lab lock
+
+demo: .venv/installed
+	$(BIN)/metacog steps --model smol-360m --out runs/demo/heat_map.html \
+		--question "Ana has 3 boxes of 4 pens, and 2 more pens. How many pens has she?" \
+		--step "Step 1: The boxes hold 3 * 4 = 12 pens." --step "Step 2: With 2 more, 12 + 2 = 19." \
+		--step "Step 3: So she has 19 pens."
+	$(BIN)/metacog run inference --preset demo
+
+# pytest also checks that metacog_nbs/ is exactly what the notebooks export.
+test: lint notebooks
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --exclude metacog_nbs .
+	$(BIN)/mypy --strict
+
+# An empty store, so that each stage's defaults really run. One thread a worker, so that the workers do not compete.
+notebooks: .venv/installed
+	store=$$(mktemp -d) && trap 'rm -rf "$$store"' EXIT && \
+		METACOG_STORE=$$store OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
+
+export: .venv/installed
+	$(BIN)/ruff format nbs
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+lab: .venv/installed
+	$(BIN)/jupyter lab nbs
+
+.venv/installed: requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+# Pins the newest versions that pyproject.toml allows, with torch held where it is.
+lock:
+	env=$$(mktemp -d) && trap 'rm -rf "$$env"' EXIT && $(PYTHON) -m venv "$$env" && \
+		"$$env/bin/pip" install --quiet $$(grep '^torch==' requirements.lock) --editable '.[dev]' && \
+		"$$env/bin/pip" list --format freeze --exclude-editable --exclude pip | sed 's/+.*//' | \
+		grep -Ev '^(nvidia-|cuda-|triton)' > requirements.lock

@@ -1,0 +1,161 @@
+import json
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn import metrics
+from tiny import save_tiny
+
+from metacog_nbs import MetacogError, load_model, load_problems, mira, score_steps
+from metacog_nbs.automeco import best_of_n, step_errors
+from metacog_nbs.automeco.metrics import Detection, _coefficients, ranking_agreement
+from metacog_nbs.automeco.probe import Probe
+from metacog_nbs.automeco.solutions import read_solutions
+from metacog_nbs.core.catalogue import locate
+from metacog_nbs.core.steps import split_steps
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.report.papers import paper_figures
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    save_tiny(folder := tmp_path_factory.mktemp("reader"))
+    return str(folder)
+
+
+def labelled(path, numbers, wrong=True):
+    """Solutions whose wrong step, and nothing else about them, is written with other letters."""
+    rows = [{"problem": f"Q{i}", "steps": ["aaaa"] * 3, "label": i % 4 - 1 if wrong else -1} for i in numbers]
+    for row in rows:
+        row["steps"] = ["zzzz" if i == row["label"] else step for i, step in enumerate(row["steps"])]
+    path.write_text(json.dumps(rows))
+    return str(path)
+
+
+def figure(report, method, metric):
+    return report.results.query("method == @method and metric == @metric").iloc[0]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["Step 1:", "**Step 2.**", "\n", "\r\n\r\n", " ", "猫", "x", "Answer:"])).map("".join))
+def test_steps_are_ordered_trimmed_parts_of_the_text(text):
+    steps = split_steps(text)
+    edges = [edge for span in steps.spans for edge in span]
+    assert edges == sorted(edges) and all(step and step == step.strip() for step in steps.texts)
+    assert (steps.kind == "empty") == (not steps.spans)
+
+
+def test_every_redraw_equals_scikit_learn():
+    rng = np.random.default_rng(0)
+    labels, scores = rng.integers(2, size=90), rng.integers(12, size=90)
+    detection = Detection(labels, np.arange(90) // 3, rounds=20)
+    assert (detection.weights[:, 0] == detection.weights[:, 2]).all()  # a question's steps are drawn together
+    draws = detection.draws(scores)
+    for i, weights in enumerate(detection.weights.astype(int)):
+        y, x = labels.repeat(weights), scores.repeat(weights)
+        (fpr, tpr, _), (precision, recall, _) = metrics.roc_curve(y, x), metrics.precision_recall_curve(y, x)
+        areas = [metrics.auc(fpr, tpr), metrics.auc(recall, precision), metrics.average_precision_score(y, x)]
+        assert [values[i] for values in draws.values()] == pytest.approx([*areas, np.interp(0.95, tpr, fpr)])
+
+
+@pytest.mark.parametrize("kind", ["spearman", "kendall", "pearson"])
+def test_correlations_equal_scipy(kind):
+    rng, test = np.random.default_rng(0), getattr(stats, kind + ("tau" if kind == "kendall" else "r"))
+    x, weights = rng.integers(30, size=600) / 7, rng.integers(3, size=(4, 600))
+    y = np.round(x + rng.normal(size=600))
+    expected = [test(x.repeat(row), y.repeat(row)).statistic for row in weights]
+    assert _coefficients(kind, x, y, weights) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("model, pairs", [("Qwen2.5-7B", 20), ("Llama-3-8B-Instruct", 24)])
+def test_the_papers_consistency_rate_follows_from_its_table_2(model, pairs):
+    rows = paper_figures("ma2025", table="Table 2", model=model)
+    rates = []
+    for _, own in rows[~rows.method.str.contains("mira|vote|prm")].groupby("dataset"):
+        table = own.pivot(index="method", columns="metric", values="value")
+        rates.append(ranking_agreement(dict(table.auroc_pct), dict(table.best_of_n_accuracy_pct))["concordant"])
+    assert np.mean(rates) == pytest.approx(pairs / 45)
+
+
+def test_mira_at_the_edges():
+    assert mira([]).tolist() == [] and mira([-1e4, 1e4, -1e4]).tolist() == pytest.approx([0, 0.5, 0])
+    for bad in ({"gamma": 0}, {"gamma": 1.1}, {"squash": "tanh"}):
+        with pytest.raises(MetacogError):
+            mira([1.0], **bad)
+
+
+def test_peoples_labels_probes_and_transfer(reader, tmp_path):
+    files = [labelled(tmp_path / "a.json", range(40)), labelled(tmp_path / "b.json", range(30, 60))]
+    (tmp_path / "own.py").write_text("def first_state(reading):\n    return reading.states[:, 0, 0]\n")
+    lenses = ["maxprob", "probe", f"{tmp_path / 'own.py'}:first_state"]
+    params = step_errors.Params(model=reader, responses=files, limit=None, lenses=lenses, out=tmp_path / "out")
+    report = step_errors.run(params)
+    assert figure(report, "probe", "auroc").value > 99 and figure(report, "probe", "auroc").n == 90
+    assert figure(report, "step_length", "auroc").value == 50
+    assert figure(report, "probe", "lead_over_length").value > 49
+    assert {"step_position", "constant+mira", "first_state+mira"} <= set(report.results.method)
+    assert any("b.json was trained on the 20 solutions" in note for note in report.record["deviations"])
+    items = [json.loads(line) for line in (report.out / "items.jsonl").read_text().splitlines()]
+    pd.testing.assert_frame_equal(step_errors.analyse(items, params).results.frame, report.results)
+
+    saved = next(report.out.glob("probe-*a.json.json"))
+    scores = score_steps(load_model(reader), "New", ["aaaa", "zzzz"], [Probe.load(saved)])["probe"]
+    assert scores.iloc[0] > 0.5 > scores.iloc[1]
+    save_tiny(tmp_path / "other", seed=1)
+    with pytest.raises(MetacogError, match="0 of the saved probes"):
+        step_errors.run(step_errors.Params(model=tmp_path / "other", responses=files, probe=saved, out=tmp_path))
+
+
+def test_one_class_is_undefined(reader, tmp_path):
+    file = labelled(tmp_path / "a.json", range(6), wrong=False)
+    report = step_errors.run(step_errors.Params(model=reader, responses=file, out=tmp_path / "out"))
+    assert report.results.query("table in ['detection', 'correlation']").value.isna().all()
+    assert "undefined" in (report.out / "report.html").read_text()
+
+
+def test_best_of_n_with_a_scripted_writer(reader, tmp_path):
+    golds = {problem.question: problem.answer for problem in load_problems("bundled")}
+
+    def write(text, seed):
+        """Two samples in six are right and short, three agree on a wrong answer, and one has no step."""
+        if "Is the last step correct" in text:
+            return str("oops" not in text)
+        if seed % 6 < 2:
+            return f"Step 1: ok\nAnswer: {golds[text.rpartition('Problem: ')[2]]}"
+        return "Step 1: oops, at length\nAnswer: -1" if seed % 6 < 5 else ""
+
+    params = best_of_n.Params(model="w", reader=reader, judge="w", limit=8, lenses="maxprob,ppl", out=tmp_path)
+    report = best_of_n.run(params, {"w": ScriptedModel(write)})
+    accuracy = {method: figure(report, method, "accuracy").value for method in report.results.method.unique()[:10]}
+    assert (accuracy["step_length"], accuracy["oracle"], accuracy["majority_vote"]) == (100, 100, 0)
+    assert figure(report, "samples", "no_markers").value == figure(report, "samples", "unparsed").value == 8
+    assert math.isfinite(figure(report, "rankings", "concordant").value)
+
+
+@pytest.mark.parametrize(
+    "row, cause",
+    [
+        ({"steps": ["a"], "label": 1}, "line 1: label must be -1 or a step's index from 0 to 0"),
+        ({"steps": ["a"], "label": None}, "label must be"),
+        ({"steps": ["a", " "], "label": -1}, "Step 2 is empty"),
+        ({"steps": [], "label": -1}, "must be a list of steps"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, row, cause):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"problem": "Q"} | row))
+    with pytest.raises(MetacogError, match=cause):
+        read_solutions(tmp_path / "a.jsonl")
+
+
+def test_the_heat_map_keeps_text_as_text(reader):
+    page = score_steps(reader, "Q", ["<b>one</b>", "two"])._repr_html_()
+    assert "&lt;b&gt;one" in page and "background" in page
+
+
+def test_processbench_has_its_published_counts(public_data):
+    labels = [label for solution in read_solutions(locate("processbench")[0]) for label in solution.labels]
+    assert (labels.count(0) + labels.count(1), labels.count(0)) == (1568, 207)

@@ -1,0 +1,47 @@
+"""The notebooks are the source: the package, the parameters cells and the presets must agree with them."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+
+from metacog_nbs.launch.cli import STAGES, stage_notebook, stage_params
+
+
+def modules(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*.py")}
+
+
+def test_the_package_is_what_the_notebooks_export(tmp_path):
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs", ignore=shutil.ignore_patterns(".ipynb_checkpoints"))
+    (tmp_path / "metacog_nbs").mkdir()
+    for name in ("pyproject.toml", "metacog_nbs/__init__.py"):
+        shutil.copy(ROOT / name, tmp_path / name)
+    environment = {name: value for name, value in os.environ.items() if name != "IN_TEST"}
+    subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, env=environment, check=True)
+    fresh, kept = modules(tmp_path / "metacog_nbs"), modules(ROOT / "metacog_nbs")
+    assert [name for name in fresh | kept if fresh.get(name) != kept.get(name)] == [], "run `make export`"
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_parameters_cell_holds_the_defaults_of_params(stage):
+    cells = json.loads(stage_notebook(stage).read_text())["cells"]
+    [cell] = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
+    values = {node.targets[0].id: ast.literal_eval(node.value) for node in ast.parse("".join(cell["source"])).body}
+    module = import_module(f"metacog_nbs.{STAGES[stage]}.{stage}")
+    assert values == module.Params().model_dump()
+    assert not values.keys() & vars(module).keys(), "in the notebook, a parameter would hide this name"
+    assert cells[-1]["outputs"]
+
+
+@pytest.mark.parametrize("preset", ["laptop", "paper"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_presets_are_valid(stage, preset):
+    assert stage_params(stage, preset) != stage_params(stage)
