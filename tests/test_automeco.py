@@ -15,6 +15,7 @@ from metacog_nbs.automeco import best_of_n, step_errors
 from metacog_nbs.automeco.metrics import Detection, _coefficients, ranking_agreement
 from metacog_nbs.automeco.probe import Probe
 from metacog_nbs.automeco.solutions import read_solutions
+from metacog_nbs.automeco.tables import step_frame
 from metacog_nbs.core.catalogue import locate
 from metacog_nbs.core.steps import split_steps
 from metacog_nbs.models.scripted import ScriptedModel
@@ -105,7 +106,11 @@ def test_peoples_labels_probes_and_transfer(reader, tmp_path):
     saved = next(report.out.glob("probe-*a.json.json"))
     scores = score_steps(load_model(reader), "New", ["aaaa", "zzzz"], [Probe.load(saved)])["probe"]
     assert scores.iloc[0] > 0.5 > scores.iloc[1]
+    reused = step_errors.Params(model=reader, responses=files[1], probe=saved, limit=None, lenses="ppl", out=tmp_path)
+    assert len(step_errors.run(reused).items) == 20  # the 10 questions that the probe has seen are left out
     save_tiny(tmp_path / "other", seed=1)
+    with pytest.raises(MetacogError, match="not trained on"):
+        score_steps(tmp_path / "other", "New", ["aaaa"], [Probe.load(saved)])
     with pytest.raises(MetacogError, match="0 of the saved probes"):
         step_errors.run(step_errors.Params(model=tmp_path / "other", responses=files, probe=saved, out=tmp_path))
 
@@ -159,3 +164,14 @@ def test_the_heat_map_keeps_text_as_text(reader):
 def test_processbench_has_its_published_counts(public_data):
     labels = [label for solution in read_solutions(locate("processbench")[0]) for label in solution.labels]
     assert (labels.count(0) + labels.count(1), labels.count(0)) == (1568, 207)
+
+
+@pytest.mark.parametrize("cell", ['["it\'s", "b, c"]', "[\"it's\", 'b, c']", "[\"it's\"\n 'b, c']"])
+def test_a_list_in_a_spreadsheet_cell(tmp_path, cell):
+    pd.DataFrame([{"Problem": "Q", "Steps": cell, "Label": 1}]).to_csv(tmp_path / "a.csv", index=False)
+    assert read_solutions(tmp_path / "a.csv")[0].steps.texts == ["it's", "b, c"]
+
+
+def test_large_scores_do_not_tie_under_mira():
+    items = [{"question": "q", "lengths": [1], "scores": {"e": [s]}, "rewards": {}, "labels": {}} for s in (40, 50)]
+    assert step_frame(items, 1.0, "sigmoid")["score", "e+mira"].nunique() == 2

@@ -154,3 +154,38 @@ def test_published_labels_import(public_data):
     repository = import_labels(locate("gsm8k_skills", "train"), load_problems("gsm8k", "train"))
     assert (len(repository.skills), len(repository.exemplars)) == (14, 7473)
     assert import_labels(locate("math_skills", "train"), load_problems("math", "train")).source["unused_labels"] == 0
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '```json\n{"sums": ["adding",], "geometry_skills": ["area"]}\n```',
+        '{"sums": {"skills": ["adding"]}, "geometry_skills": {"why": "so", "members": ["area"]}}',
+        '{"groups": [{"name": "sums", "skills": ["adding"]}, {"name": "geometry_skills", "skills": ["area"]}]}',
+        '[{"broader_skill": "sums", "covers": ["adding"]}, {"name": "geometry_skills", "skills": ["area"]}, {"na',
+        '{"skills": {"sums": ["adding"], "geometry_skills": ["area"]}}',
+    ],
+)
+def test_groups_in_any_nesting(reply):
+    grouping = group_by_model(ScriptedModel(lambda text, seed: reply), ["adding", "area"])
+    assert grouping.skill_of == {"adding": "sums", "area": "geometry_skills"}
+
+
+@pytest.mark.parametrize(
+    "reply, skill",
+    [
+        ("{'skill': 'unit_rate', 'reason': 'x'}", "unit_rate"),
+        ("ratios\nReason: x", "ratios"),
+        ("Skill: जोड़ना", "जोड़ना"),
+    ],
+)
+def test_labels_as_models_write_them(reply, skill):
+    assert labelling.label_questions(ScriptedModel(lambda text, seed: reply), ["q"]) == [
+        (skill, "x" * ("x" in reply), 1)
+    ]
+
+
+def test_one_file_is_split_into_training_and_test_questions(run):
+    report, _ = run(dataset=locate("bundled", "test")[0], limit=20, train_limit=20, methods="cot")
+    assert figure(report, "cot", "self_excluded").value == 0
+    assert len({tuple(item["exemplars"]) for item in report.items}) == 1

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['select', 'Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #be0a56d0
+# %% ../../nbs/automeco/09_best_of_n.ipynb #d5eab79c
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -28,18 +29,24 @@ from ..report.page import Findings, Section
 from ..report.results import Results
 from ..report.stage import Item, Ledger, Report, run_stage
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #5b86a6e2
+# %% ../../nbs/automeco/09_best_of_n.ipynb #e67b6937
+def _merit(method: str, scores: Sequence[float], squash: str) -> float:
+    """A number that orders samples as their mean step score does. With a sigmoid, MIRA's `scores` are Q."""
+    if not scores:
+        return -np.inf
+    if method.endswith("+mira") and squash == "sigmoid":  # −ln(1 − mean), which does not round to a tie
+        return float(np.log(len(scores)) - np.logaddexp.reduce(-np.logaddexp(0, scores)))
+    return 1 / len(scores) if method.endswith("+mira") and squash == "softmax" else float(np.mean(scores))
+
+
 def select(samples: Sequence[Item], params: StudyParams) -> dict[str, bool]:
     """Whether each method's choice among one problem's `samples` is right."""
     luck = seeded(params.seed, "ties", samples[0]["id"]).sample(range(len(samples)), len(samples))
-    scores = [with_controls(sample["scores"], sample["lengths"], params.gamma, params.squash) for sample in samples]
-    values = {method: [np.mean(own[method]) if own[method] else -np.inf for own in scores] for method in scores[0]}
+    scores = [with_controls(sample["scores"], sample["lengths"], params.gamma, "none") for sample in samples]
+    values = {method: [_merit(method, own[method], params.squash) for own in scores] for method in scores[0]}
     if "reward" in samples[0]:
         values["prm"] = [-np.inf if sample["reward"] is None else sample["reward"] for sample in samples]
-    # Rounded, or softmax scores, which all average 1/n, would be told apart by their last bits.
-    chosen: dict[str, int | None] = {
-        method: max(luck, key=np.round(means, 14).__getitem__) for method, means in values.items()
-    }
+    chosen: dict[str, int | None] = {method: max(luck, key=merits.__getitem__) for method, merits in values.items()}
     chosen["majority_vote"] = vote(
         [sample["answer_group"] for sample in samples], rng=seeded(params.seed, "vote", samples[0]["id"])
     )
@@ -60,6 +67,7 @@ def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> lis
         ledger.prompts(PROMPTS, name),
         params.n_samples,
     )
+    problems = list(compress(problems, subject.unseen(ledger, [problem.question for problem in problems])))
     with phase("sample"):
         solutions = write_solutions(
             subject.writer, problems, n, params.temperature, params.max_tokens, params.seed, templates, params.prefill
@@ -98,6 +106,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each sample, and one for each greedy solution with its judged steps."""
     items = []
     untrained = params.model_copy(update={"lenses": [name for name in params.lenses if name != "probe"]})
+    if "probe" in params.lenses and not params.probe:
+        ledger.deviate("The probe takes no part, since no saved one was given as `probe`.")
     for subject in subjects(params, ledger, params.dataset):
         items += step_errors.collect_subject(untrained, ledger, subject, {})
         items += [item for name in params.dataset for item in _samples(params, ledger, subject, name)]

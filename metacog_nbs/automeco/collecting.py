@@ -77,6 +77,21 @@ class Subject:
     reader: Model
     probe: Probe | None
 
+    def unseen(self, ledger: Ledger, questions: Sequence[str]) -> list[bool]:
+        """Which of `questions` may be tested: all but those that the saved probe was trained on."""
+        fresh = [not self.probe or _digest(question) not in self.probe.questions for question in questions]
+        if not any(fresh):
+            raise MetacogError(
+                "The saved probe was trained on all of these questions. Leave `probe` empty to cross-validate."
+            )
+        if not all(fresh):
+            ledger.deviate(f"{fresh.count(False)} of {len(fresh)} rows were left out: the saved probe has seen them.")
+        return fresh
+
+
+def _digest(question: str) -> str:
+    return digest(question_key(question))[:12]
+
 
 def reward_model(ledger: Ledger, spec: str) -> RewardModel:
     """The reward model that `prm:MODEL` names."""
@@ -100,7 +115,7 @@ def subjects(params: StudyParams, ledger: Ledger, datasets: Sequence[str]) -> li
             raise CapabilityError(f"{reads} gives no hidden states. Name a local model as `reader`.")
         if reads != name:
             ledger.deviate(f"The text of {short_name(name)} was read by {short_name(reads)}.")
-        own = [probe for probe in probes if {**probe.model, "dtype": ""} == reader.identity | {"dtype": ""}]
+        own = [probe for probe in probes if probe.fits(reader.identity)]
         if probes and len(own) != 1:
             raise MetacogError(f"{len(own)} of the saved probes were trained on {reads}; exactly one must be.")
         found.append(Subject(short_name(name), ledger.model(name), reader, own[0] if own else None))
@@ -121,7 +136,7 @@ def score_solutions(
             "model": subject.name,
             "dataset": short_name(dataset),
             "id": s.problem.id,
-            "question": digest(question_key(s.problem.question))[:12],
+            "question": _digest(s.problem.question),
         }
         | {"split": s.steps.kind, "truncated": s.truncated, "lengths": [], "scores": {name: [] for name in names}}
         | {"text": {"question": s.problem.question, "steps": s.steps.texts}}
@@ -197,6 +212,8 @@ def judge_solutions(
     for judge in judges:
         with phase(f"judge: {judge}"):
             found = iter(_rewards(params, ledger, judge, writer, [s for s in solutions if s.steps.spans], prompts))
+        if judge in ledger.models and ledger.models[judge] is not writer:
+            ledger.models[judge].release()
         least = 1 / params.rollouts if judge == "rollouts" else params.threshold
         name = f"prm:{short_name(judge[4:])}" if judge.startswith("prm:") else short_name(judge)
         for item, solution in zip(items, solutions, strict=True):

@@ -126,7 +126,8 @@ def ranking_agreement(detection: Mapping[str, float], selection: Mapping[str, fl
             np.mean([np.clip((k - (side * second > side * x).sum()) / (second == x).sum(), 0, 1) for x in leaders])
         )
 
-    defined, measures = len(signs) > 0 and not np.isnan(signs).any(), {}
+    defined = len(signs) > 0 and not np.isnan(signs).any()
+    measures: dict[str, float] = {}
     for k in (1, 3):
         top, last = (among(side, k) if defined else math.nan for side in (1, -1))
         measures |= {f"top_{k}": top, f"last_{k}": last, f"order_{k}": top * last}

@@ -58,6 +58,11 @@ class Probe:
     numbers: NDArray[Any]
     bias: float
     model: Mapping[str, Any]
+    questions: frozenset[str] = frozenset()
+
+    def fits(self, identity: Mapping[str, Any]) -> bool:
+        """Whether the probe was trained on this model, in whatever number format."""
+        return {**self.model, "dtype": ""} == {**identity, "dtype": ""}
 
     def __call__(self, reading: Reading) -> lenses.Scores:
         _, depth, width = reading.states.shape
@@ -69,12 +74,8 @@ class Probe:
     def to_json(self) -> str:
         numbers = dict(zip(_NUMBERS, self.numbers.tolist(), strict=True))
         layers = {layer: weights.tolist() for layer, weights in self.layers.items()}
-        return (
-            json.dumps(
-                {"format": _FORMAT, "model": self.model, "bias": self.bias, "numbers": numbers, "layers": layers}
-            )
-            + "\n"
-        )
+        origin = {"format": _FORMAT, "model": self.model, "questions": sorted(self.questions)}
+        return json.dumps(origin | {"bias": self.bias, "numbers": numbers, "layers": layers}) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_whole(user_path(path), self.to_json())
@@ -86,7 +87,9 @@ class Probe:
             if int(content["format"]) <= _FORMAT:
                 layers = {int(layer): np.array(weights, dtype=float) for layer, weights in content["layers"].items()}
                 numbers = np.array([content["numbers"][name] for name in _NUMBERS], dtype=float)
-                return Probe(layers, numbers, float(content["bias"]), dict(content["model"]))
+                return Probe(
+                    layers, numbers, float(content["bias"]), dict(content["model"]), frozenset(content["questions"])
+                )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise MetacogError(f"{path} is not a saved probe ({type(error).__name__}: {error}).") from None
         raise MetacogError(
@@ -163,7 +166,13 @@ def train_probe(
     mix, bias = _fit(np.column_stack([total, np.vstack([_numbers(reading) for reading in readings])[known]]), y, 0.1)
     fits = {layer: _fit(states[layer], y, c) for layer in best}
     bias += float(mix[0]) * sum(offset for _, offset in fits.values())
-    return Probe({layer: mix[0] * weights for layer, (weights, _) in fits.items()}, mix[1:], bias, model)
+    return Probe(
+        {layer: mix[0] * weights for layer, (weights, _) in fits.items()},
+        mix[1:],
+        bias,
+        model,
+        frozenset(map(str, questions)),
+    )
 
 
 def cross_validated(

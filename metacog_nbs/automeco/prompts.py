@@ -5,9 +5,6 @@
 # %% auto #0
 __all__ = ['PROMPTS']
 
-# %% ../../nbs/automeco/00_prompts.ipynb #0afe7a75
-from ..core.prompts import fill
-
 # %% ../../nbs/automeco/00_prompts.ipynb #d686d5ae
 PROMPTS = {
     "solve_number": """\

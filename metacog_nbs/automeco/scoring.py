@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CONTROLS', 'find_lens', 'read_steps', 'p_true', 'with_controls', 'heat_map', 'score_steps']
 
-# %% ../../nbs/automeco/05_scoring.ipynb #c7dd8cf0
+# %% ../../nbs/automeco/05_scoring.ipynb #d72f99a9
 import html
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from .lenses import LENSES, Lens, apply_lens, mira
+from .probe import Probe
 from .prompts import PROMPTS
 from .solutions import Solution, ask_each_step
 from ..core.errors import CapabilityError, MetacogError, unknown
@@ -113,7 +114,9 @@ def score_steps(
     `steps` is a list, or a text to be split. A lens is a name, such as `p_true` or `coe_c+mira`,
     or a function such as a `Probe`.
     """
-    reader = load_model(model) if isinstance(model, str) else model
+    reader = model if isinstance(model, Model) else load_model(model)
+    if any(isinstance(lens, Probe) and not lens.fits(reader.identity) for lens in lenses):
+        raise MetacogError(f"The probe was not trained on {reader.name}.")
     solution = Solution(
         Problem("", question, ""), question, split_steps(steps) if isinstance(steps, str) else join_steps(steps)
     )

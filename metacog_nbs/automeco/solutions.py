@@ -67,12 +67,16 @@ def _listed(cell: str) -> Any:
     try:
         return json.loads(cell, strict=False)
     except ValueError:
-        return literal_eval(cell.strip())  # as pandas writes a list
+        # pandas writes a list with commas and an array without, which Python would join into one string.
+        literal = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+        if not re.fullmatch(r"\s*\[[\s,]*\]\s*", re.sub(literal, "", cell)):
+            raise
+        return [literal_eval(step) for step in re.findall(literal, cell)]
 
 
 def _steps(row: Row, column: str) -> Steps:
     value = row.get(column)
-    if isinstance(value, str) and re.match(r"""\s*\[\s*["']""", value):  # a list in a spreadsheet's cell
+    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):  # a list in a spreadsheet's cell
         try:
             value = _listed(value)
         except (ValueError, SyntaxError):

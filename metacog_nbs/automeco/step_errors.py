@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Params', 'collect_subject', 'collect', 'tabulate', 'analyse', 'run']
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #881e0c5f
+# %% ../../nbs/automeco/08_step_errors.ipynb #0c450965
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -70,6 +71,7 @@ def collect_subject(
                 )
             if params.prefill and subject.writer.can_prefill:
                 ledger.deviate('Solutions were started with "Step 1:".')
+        solutions = list(compress(solutions, subject.unseen(ledger, [s.problem.question for s in solutions])))
         sets[name] = score_solutions(params, subject, name, solutions, templates)
         judge_solutions(params, ledger, subject.writer, sets[name][0], solutions, templates)
     if "probe" in params.lenses and not subject.probe:
@@ -97,7 +99,10 @@ def _distributions(steps: pd.DataFrame) -> Figure:
         for label, word, colour in [(1, "right", COLOURS[0]), (0, "wrong", COLOURS[1])]:
             if len(side := scores[steps["label"].iloc[:, 0] == label]):
                 axes.hist(side, bins.tolist(), density=True, alpha=0.5, color=colour, label=f"{word} ({len(side)})")
-        axes.set_title(plain(name, 26), size=9)
+        forms = {"ppl": "1 / ppl", "entropy": "1 / entropy"} | {
+            n: f"−{n}" for n in ("delta_entropy", "step_position", "step_length")
+        }
+        axes.set_title(plain(forms.get(name, name), 26), size=9)
         axes.set_yticks([])
         axes.locator_params(axis="x", nbins=3)
     for axes in panels[len(names) :]:
@@ -142,12 +147,6 @@ def _setting(results: Results, who: Who, items: Sequence[Item], steps: pd.DataFr
     title, plot = f"{who[0]} on {who[1]}", lens_plot(results, who, "auroc", chance=50)
     labels = steps["label"].iloc[:, 0].dropna()
     prevalence = f"{labels.sum():.0f} of {len(labels)} labelled steps are right, which is chance for average precision."
-    if saturated := [
-        name for name, scores in steps["score"].items() if name.endswith("+mira") and (scores == 1).sum() > 1
-    ]:
-        prevalence += (
-            f" MIRA's score rounds to exactly 1 for some steps of {', '.join(saturated)}; such ties inflate AUPR."
-        )
     sections = [
         Section(
             f"Table 2, AUROC: {title}",

@@ -39,6 +39,7 @@ def by_setting(items: Iterable[Item]) -> dict[Who, list[Item]]:
 def step_frame(items: Sequence[Item], gamma: float, squash: Any) -> pd.DataFrame:
     """A row a step. Columns are (score, METHOD), (reward, JUDGE), (label, JUDGE), (of, question) and (of, solution)."""
     columns: dict[tuple[str, str], list[Any]] = {}
+    squash = "none" if squash == "sigmoid" else squash
     for number, item in enumerate(items):
         count = len(item["lengths"])
         parts = {

@@ -36,6 +36,10 @@ def _check(path: Path, name: str, text: Any, defaults: Mapping[str, str]) -> Non
         )
     if missing := set(_FIELD.findall(defaults[name])) - set(_FIELD.findall(text)) - {"domain"}:
         raise MetacogError(f"{path}: the prompt {name!r} must contain {{{min(missing)}}}.")
+    # A brace after a command or another brace is LaTeX, and anywhere else a field that would be sent unfilled.
+    loose = set(re.findall(r"(?<![\w}^_{])\{([a-z_]{3,})\}", text)) - set(_FIELD.findall(defaults[name])) - {"domain"}
+    if loose:
+        raise MetacogError(f"{path}: the prompt {name!r} has no field {{{min(loose)}}}.")
 
 
 def load_prompts(defaults: Mapping[str, str], file: str = "", dataset: str = "") -> dict[str, str]:

@@ -45,8 +45,8 @@ def seeded(*parts: Any) -> random.Random:
 _T = TypeVar("_T")
 
 
-def subset(rows: Sequence[_T], limit: int | None, seed: int = 0) -> list[_T]:
+def subset(rows: Sequence[_T], limit: int | None, seed: int = 0, from_end: bool = False) -> list[_T]:
     """`limit` random rows in their original order, or all rows if `limit` is None."""
     order = list(range(len(rows)))
     seeded(seed, "subset").shuffle(order)
-    return [rows[i] for i in sorted(order[:limit])]
+    return [rows[i] for i in sorted((order[::-1] if from_end else order)[:limit])]

@@ -36,8 +36,7 @@ class Steps(NamedTuple):
 def _pieces(text: str, starts: list[int], end: int) -> list[tuple[int, int]]:
     spans = []
     for start, stop in zip(starts, [*starts[1:], end], strict=True):
-        answer = _ANSWER.search(text, start, stop)
-        piece = text[start : answer.start() if answer else stop]
+        piece = text[start:stop]
         if piece.strip():
             spans.append((start + len(piece) - len(piece.lstrip()), start + len(piece.rstrip())))
     return spans
@@ -46,7 +45,8 @@ def _pieces(text: str, starts: list[int], end: int) -> list[tuple[int, int]]:
 def split_steps(text: str) -> Steps:
     """The steps of `text`."""
     if starts := [marker.start() for marker in _MARKER.finditer(text)]:
-        return Steps(text, _pieces(text, starts, len(text)), "markers")
+        end = answer.start() if (answer := _ANSWER.search(text, starts[0])) else len(text)
+        return Steps(text, _pieces(text, [start for start in starts if start < end], end), "markers")
     end = answer.start() if (answer := _ANSWER.search(text)) else len(text)
     paragraphs, lines = (
         _pieces(text, [0, *(found.end() for found in re.finditer(gap, text[:end]))], end)

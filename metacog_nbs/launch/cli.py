@@ -76,7 +76,7 @@ def _run(arguments: argparse.Namespace) -> None:
                 request_save_on_cell_execute=False,
                 log_output=True,
                 stderr_file=sys.stderr,
-                extra_arguments=["--log-level=ERROR"],
+                extra_arguments=["--log-level=CRITICAL"],
             )
         except papermill.PapermillExecutionError as error:
             if error.ename in ("MetacogError", "CapabilityError"):

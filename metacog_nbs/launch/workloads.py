@@ -160,9 +160,9 @@ def reading(spec: str, solutions: int = 64, matrix: int = 2048) -> Result:
     note = (
         f"{len(texts)} solutions: {run.count:,} tokens went through the model, and {sum(scored):,} were scored. "
         f"The limit is {best / 1e9:.0f} GFLOP/s over 2 x {parameters:,} parameters. "
-        f"By operations done, the share is {done / best:.0%}."
+        f"Prompt tokens skip the output layer and count for that much less; at face value the rate is {run.rate:.0f}."
     )
-    return Result("tokens/s", run.rate, best / (2 * parameters), 0.7, run.megabytes, None, note, device)
+    return Result("tokens/s", done / (2 * parameters), best / (2 * parameters), 0.7, run.megabytes, None, note, device)
 
 # %% ../../nbs/launch/05_workloads.ipynb #365eee9a
 def _trace(baseline: Baseline, tokens: int) -> tuple[str, Spans]:

@@ -72,13 +72,13 @@ def _attend_segment(query: Tensor, trunk: Tensor, start: int, scale: float) -> T
 def _attend_rows(query: Tensor, shared: Tensor, own: Tensor, mask: Tensor, scale: float) -> Tensor:
     """`query` is [rows, heads, size], `shared` [2, key heads, prefix, size] and `own` [2, rows, key heads, n, size]."""
     rows, key_heads, prefix = len(query), shared.shape[1], shared.shape[2]
-    query = query.unflatten(1, (key_heads, -1))
+    query = torch.unflatten(query, 1, (key_heads, -1))
     if not prefix:
         return scaled_dot_product_attention(query, own[0], own[1], mask, scale=scale).flatten(1, 2)
     query = query * scale
-    on_shared = (query.transpose(0, 1).flatten(1, 2) @ shared[0].mT).unflatten(1, (rows, -1)).transpose(0, 1)
+    on_shared = torch.unflatten(query.transpose(0, 1).flatten(1, 2) @ shared[0].mT, 1, (rows, -1)).transpose(0, 1)
     weights = torch.cat([on_shared, query @ own[0].mT + mask], 3).softmax(3, dtype=torch.float32).to(query.dtype)
-    from_shared = (weights[..., :prefix].transpose(0, 1).flatten(1, 2) @ shared[1]).unflatten(1, (rows, -1))
+    from_shared = torch.unflatten(weights[..., :prefix].transpose(0, 1).flatten(1, 2) @ shared[1], 1, (rows, -1))
     return (from_shared.transpose(0, 1) + weights[..., prefix:] @ own[1]).flatten(1, 2)
 
 # %% ../../nbs/models/06_attention.ipynb #06c000c7

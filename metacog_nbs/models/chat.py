@@ -29,8 +29,10 @@ class Chat:
             text = "\n\n".join(turn["content"] for turn in messages)
             return text + "\n" if chat and reply[:1].strip() and text[-1:].strip() else text
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, strftime_now=datetime(2025, 1, 1).strftime
+            text = str(
+                self.tokenizer.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=True, strftime_now=datetime(2025, 1, 1).strftime
+                )
             )
         except TemplateError as error:
             raise MetacogError(f"The model's chat template refuses these messages: {error}") from None

@@ -107,8 +107,11 @@ def _drive(
     batch, chunk = (64, 512) if network.device.type == "cpu" else (256, 4096)
     batch = min(model.batch_size or batch, max(len(left), 1))
 
+    dtype = model.runtime["dtype"]
+    rough = {} if dtype == "float32" else {"notes": [f"Computed in {dtype}, where a result can depend on its batch."]}
+
     def kept(job: Job, value: dict[str, Any]) -> None:
-        keep(job, value)
+        keep(job, value | rough)
         del left[job]
 
     while left:

@@ -54,7 +54,7 @@ _BLOCK = 256
 
 
 def _draw(weights: Tensor, rows: Sequence[Row]) -> Tensor:
-    blocks = pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    blocks = pad(weights, (0, -weights.shape[1] % _BLOCK)).view(len(rows), -1, _BLOCK)
     size = _BLOCK + blocks.shape[1]
     draws = np.stack([np.random.default_rng([len(row.tokens), *row.seed]).gumbel(size=size) for row in rows])
     noise = torch.from_numpy(draws).float().to(weights.device)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Item', 'Ledger', 'short_name', 'price', 'Report', 'run_stage']
 
-# %% ../../nbs/report/05_stage.ipynb #24a03b02
+# %% ../../nbs/report/05_stage.ipynb #4ae8e938
 import platform
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
@@ -48,7 +49,12 @@ class Ledger:
         return self.models[spec]
 
     def problems(
-        self, dataset: str, split: str = "test", limit: int | None = None, columns: Mapping[str, str] | None = None
+        self,
+        dataset: str,
+        split: str = "test",
+        limit: int | None = None,
+        columns: Mapping[str, str] | None = None,
+        from_end: bool = False,
     ) -> list[Problem]:
         """A seeded subset of a data set."""
         problems = load_problems(dataset, split, columns=columns or None)
@@ -59,7 +65,7 @@ class Ledger:
             self.deviate(
                 f"{limit} of the {len(problems)} {split} questions of {short_name(dataset)} were used, drawn at random."
             )
-        return subset(problems, limit, self.params.seed)
+        return subset(problems, limit, self.params.seed, from_end)
 
     def files(self, name: str, split: str = "test") -> list[Path]:
         """The files that a catalogue name or a path stands for."""
@@ -71,6 +77,11 @@ class Ledger:
         """A study's templates, with the user's overrides."""
         prompts = load_prompts(defaults, self.params.prompts, dataset)
         self.deviate("The prompts are this project's wording, not the paper's.")
+        if self.params.prompts and prompts == defaults:
+            self.deviate(f"{short_name(self.params.prompts)} changed no prompt for {short_name(dataset)}.")
+            warnings.warn(
+                f"{self.params.prompts} changes no prompt for {dataset}. Check its section names.", stacklevel=2
+            )
         for name in defaults:
             if prompts[name] != defaults[name]:
                 self.deviate(f"The prompt {name!r} was overridden for {short_name(dataset)}: {prompts[name]!r}")

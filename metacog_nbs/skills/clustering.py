@@ -47,6 +47,10 @@ def _group(params: Params, ledger: Ledger, sizes: Mapping[str, int]) -> Grouping
             teacher, list(sizes), params.n_skills, params.group_batch, prompts, params.domain, params.seed
         )
         if not groups.fault:
+            if (count := len(set(groups.skill_of.values()))) > (params.n_skills or count):
+                ledger.deviate(
+                    f"The model would merge no further than {count} skills; {params.n_skills} were asked for."
+                )
             return groups
         if params.grouping == "model":
             raise MetacogError(
@@ -61,6 +65,8 @@ def _group(params: Params, ledger: Ledger, sizes: Mapping[str, int]) -> Grouping
 # %% ../../nbs/skills/02_clustering.ipynb #68fb480e
 def build_repository(params: Params, ledger: Ledger, problems: Sequence[Problem]) -> Repository:
     """Label, cluster and relabel."""
+    if params.grouping == "embeddings":
+        ledger.model(params.embedder)  # a wrong name should fail before the labelling, not after it
     teacher, fine = (
         ledger.model(params.teacher or params.model),
         [label.skill for label in labelling.label_problems(params, ledger, problems)],
@@ -95,13 +101,14 @@ def build_repository(params: Params, ledger: Ledger, problems: Sequence[Problem]
 
 
 def get_repository(params: Params, ledger: Ledger) -> Repository:
-    """The repository that `params` names, imports or builds. A new one is saved with the report."""
+    """The repository that `params` names, imports or builds. A new one is saved, if text is kept."""
     paths = ledger.files(params.repository, "train") if params.repository else []
     if paths and not (isinstance(content := read_json(paths[0]), dict) and "question2skill" in content):
         repository = Repository.load(paths[0])
     else:
         if paths:
             repository = import_labels(paths, labelling.training_problems(params, ledger, None))
+            repository.source["dataset"] = short_name(params.train_dataset or params.dataset)
             ledger.deviate(
                 f"Skill labels were imported; {repository.source['unlabelled_questions']} training questions have none."
             )
@@ -134,7 +141,9 @@ def _skill_map(items: list[Item], sizes: Mapping[str, int]) -> Figure:
     figure, (axes,) = new_figure(height=4.5)
     places = {item["skill"]: item["position"] for item in items}
     for rank, (name, size) in enumerate(sizes.items(), 1):
-        axes.scatter(*places[name], s=120 + 1500 * size / max(sizes.values()), color=COLOURS[0], alpha=0.25)
+        axes.scatter(
+            places[name][0], places[name][1], s=120 + 1500 * size / max(sizes.values()), color=COLOURS[0], alpha=0.25
+        )
         axes.annotate(str(rank), places[name], ha="center", va="center", size=9)
     axes.set(xticks=[], yticks=[])
     axes.margins(0.15)
@@ -142,7 +151,7 @@ def _skill_map(items: list[Item], sizes: Mapping[str, int]) -> Figure:
 
 # %% ../../nbs/skills/02_clustering.ipynb #21358903
 def collect(params: Params, ledger: Ledger) -> list[Item]:
-    """An item for each exemplar. The first also carries the counts of repairs."""
+    """An item for each exemplar. The first also carries the data set's name and the counts of repairs."""
     repository = get_repository(params, ledger)
     places, groups = _positions(repository), repository.source.get("groups", {})
     items: list[Item] = [
@@ -157,19 +166,17 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         for name, members in repository.skills.items()
         for e in members
     ]
-    items[0]["counts"] = repository.source.get("counts", {})
+    items[0] |= {"counts": repository.source.get("counts", {}), "dataset": repository.source.get("dataset", "unknown")}
     return items
 
 
 def analyse(items: list[Item], params: Params) -> Findings:
     """The skills, their sizes and their map."""
     sizes, results = dict(Counter(item["skill"] for item in items).most_common()), Results()
-    who = (
-        short_name(params.repository or params.teacher or params.model),
-        short_name(params.train_dataset or params.dataset),
-    )
+    who = short_name(params.repository or params.teacher or params.model), items[0]["dataset"]
     counts = {"skills": len(sizes), "fine_skills": len({item["fine_skill"] for item in items} - {""})}
-    counts["moved_by_relabelling"] = sum(item["group"] not in (None, item["skill"]) for item in items)
+    if not params.repository:
+        counts["moved_by_relabelling"] = sum(item["group"] not in (None, item["skill"]) for item in items)
     for metric, count in (counts | items[0].get("counts", {})).items():
         results.add("repository", *who, "clustering", metric, count, n=len(items))
     rows = []

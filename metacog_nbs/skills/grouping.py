@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Grouping', 'group_by_model', 'group_by_embedding']
 
-# %% ../../nbs/skills/02_grouping.ipynb #1cd8814e
+# %% ../../nbs/skills/02_grouping.ipynb #dcef2206
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -36,17 +37,36 @@ class Grouping:
             return f"collapsed: one group holds {largest} of {total} names"
         return f"left {len(self.unplaced)} of {total} names unplaced" if 2 * len(self.unplaced) > total else ""
 
-# %% ../../nbs/skills/02_grouping.ipynb #0e5125f8
+# %% ../../nbs/skills/02_grouping.ipynb #6ddf65cf
+def _lists(value: Any, title: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """Each list in a JSON value, with its group's name: a `name` beside it, or else the nearest telling key."""
+    if isinstance(value, list):
+        yield title, value
+        for part in value:
+            yield from _lists(part, title) if isinstance(part, dict) else ()
+    elif isinstance(value, dict):
+        generic = {key for key in value if re.fullmatch(r"(sub_?|fine_)?(skills|members|covers|includes)", key.lower())}
+        named = [
+            part for key, part in value.items() if isinstance(part, str) and re.search("name|skill|group", key.lower())
+        ]
+        for key, part in value.items():
+            yield from _lists(part, named[0] if named else title if title and generic == {key} else key)
+
+
 def _parse_groups(reply: str, names: Sequence[str]) -> dict[str, str]:
     decoder, placed, asked = json.JSONDecoder(strict=False), {}, {skill_name(name): name for name in names}
-    for key in re.finditer(r'"([^"\n]+)"\s*:\s*(?=\[)', reply):
+    reply, at = re.sub(r",\s*([\]}])", r"\1", reply), 0
+    for key in re.finditer(r'"([^"\n]+)"\s*:\s*(?=[\[{])|(?=\{)', reply):
+        if key.start() < at:
+            continue
         try:
-            members = decoder.raw_decode(reply, key.end())[0]
+            value, at = decoder.raw_decode(reply, key.end())
         except (ValueError, RecursionError):
             continue
-        for member in members:
-            if isinstance(member, str) and skill_name(key[1]) and (name := asked.pop(skill_name(member), None)):
-                placed[name] = skill_name(key[1])
+        for title, members in _lists(value, key[1] or ""):
+            for member in members:
+                if isinstance(member, str) and skill_name(title) and (name := asked.pop(skill_name(member), None)):
+                    placed[name] = skill_name(title)
     return placed
 
 # %% ../../nbs/skills/02_grouping.ipynb #d4e7eff9

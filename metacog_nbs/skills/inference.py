@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skills/03_inference.ipynb #e59c5663
+# %% ../../nbs/skills/03_inference.ipynb #64e850fe
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Annotated
+from typing import Annotated, Self
 
 import pandas as pd
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from ..core.errors import MetacogError
 from ..core.grading import grade_all
 from ..core.records import Problem, question_key
 from ..core.statistics import mean_estimate, paired_difference
@@ -52,6 +53,12 @@ class Params(clustering.Params):
     shots: NonNegativeInt = Field(default=2, description="Exemplars in a prompt")
     temperature: float = Field(default=0.0, ge=0, description="The solver's temperature")
     max_tokens: PositiveInt = Field(default=512, description="Token cap for a solution")
+
+    @model_validator(mode="after")
+    def _enough_exemplars(self) -> Self:
+        if not self.repository and self.shots > (self.train_limit or self.shots):
+            raise MetacogError(f"{self.shots} shots need a train_limit of at least that, not {self.train_limit}")
+        return self
 
 
 def _solve(
@@ -171,7 +178,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         about = "In points. An interval that includes 0 leaves the comparison undecided at this size."
         sections.append(Section("Paired differences", about, results.wide("differences")))
     paper = paper_figures(
-        "didolkar2024", dataset="MATH" if params.dataset.startswith("math") else "GSM8K", metric="accuracy_pct"
+        "didolkar2024", dataset="MATH" if params.dataset in ("math", "math500") else "GSM8K", metric="accuracy_pct"
     )
     paper = (
         paper[["model", "dataset", "method", "value", "source"]]

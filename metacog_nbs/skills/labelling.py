@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['skill_name', 'Label', 'label_questions', 'Params', 'training_problems', 'label_problems', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skills/01_labelling.ipynb #520f95ba
+# %% ../../nbs/skills/01_labelling.ipynb #649197f1
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import pandas as pd
 from pydantic import Field, PositiveInt
 
+from ..core.catalogue import is_public
 from ..core.problems import splits
 from ..core.prompts import fill
 from ..core.records import Problem
@@ -30,8 +32,9 @@ from .prompts import PROMPTS
 # %% ../../nbs/skills/01_labelling.ipynb #0c2d7576
 def skill_name(text: str) -> str:
     """`text` as lower-case words joined by underscores, or "" if it cannot be a name."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-    return "_".join(words) if len(words) <= 10 and any(word.isalpha() and len(word) > 1 for word in words) else ""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()
+    words = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in spaced).split()
+    return "_".join(words) if len(words) <= 10 and any(re.fullmatch(r"\D{2,}", word) for word in words) else ""
 
 
 def _field(reply: str, name: str) -> tuple[str, bool]:
@@ -41,13 +44,17 @@ def _field(reply: str, name: str) -> tuple[str, bool]:
             return json.loads(f'"{found[1]}"', strict=False), bool(found[2])
         except ValueError:
             return found[1], bool(found[2])
-    found = re.search(rf"^\W*{name}\W*:[ *]*(.+)", reply, re.IGNORECASE | re.MULTILINE)
+    found = re.search(rf"'{name}'\s*:\s*'([^']*)", reply) or re.search(
+        rf"^\W*{name}\W*:[ *]*(.+)", reply, re.IGNORECASE | re.MULTILINE
+    )
     return found[1] if found else "", True
 
 
 def _parse(reply: str) -> tuple[str, str]:
     name, whole = _field(reply, "skill")
-    if not name and (opening := re.match(r"[`*\s]*(\w+_\w+)[`*]*[\s:,.-]*(.*)", reply, re.DOTALL)):
+    if not name and (
+        opening := re.match(r"[`*\s]*(\w+_\w+|\w+(?=[`*\s]*\n\W*[Rr]eason))[`*]*[\s:,.-]*(.*)", reply, re.DOTALL)
+    ):
         return skill_name(opening[1]), _field(reply, "reason")[0].strip() or opening[2].strip()
     return skill_name(name) if whole else "", _field(reply, "reason")[0].strip()
 
@@ -97,9 +104,10 @@ def training_problems(params: Params, ledger: Ledger, limit: int | None) -> list
     """The questions that exemplars are made from."""
     source = params.train_dataset or params.dataset
     split = "test" if (known := splits(source)) and "train" not in known else "train"
-    if source == params.dataset and "train" not in known:
+    if shared := source == params.dataset and "train" not in known:
         ledger.deviate(f"{short_name(source)} has no training split, so exemplars come from its other questions.")
-    return ledger.problems(source, split, limit, params.columns)
+    fixed = source != params.dataset and (source == "bundled" or is_public(source))
+    return ledger.problems(source, split, limit, None if fixed else params.columns, from_end=shared)
 
 
 def label_problems(params: Params, ledger: Ledger, problems: Sequence[Problem]) -> list[Label]:

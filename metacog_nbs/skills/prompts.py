@@ -5,9 +5,6 @@
 # %% auto #0
 __all__ = ['PROMPTS']
 
-# %% ../../nbs/skills/00_prompts.ipynb #0afe7a75
-from ..core.prompts import fill
-
 # %% ../../nbs/skills/00_prompts.ipynb #18d966a9
 PROMPTS = {
     "label": """\

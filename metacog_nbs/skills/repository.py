@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Exemplar', 'Draw', 'draw', 'solving_prompt', 'pick_skills', 'Repository', 'in_order', 'import_labels']
 
-# %% ../../nbs/skills/00_repository.ipynb #be63c295
+# %% ../../nbs/skills/00_repository.ipynb #7e352778
 import json
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,10 +16,11 @@ from typing import Any, NamedTuple
 
 from ..core.errors import MetacogError, unknown
 from ..core.prompts import fill
-from ..core.records import Problem, question_key, seeded
+from ..core.records import Problem, digest, question_key, seeded
 from ..core.settings import user_path, write_whole
 from ..core.tables import read_json
 from ..models.interface import Model
+from ..models.loading import load_model
 from ..models.records import Choice
 from .prompts import PROMPTS
 
@@ -102,11 +104,14 @@ class Repository:
         return in_order(exemplar for members in self.skills.values() for exemplar in members)
 
     def prompt(
-        self, question: str, model: Model, shots: int = 4, seed: int = 0, prompts: Mapping[str, str] = PROMPTS
+        self, question: str, model: Model | str, shots: int = 4, seed: int = 0, prompts: Mapping[str, str] = PROMPTS
     ) -> str:
         """The skill prompt for one question, whose skill `model` picks."""
         domain, prompts = self.source.get("domain", "maths"), {**PROMPTS, **prompts}
-        [choice] = pick_skills(model, [question], list(self.skills), prompts, domain, seed)
+        picker = model if isinstance(model, Model) else load_model(model)
+        [choice] = pick_skills(picker, [question], list(self.skills), prompts, domain, seed)
+        if choice.option is None:
+            warnings.warn(f"{picker.name} named no skill on the list, so the exemplars are random.", stacklevel=2)
         drawn = draw(question, self.skills.get(choice.option or "", []), self.exemplars, shots, seed, "skill", question)
         return solving_prompt(question, drawn.exemplars, prompts, domain)
 
@@ -141,7 +146,7 @@ def _exemplar(entry: Any, where: str) -> Exemplar:
     texts = {"solution": ""} | {name: "" if value is None else str(value) for name, value in entry.items()}
     if missing := [name for name in ("question", "answer") if not texts.get(name, "").strip()]:
         raise MetacogError(f"{where} has no {missing[0]}.")
-    return Exemplar(**texts)
+    return Exemplar(**texts | {"id": texts.get("id") or digest(texts["question"])[:12]})
 
 
 def _from_json(content: Any, path: Path) -> Repository:
@@ -160,7 +165,13 @@ def _from_json(content: Any, path: Path) -> Repository:
         skills[name] = [_exemplar(entry, f"{path}: exemplar {i} of {name!r}") for i, entry in enumerate(entries, 1)]
     if not any(skills.values()):
         raise MetacogError(f"{path} holds no exemplar.")
-    return Repository(skills, content["source"] if isinstance(content.get("source"), dict) else {})
+    source = content.get("source") or {}
+    kinds = {"groups": dict, "counts": dict, "domain": str, "dataset": str}
+    if not isinstance(source, dict) or not all(
+        isinstance(source.get(key, kind()), kind) for key, kind in kinds.items()
+    ):
+        raise MetacogError(f'{path}: "source" is not as it was written. It may be deleted whole.')
+    return Repository(skills, source)
 
 # %% ../../nbs/skills/00_repository.ipynb #f19d54a5
 def import_labels(paths: Sequence[Path], problems: Sequence[Problem]) -> Repository:
@@ -182,7 +193,7 @@ def import_labels(paths: Sequence[Path], problems: Sequence[Problem]) -> Reposit
             skills.setdefault(name, []).append(Exemplar.of(problem))
     if not skills:
         raise MetacogError(
-            f"None of the questions labelled in {paths[0]} is among the {len(problems)} training questions."
+            f"{paths[0]} labels none of the {len(problems)} training questions. Is `dataset` the set that it labels?"
         )
     unmatched = {
         "unlabelled_questions": sum(not labels.get(key) for key in keys),
