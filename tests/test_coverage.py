@@ -11,6 +11,7 @@ import pytest
 
 from metacog_nbs import MetacogError, load_problems
 from metacog_nbs.core.catalogue import locate
+from metacog_nbs.core.records import Problem
 from metacog_nbs.core.responses import read_responses
 from metacog_nbs.core.sandbox import Limits, sandbox_fault
 from metacog_nbs.models.scripted import ScriptedModel
@@ -93,9 +94,34 @@ def test_two_models_at_equal_cost_and_without_text(tmp_path):
     assert frame["equal_dollars", "small", "oracle", "gain"] == pytest.approx(
         frame["coverage", "small", "oracle", "pass@4"] - 100
     )
+    assert "At equal FLOPs" in (tmp_path / "summary.txt").read_text()
     assert "but only 8 were drawn" in (tmp_path / "report.html").read_text()
     assert "answer is" not in (written := (tmp_path / "items.jsonl").read_text())
     assert analyse([json.loads(line) for line in written.splitlines()], params).results.frame.equals(report.results)
+
+
+def test_limit_draws_the_same_problems_for_every_model(tmp_path):
+    responses = saved(tmp_path, [{"id": i, "model": m, "gold": i, "n": 2, "c": 1} for m in "ab" for i in range(9)])
+    for given, size in [({}, 9), ({"limit": "4"}, 4), ({"limit": "all"}, 9)]:
+        params = Params(responses=responses, **given)
+        items = collect(params, ledger := Ledger(params))
+        assert list(Counter(item["id"] for item in items).values()) == [2] * size
+        assert all(item["gold_rank"] == int(item["id"]) + 1 for item in items)
+        assert any("4 of the 9" in note for note in ledger.deviations) == (size == 4)
+
+
+@sandboxed
+def test_code_is_found_however_it_is_laid_out():
+    extra = {"test": "def check(f):\n    assert f(4) == 8", "entry_point": "double"}
+    problem = Problem("p", 'def double(x):\n    """Twice x."""\n', "", extra=extra)
+    replies = [
+        "y = 2\n    return y * x",
+        "    return 2 * x\n```\nThis doubles it.",
+        "1. Code:\n   ```python\n   def double(x):\n       return 2 * x\n   ```",
+        "import math\ndef double(x):\n    return math.prod([2, x])",
+        "The body:\n```python\n    return x + x\n```",
+    ]
+    assert check_code(problem, [*replies, "return x"], Limits()) == ["correct"] * 5 + ["wrong"]
 
 
 def test_own_checker(tmp_path):
@@ -109,6 +135,8 @@ def test_own_checker(tmp_path):
     ]:
         with pytest.raises(MetacogError, match=message):
             figures(Params(responses=responses), check=check)
+    with pytest.raises(MetacogError, match="Did you mean 'maths'"):
+        figures(Params(responses=responses, checker="math"))
     with pytest.raises(MetacogError, match="without a gold answer"):
         figures(Params(responses=responses))
 

@@ -22,6 +22,7 @@ def read(tmp_path):
     [
         "id,gold,pred,correct\na,0,0,TRUE\na,0,,FALSE\n",
         'id,gold,answers,verdicts\na,0,"[0, null]","[1, 0]"\n',
+        'id,tags,gold,preds,verdicts\na,[easy],0,"[\'0\', None]","[True, False]"\n',
         [{"id": "a", "answer": 0, "preds": [0, None], "score": [True, False]}],
         [{"id": "a", "gt": 0, "samples": [{"pred": 0, "correct": True}, {"correct": False}]}],
         [{"id": "a", "gt": 0, "answer": [0], "passed": [1]}, {"id": "a", "gt": 0, "answer": [""], "passed": [0]}],
@@ -46,6 +47,12 @@ def test_reasoning_and_indentation_survive(read):
     assert (found.texts, found.reasonings) == (["", "  return 1"], ["hm", ""])
 
 
+def test_cells_as_spreadsheets_write_them(read):
+    assert read("id;pred;reward\na;1;0,25\na;2;\N{MINUS SIGN}1,5\n")[0].rewards == [0.25, -1.5]
+    assert read('id,pred\na,"[1, 2]"\n')[0].answers == ["[1, 2]"]
+    assert read("id,pred\na,['x']\n", {"answer": "pred"})[0].answers == ["['x']"]
+
+
 def test_counts_and_named_columns(read):
     found = read("tries,wins\n10,2\n10,0\n", {"n": "tries", "n_correct": "wins"})
     assert [(s.n, s.n_correct) for s in found] == [(10, 2), (10, 0)]
@@ -61,6 +68,11 @@ def test_counts_and_named_columns(read):
         ("id,pred,reward\na,1,nan\n", "finite"),
         ("id,pred,correct\na,1,1\na,2,\n", "2 samples, but correct for only 1"),
         ("id,gold,pred\na,1,1\na,2,1\n", "gold answers"),
+        ("id,question,correct\n1,p,1\n1,q,0\n", "two different questions"),
+        ("id,n,correct\na,4,1\nb,4,2\nTotal,8,3\n", "line 4: 'Total' is a summary"),
+        ("id,pred\na,\"['4', '5']\"\n", "plural name"),
+        ("id,preds\na,[4]\nb,5\n", "line 3: 'preds' must hold a list"),
+        ("id;pred;tokens\na;1;2.000\n", "whole number"),
         ("gold,pred\n1,1\n", "id or a question"),
         ("id,gold\na,1\n", "no samples among"),
     ],

@@ -9,12 +9,13 @@ from metacog_nbs.core.errors import CapabilityError, MetacogError
 from metacog_nbs.models.loading import load_model
 from metacog_nbs.models.loopback import completion, scripted_server
 from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.report.stage import Ledger
 from metacog_nbs.thoughts.budget import enforce_budget
 from metacog_nbs.thoughts.figures import tabulate
 from metacog_nbs.thoughts.lengths import binned_accuracy
 from metacog_nbs.thoughts.phases import Split, agreement, parse_split, split_by_cues
 from metacog_nbs.thoughts.rumination import Cycle, lexical_entropy, measure_cycles, repetition, words
-from metacog_nbs.thoughts.thoughtology import Params, analyse, run
+from metacog_nbs.thoughts.thoughtology import Params, analyse, collect, run
 from metacog_nbs.thoughts.traces import EXAMPLE, read_traces, sentences
 from metacog_nbs.thoughts.views import trace_view
 
@@ -31,6 +32,16 @@ def write(tmp_path):
 @pytest.fixture
 def stage(tmp_path):
     return lambda models=None, **values: run(Params(out=tmp_path / "out", **values), models)
+
+
+def collected(models=None, **values):
+    params = Params(**values)
+    return collect(params, Ledger(params, models))
+
+
+def measured(models=None, **values):
+    """A run's figures, without the time that its plots take."""
+    return tabulate(collected(models, **values)).frame
 
 
 def figure(results, table, metric, method=None):
@@ -126,15 +137,15 @@ def test_judge_replies(reply, expected):
     assert parse_split(reply, 10) == expected
 
 
-def test_judge_outcomes_are_counted(write, stage):
+def test_judge_outcomes_are_counted(write):
     replies = {"good": '{"bloom": 3, "cycles": [6, 8, 10], "final": 15}', "bad": "No idea."}
     replies["messy"] = '{"bloom": 3, "cycles": [10, 6, 99], "final": 15}'
     rows = [{"question": name, "response": f"{EXAMPLE}</think>25"} for name in replies]
     rows.append({"question": "long", "response": "word " * 400 + "</think>25"})
     judge = ScriptedModel(lambda text, seed: replies[text.split("Question: ")[1].split()[0]])
-    report = stage({"j": judge}, responses=write("r.jsonl", rows), judge="j", judge_limit=None, judge_words=300)
-    assert [figure(report.results, "agreement", name) for name in ("ok", "repaired", "failed", "too_long")] == [1] * 4
-    assert figure(report.results, "agreement", "cycle_f1") == pytest.approx(90)
+    results = measured({"j": judge}, responses=write("r.jsonl", rows), judge="j", judge_limit=None, judge_words=300)
+    assert [figure(results, "agreement", name) for name in ("ok", "repaired", "failed", "too_long")] == [1] * 4
+    assert figure(results, "agreement", "cycle_f1") == pytest.approx(90)
 
 
 @pytest.mark.parametrize("opening", ["<think>", ""])
@@ -163,7 +174,7 @@ def test_budget_in_the_stage(write, stage):
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
-def test_api_reasoning_fields(field, stage, tmp_path):
+def test_api_reasoning_fields(field, tmp_path):
     def reply(call):
         if call.body["messages"][-1]["role"] == "assistant":
             return completion(None, **{field: "25"})
@@ -175,12 +186,13 @@ def test_api_reasoning_fields(field, stage, tmp_path):
 
     with scripted_server(reply) as address:
         plain, prefilling = (load_model("openai:r", tmp_path, base_url=address, prefill=flag) for flag in (False, True))
-        report = stage({"m": plain}, model="m", limit=1, n_samples=1, judge_limit=0)
+        params = Params(model="m", limit=1, n_samples=1, judge_limit=0)
+        [item] = collect(params, ledger := Ledger(params, {"m": plain}))
         [[cut]] = enforce_budget(prefilling, ["q"], 5)
         with pytest.raises(CapabilityError, match="prefill"):
             enforce_budget(plain, ["q"], 5)
-    assert "".join(report.items[0]["traces"][0]["text"]["pieces"]) == EXAMPLE
-    assert any("takes no prefill" in note for note in report.record["deviations"])
+    assert "".join(item["traces"][0]["text"]["pieces"]) == EXAMPLE
+    assert any("takes no prefill" in note for note in ledger.deviations)
     assert (cut.thought, cut.reply) == ("Hm", "The answer is 25")
 
 
@@ -211,6 +223,20 @@ def test_twins_without_text(write, stage):
     assert analyse(list(map(json.loads, saved.splitlines())), Params(**options)).results.frame.equals(report.results)
 
 
+def test_limit_and_dataset_apply_to_responses(write):
+    data = write("d.jsonl", [{"question": f"q{i}", "answer": i} for i in range(9)])
+    rows = [{"id": i, "question": f"q{i}", "response": f"Hm, it may be {i}.</think>{i}"} for i in range(9)]
+    ordinary, removed = write("a.jsonl", rows), write("b.jsonl", rows[::-1])
+    assert len(collected(responses=ordinary)) == 9
+    items = collected(responses=[ordinary, removed], premise_removed={removed: ordinary}, dataset=data, limit=3)
+    assert [(item["correct"], "twin" in item) for item in items] == [([True], False)] * 3 + [([], True)] * 3
+
+
+def test_no_budget_without_gold_answers(public_data):
+    [item] = collected({"m": Thinker()}, model="m", dataset="humaneval", limit=1, judge_limit=0)
+    assert item["traces"] and "budgets" not in item
+
+
 def test_view_escapes_text():
     assert "&lt;b&gt;x" in trace_view(["bloom"], [1], ["<b>x"])
 
@@ -234,9 +260,9 @@ def test_bad_input(write, stage):
 )
 def test_a_trace_of_100000_words(unit, write, stage):
     trace = "".join(unit.format(i=i) for i in range(100_000 // len(unit.split()) + 1))
-    started = time.monotonic()
+    started = time.process_time()
     report = stage(responses=write("r.jsonl", [{"id": 1, "gold": 4, "response": trace + "</think>4"}]))
-    assert time.monotonic() - started < 60
+    assert time.process_time() - started < 60
     assert figure(report.results, "rumination", "words") >= 100_000
     assert "".join(report.items[0]["traces"][0]["text"]["pieces"]) == trace.strip()
 

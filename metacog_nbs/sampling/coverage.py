@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['PROMPTS', 'Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/sampling/06_coverage.ipynb #1e2b579d
+# %% ../../nbs/sampling/06_coverage.ipynb #a3eb7240
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Self, cast
+from typing import Literal, Self, cast
 
 from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError, unknown
+from ..core.plugins import load_function
 from ..core.prompts import fill
 from ..core.records import Problem
-from ..core.responses import Samples, read_responses
+from ..core.responses import Samples, drawn_ids, match_problems, read_responses
 from ..core.sandbox import Limits, run_tests, sandbox_fault
 from ..core.steps import split_steps
 from ..models.interface import Model, phase
@@ -58,14 +59,14 @@ class Params(StageParams):
     against: list[str] = Field(default=[], description="Other models, to compare at equal cost")
     against_samples: PositiveInt = Field(default=1, description="Samples a problem from each of those")
     dataset: str = Field(default="bundled", description="A catalogue name, hf:NAME, a file or a folder")
-    limit: PositiveInt | None = Field(
-        default=4, description="Questions to sample; None for all. Responses are read whole"
+    limit: PositiveInt | Literal["auto"] | None = Field(
+        default="auto", description="Questions to use; None for all. auto samples 4, or reads all responses"
     )
     responses: str = Field(
         default="", description="A file or catalogue name of samples to analyse in place of sampling"
     )
     columns: dict[str, str] = Field(default={}, description="Column names in `responses`, or else `dataset`, as id=Key")
-    checker: str = Field(default="auto", description="auto, maths, exact, tests, given or FILE.py:NAME")
+    checker: str = Field(default="auto", description="auto, maths, exact, tests, given, FILE.py:NAME or MODULE:NAME")
     reward_model: str = Field(default="", description="Scores the samples; by default rewards come from `responses`")
     ks: list[PositiveInt] = Field(default=[], description="The k to report; by default the powers of two, and n")
     temperature: float = Field(default=0.6, ge=0, description="The sampling temperature")
@@ -107,7 +108,7 @@ def _prompt(problem: Problem, templates: Mapping[str, str]) -> str:
 
 
 def _sample(params: Params, ledger: Ledger) -> list[_Drawn]:
-    problems = ledger.problems(params.dataset, "test", params.limit, params.columns)
+    problems = ledger.problems(params.dataset, "test", 4 if params.limit == "auto" else params.limit, params.columns)
     wanted = {params.model: params.n_samples} | dict.fromkeys(params.against, params.against_samples)
     _check_names(params, list(wanted))
     if params.checker == "tests" or params.checker == "auto" and checkers.has_tests(problems[0]):
@@ -152,18 +153,19 @@ def _import(params: Params, ledger: Ledger) -> list[_Drawn]:
         ledger.deviate("Imported samples have no prompt lengths, so costs leave the prompt out.")
     bare = not any(s.gold or s.correct or s.n_correct is not None for s in found)
     problems = ledger.problems(params.dataset) if params.dataset != "bundled" or bare else []
-    known = {problem.id: problem for problem in problems} | {problem.question.strip(): problem for problem in problems}
-    drawn, rates = [], {name: price(name) for name in names}
-    for samples in found:
-        problem = known.get(samples.question) or known.get(samples.id) or known.get(f"{params.dataset}/{samples.id}")
-        if not problem and params.dataset != "bundled":
-            raise MetacogError(
-                f"Problem {samples.id!r} of the responses is not in {params.dataset}, by question or id."
-            )
-        problem = problem or Problem(samples.id, samples.question, samples.gold)
-        samples = replace(samples, question=samples.question or problem.question, gold=samples.gold or problem.answer)
-        drawn.append((problem, samples, {"price": rates[samples.model]} if len(names) > 1 else {}))
-    return drawn
+    rates = {name: price(name) for name in names}
+    pairs = match_problems(found, problems, "" if params.dataset == "bundled" else params.dataset)
+    return [(problem, samples, {"price": rates[samples.model]} if len(names) > 1 else {}) for problem, samples in pairs]
+
+
+def _limited(params: Params, ledger: Ledger, drawn: list[_Drawn]) -> list[_Drawn]:
+    found = [samples for _, samples, _ in drawn]
+    kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
+    if len(kept) < (total := len({samples.id for samples in found})):
+        ledger.deviate(
+            f"{len(kept)} of the {total} problems of {short_name(params.responses)} were used, drawn at random."
+        )
+    return [row for row in drawn if row[1].id in kept]
 
 # %% ../../nbs/sampling/06_coverage.ipynb #97652704
 def _statuses(
@@ -244,16 +246,19 @@ def _note(params: Params, ledger: Ledger, items: Sequence[Item]) -> None:
 
 def collect(params: Params, ledger: Ledger, check: checkers.Checker | None = None) -> list[Item]:
     """An item for each problem and model. `check` takes the place of `params.checker`."""
-    named = params.checker in ("auto", "maths", "exact", "tests", "given")
-    rule = check or (params.checker if named else checkers.load_checker(params.checker))
+    names = ["auto", "maths", "exact", "tests", "given"]
+    if params.checker not in names and ":" not in params.checker:
+        raise unknown("checker", params.checker, [*names, "FILE.py:NAME", "MODULE:NAME"])
+    rule = check or (params.checker if params.checker in names else load_function(params.checker))
     if params.reward_model:
         ledger.model(params.reward_model, load_reward_model)  # a wrong name should fail before the sampling
     drawn = _import(params, ledger) if params.responses else _sample(params, ledger)
+    if params.responses:
+        golds, drawn = {samples.id: samples.gold for _, samples, _ in drawn}, _limited(params, ledger, drawn)
+    else:
+        golds = {p.id: p.answer for p in ledger.problems(params.dataset, columns=params.columns)}
     if params.reward_model:
         _score(params, ledger, drawn)
-    golds = {samples.id: samples.gold for _, samples, _ in drawn}
-    if not params.responses:
-        golds = {p.id: p.answer for p in ledger.problems(params.dataset, columns=params.columns)}
     items, ranks = [], gold_ranks(golds.values())
     for problem, samples, known in drawn:
         item = _item(params, rule, problem, samples) | known
@@ -304,8 +309,8 @@ def analyse(items: list[Item], params: Params) -> Findings:
     if max(params.ks, default=1) > (most := max(curve.n for curve in found)):
         raise MetacogError(f"k = {max(params.ks)} is above the number of samples that every problem has, n = {most}.")
     sections = [curves.coverage_section(results, found, params.ks)]
-    sections += filter(None, (curves.selector_section(results, curve, params.ks, params.seed) for curve in found))
     sections += curves.budget_sections(results, found, params.seed) if len(found) > 1 else []
+    sections += filter(None, (curves.selector_section(results, curve, params.ks, params.seed) for curve in found))
     sections += [*curves.law_sections(results, found, params.seed), _counts(results, found)]
     coding = any(item["checker"] == "tests" for item in items)
     paper = paper_figures("brown2024", dataset="CodeContests" if coding else "MATH")

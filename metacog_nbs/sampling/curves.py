@@ -217,7 +217,7 @@ def _at_equal(results: Results, curves: Sequence[Curve], unit: str, seed: int) -
     rival = max(curves, key=lambda curve: costs[curve.model].of(1))
     budget, (figure, (axes,)) = costs[rival.model].of(1), new_figure(height=4)
     about = f"The budget is one sample of {rival.model}: {budget:.3g} {word} a problem."
-    about += " The gain is over that sample, in points."
+    about += " The gain is over that sample, in points. A prompt is charged once, however many samples follow it."
     for index, curve in enumerate(curves):
         cost, ks = costs[curve.model], curve.ks()
         for part, value in cost._asdict().items():

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/thoughts/10_thoughtology.ipynb #2bdcb2dc
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #57987835
 from collections.abc import Mapping, Sequence
 from itertools import islice
+from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -15,7 +16,7 @@ from ..core.errors import MetacogError
 from ..core.grading import grade
 from ..core.prompts import fill
 from ..core.records import subset
-from ..core.responses import Samples, read_responses
+from ..core.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..report.page import Findings
 from ..report.params import StageParams
@@ -34,15 +35,15 @@ class Params(StageParams):
 
     model: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", description="The model to sample from")
     dataset: str = Field(default="bundled", description="A catalogue name, hf:NAME, a file or a folder")
-    responses: list[str] = Field(
-        default=[], description="Files or catalogue names to analyse whole, in place of sampling"
-    )
+    responses: list[str] = Field(default=[], description="Files or catalogue names to analyse in place of sampling")
     columns: dict[str, str] = Field(default={}, description="Column names, as question=Prompt,text=Output")
     premise_removed: dict[str, str] = Field(
         default={}, description="Unanswerable responses and their twins, as a.csv=b.csv"
     )
     tagless: Tagless = Field(default="auto", description="What a text with no think tag is: auto, unclosed or untagged")
-    limit: PositiveInt | None = Field(default=3, description="Questions to sample for; None for all")
+    limit: PositiveInt | Literal["auto"] | None = Field(
+        default="auto", description="Questions to use; None for all. auto samples 3, or reads all responses"
+    )
     n_samples: PositiveInt = Field(default=2, description="Samples a question")
     temperature: float = Field(default=0.6, ge=0, description="The sampling temperature")
     max_tokens: PositiveInt = Field(default=128, description="Token cap for thinking and reply together")
@@ -64,6 +65,11 @@ def _enforce(params: Params, ledger: Ledger, asked: Sequence[str], items: Sequen
     if not solver.can_prefill:
         ledger.deviate(f"No budget was enforced, since {short_name(params.model)} takes no prefill.")
         return
+    if not all(item["correct"] for item in items):
+        ledger.deviate("No budget was enforced, since these problems have no gold answers.")
+        return
+    if max(params.budgets) >= params.max_tokens:
+        ledger.deviate("A budget is not below max_tokens, so the 'unconstrained' samples had less room than it gives.")
     for budget in sorted(params.budgets):
         with phase(f"budget {budget}"):
             options = params.n_samples, params.temperature, params.max_tokens, params.seed, lead_in
@@ -76,7 +82,7 @@ def _enforce(params: Params, ledger: Ledger, asked: Sequence[str], items: Sequen
 
 
 def _sampled(params: Params, ledger: Ledger) -> list[Item]:
-    problems = ledger.problems(params.dataset, "test", params.limit, params.columns)
+    problems = ledger.problems(params.dataset, "test", 3 if params.limit == "auto" else params.limit, params.columns)
     asked = [fill(ledger.prompts(PROMPTS, params.dataset)["solve"], question=problem.question) for problem in problems]
     with phase("think"):
         options = params.n_samples, params.temperature, params.max_tokens, params.seed
@@ -112,12 +118,23 @@ def _pair(removed: Sequence[Item], ordinary: Sequence[Item]) -> int:
     return sum("twin" in item for item in removed)
 
 
+def _read(params: Params, ledger: Ledger, name: str, graded: bool) -> list[Samples]:
+    found = read_responses(ledger.files(name), params.columns)
+    kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
+    if len(kept) < (total := len({samples.id for samples in found})):
+        ledger.deviate(f"{len(kept)} of the {total} problems of {short_name(name)} were used, drawn at random.")
+    found = [samples for samples in found if samples.id in kept]
+    if graded and params.dataset != "bundled" and not all(samples.gold or samples.correct for samples in found):
+        return [samples for _, samples in match_problems(found, ledger.problems(params.dataset), params.dataset)]
+    return found
+
+
 def _imported(params: Params, ledger: Ledger) -> list[Item]:
     twins, files = _TWINS | params.premise_removed, dict[str, list[Item]]()
     if len(set(map(short_name, params.responses))) < len(params.responses):
         raise MetacogError("Two of the responses have the same folder and file name. Rename one.")
     for name in params.responses:
-        problems, files[name] = read_responses(ledger.files(name), params.columns), []
+        problems, files[name] = _read(params, ledger, name, name not in twins), []
         for writer in dict.fromkeys(problem.model for problem in problems):
             who = {"model": writer or _WRITERS.get(name, "imported"), "dataset": short_name(name)}
             own = [problem for problem in problems if problem.model == writer]

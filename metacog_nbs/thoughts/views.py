@@ -76,10 +76,11 @@ def curve_plot(panels: Mapping[str, pd.DataFrame], xlabel: str) -> Figure:
         groups = frame.groupby("group", sort=False)
         for i, (group, rows) in enumerate(groups):
             colour = COLOURS[i % len(COLOURS)]
-            axes.plot(
-                rows["x"], rows["value"], marker="osD^v"[i % 5], markersize=4, color=colour, label=plain(str(group))
-            )
-            axes.vlines(rows["x"], rows["low"], rows["high"], color=colour, linewidth=1.2)
+            xs = rows["x"] + (i - (len(groups) - 1) / 2) * 0.008 * (
+                frame["x"].max() - frame["x"].min()
+            )  # whiskers apart
+            axes.plot(xs, rows["value"], marker="osD^v"[i % 5], markersize=4, color=colour, label=plain(str(group)))
+            axes.vlines(xs, rows["low"], rows["high"], color=colour, linewidth=1.2)
         axes.set(xlabel=xlabel, ylabel=ylabel)
         if frame["x"].nunique() <= 12:
             axes.set_xticks(sorted(set(frame["x"])))
