@@ -22,8 +22,8 @@ def load_function(spec: str) -> Callable[..., Any]:
         raise MetacogError(f"Name a function as FILE.py:NAME or MODULE:NAME, not {spec!r}.")
     try:
         found = runpy.run_path(str(user_path(place))) if place.endswith(".py") else vars(import_module(place))
-    except (OSError, ImportError, SyntaxError) as error:
-        raise MetacogError(f"Cannot load {place}: {error}") from None
+    except Exception as error:
+        raise MetacogError(f"Cannot load {place}: {type(error).__name__}: {error}") from error
     functions: dict[str, Callable[..., Any]] = {key: value for key, value in found.items() if callable(value)}
     if name not in functions:
         raise unknown(f"function of {place}", name, [key for key in functions if not key.startswith("_")])
