@@ -12,7 +12,14 @@ from metacog_nbs.launch.cli import main, stage_notebook, stage_params
 from metacog_nbs.skills import inference
 
 BIN = Path(sys.executable).parent
-PARAMETERS = {"model": "openai:toy", "methods": "cot,random", "limit": "5", "offline": "false", "out": "here"}
+PARAMETERS = {
+    "model": "openai:toy",
+    "methods": "cot,random",
+    "limit": "5",
+    "shots": "3",
+    "offline": "false",
+    "out": "here",
+}
 
 
 def call(command, folder, server, **changes):
@@ -47,7 +54,7 @@ def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
 def test_an_error_inside_the_notebook_is_one_message(tmp_path):
     with fake_server(lambda call: failure(401, "Wrong key.")) as server:
         result = call("metacog", tmp_path, server)
-    assert result.returncode == 2 and "Traceback" not in result.stderr and "Wrong key" in result.stderr
+    assert result.returncode == 2 and "Traceback" not in result.stderr and "needs a valid key" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_a_prompt_beyond_the_context_is_named_and_the_rest_are_kept(tiny):
     with pytest.raises(MetacogError, match="512 tokens.*prompt 2 needs 6"):
         model.generate(["Hi", "x" * 600], max_tokens=4)
     assert model.usage["new"] == 1
-    [[reply]] = model.generate("x" * 491, max_tokens=100)
+    [[reply]] = model.generate("y" * 491, max_tokens=100)
     assert reply.truncated and (reply.prompt_tokens, reply.n_tokens) == (510, 2)
 
 

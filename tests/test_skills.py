@@ -153,7 +153,8 @@ def test_text_stays_text_and_can_be_left_out(run, tmp_path):
 def test_published_labels_import(public_data):
     repository = import_labels(locate("gsm8k_skills", "train"), load_problems("gsm8k", "train"))
     assert (len(repository.skills), len(repository.exemplars)) == (14, 7473)
-    assert import_labels(locate("math_skills", "train"), load_problems("math", "train")).source["unused_labels"] == 0
+    source = import_labels(locate("math_skills", "train"), load_problems("math", "train")).source
+    assert source["unused_labels"] == 1  # one key of the algebra file is a stray fragment of text
 
 
 @pytest.mark.parametrize(
