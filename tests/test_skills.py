@@ -190,3 +190,9 @@ def test_one_file_is_split_into_training_and_test_questions(run):
     report, _ = run(dataset=locate("bundled", "test")[0], limit=20, train_limit=20, methods="cot")
     assert figure(report, "cot", "self_excluded").value == 0
     assert len({tuple(item["exemplars"]) for item in report.items}) == 1
+
+
+def test_one_skill_for_every_test_question_is_reported(run):
+    repository = run(stage=clustering)[0].out / "repository.json"
+    report, _ = run(lambda text, seed: "money", name="stubborn", repository=repository, methods="skill")
+    assert any("40 of 40 test questions got the skill money" in note for note in report.record["deviations"])

@@ -66,7 +66,7 @@ def sample(network: Any, rows: Sequence[Row], finished: Callable[[Row], None], b
 def _sample_band(network: Any, rows: list[Row], finished: Callable[[Row], None], batch: int, chunk: int) -> None:
     prompts = [row.prompt for row in rows]
     shared = min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
-    shared = shared if shared >= 64 else 0  # a short prefix is still computed once, but is quicker copied than shared
+    shared = shared if shared >= 16 else 0  # a short prefix is still computed once, but is quicker copied than shared
     room = max(len(row.prompt) + row.max_tokens for row in rows) - shared
     slots = max(1, min(batch, len(rows), _affordable_tokens(network) // room))
     memory = Memory(max(map(len, prompts)), slots, room, shared)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Keep', 'phase', 'Stored', 'Writer', 'Model']
 
-# %% ../../nbs/models/03_interface.ipynb #b93964b3
+# %% ../../nbs/models/03_interface.ipynb #b1ffe8a0
 import math
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,9 @@ from .records import Choice, Job, Passage, Prompt, Question, Reading, Reply, Req
 from .store import Shelf
 
 # %% ../../nbs/models/03_interface.ipynb #7a9f37b0
+warnings.filterwarnings(
+    "ignore", "IProgress not found"
+)  # from other libraries' bars; ours are text and need no widgets
 _PHASE: ContextVar[str] = ContextVar("phase", default="")
 
 

@@ -126,12 +126,13 @@ def get_repository(params: Params, ledger: Ledger) -> Repository:
 def _positions(repository: Repository) -> dict[str, list[float]]:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    texts = {name: " ".join(exemplar.question for exemplar in members) for name, members in repository.skills.items()}
-    vectors = (
-        TfidfVectorizer(token_pattern=r"[^\W\d]+|\S", sublinear_tf=True, max_features=5000)
-        .fit_transform(texts.values())
-        .toarray()
+    texts = {
+        name: [exemplar.question for exemplar in members] for name, members in repository.skills.items() if members
+    }
+    words = TfidfVectorizer(token_pattern=r"[^\W\d]+|\S", max_features=500).fit(
+        e.question for e in repository.exemplars
     )
+    vectors = np.array([np.ravel(words.transform(questions).mean(0)) for questions in texts.values()])
     left, spread, _ = np.linalg.svd(vectors - vectors.mean(0), full_matrices=False)
     points = np.pad(left * spread, [(0, 0), (0, 2)])[:, :2]
     return dict(zip(texts, points.round(4).tolist(), strict=True))

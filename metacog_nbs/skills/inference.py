@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skills/03_inference.ipynb #64e850fe
+# %% ../../nbs/skills/03_inference.ipynb #2f069d54
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Annotated, Self
@@ -116,6 +117,12 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         picks = [
             {"skill": c.option, "skill_repaired": bool(c.option) and (c.repaired or c.attempts > 1)} for c in choices
         ]
+        [(favourite, count)] = Counter(choice.option for choice in choices).most_common(1)
+        if len(choices) >= 10 and count > 0.9 * len(choices):
+            ledger.deviate(
+                f"The picks have collapsed: {count} of {len(choices)} test questions got the skill {favourite}, "
+                "so this run says little about skill matching."
+            )
     if bare := sum(not exemplar.solution for exemplar in pool):
         ledger.deviate(f"{bare} of the {len(pool)} exemplars have an answer but no worked solution.")
     ledger.deviate(f"{params.shots} shots at temperature {params.temperature:g}; on GSM8K the paper uses 8 at 1.")
