@@ -158,7 +158,7 @@ def _add_agreement(results: Results) -> None:
                 n=len(own),
             )
 
-
+# %% ../../nbs/automeco/09_best_of_n.ipynb #3812c3e8
 def analyse(items: list[Item], params: Params) -> Findings:
     """Accuracy by method, Table 2 in full, and the agreement between the two rankings of lenses."""
     results, sections, settings = Results(), [], by_setting(items)

@@ -129,7 +129,7 @@ def trainable(labels: Sequence[Labels], questions: Sequence[Hashable], least: in
         len({q for q, steps in zip(questions, labels, strict=True) if side in steps}) >= least for side in (0, 1)
     )
 
-
+# %% ../../nbs/automeco/03_probe.ipynb #a3d697f3
 def train_probe(
     readings: Sequence[Reading],
     labels: Sequence[Labels],
@@ -174,7 +174,7 @@ def train_probe(
         frozenset(map(str, questions)),
     )
 
-
+# %% ../../nbs/automeco/03_probe.ipynb #6813dcf8
 def cross_validated(
     readings: Sequence[Reading], labels: Sequence[Labels], questions: Sequence[Hashable], seed: int = 0
 ) -> list[lenses.Scores]:

@@ -97,7 +97,7 @@ def _labels(row: Row, column: str, count: int) -> list[int | None]:
         )
     return [1 if first < 0 or i < first else 0 if i == first else None for i in range(count)]
 
-
+# %% ../../nbs/automeco/04_solutions.ipynb #3bdeaf75
 def read_solutions(
     path: Path, prompts: Mapping[str, str] = PROMPTS, columns: Mapping[str, str] | None = None
 ) -> list[Solution]:

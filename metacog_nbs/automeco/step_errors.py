@@ -119,7 +119,7 @@ def _example(items: Sequence[Item]) -> str:
     index = [f"[{words[label]}] {text}" for label, text in zip(next(iter(item["labels"].values())), texts, strict=True)]
     return heat_map(pd.DataFrame(item["scores"], index=index, dtype=float))
 
-
+# %% ../../nbs/automeco/08_step_errors.ipynb #d249502e
 def tabulate(results: Results, who: Who, items: Sequence[Item], params: StudyParams) -> pd.DataFrame:
     """Add one setting's figures to `results`, and return its steps."""
     steps = step_frame(items, params.gamma, params.squash)
@@ -172,7 +172,7 @@ def _setting(results: Results, who: Who, items: Sequence[Item], steps: pd.DataFr
         )
     return sections
 
-
+# %% ../../nbs/automeco/08_step_errors.ipynb #3483f924
 def analyse(items: list[Item], params: Params) -> Findings:
     """The tables and pictures of each model and data set, then the judges, the counts and the paper's figures."""
     results, sections, settings = Results(), [], by_setting(items)

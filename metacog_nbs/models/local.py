@@ -195,7 +195,7 @@ def _read(model: Weights, jobs: list[Job], keep: Keep) -> None:
 
     _drive(model, {job: len(passage[0]) for job, passage in passages.items()}, keep, work)
 
-
+# %% ../../nbs/models/16_local.ipynb #cee52d45
 def _weigh_options(model: Weights, jobs: list[Job], keep: Keep) -> None:
     from metacog_nbs.models.scoring import forks, option_probabilities
 

@@ -92,7 +92,7 @@ class Ledger:
         if sentence not in self.deviations:
             self.deviations.append(sentence)
 
-
+# %% ../../nbs/report/05_stage.ipynb #c332e127
 def short_name(spec: str) -> str:
     """A name for tables: a path keeps only its last two parts, and a hub name stays whole."""
     return "/".join(Path(spec).parts[-2:]) if Path(spec).is_absolute() else spec

@@ -170,7 +170,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     items[0] |= {"counts": repository.source.get("counts", {}), "dataset": repository.source.get("dataset", "unknown")}
     return items
 
-
+# %% ../../nbs/skills/02_clustering.ipynb #abcb31c3
 def analyse(items: list[Item], params: Params) -> Findings:
     """The skills, their sizes and their map."""
     sizes, results = dict(Counter(item["skill"] for item in items).most_common()), Results()

@@ -61,7 +61,7 @@ class Params(clustering.Params):
             raise MetacogError(f"{self.shots} shots need a train_limit of at least that, not {self.train_limit}")
         return self
 
-
+# %% ../../nbs/skills/03_inference.ipynb #3fa37dae
 def _solve(
     params: Params, ledger: Ledger, method: str, problems: Sequence[Problem], draws: Sequence[Draw]
 ) -> list[Item]:
@@ -94,7 +94,7 @@ def _solve(
         for problem, drawn, [reply], grade in zip(problems, draws, samples, grades, strict=True)
     ]
 
-
+# %% ../../nbs/skills/03_inference.ipynb #e30a1a94
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each test question and method."""
     problems = ledger.problems(params.dataset, "test", params.limit, params.columns)
@@ -166,7 +166,7 @@ def _tabulate(frame: pd.DataFrame, params: Params) -> Results:
             )
     return results
 
-
+# %% ../../nbs/skills/03_inference.ipynb #6d2b8f0e
 _COUNTS = (
     "last_number: the reply marked no answer, so its last number was graded. self_excluded: the test question was "
     "among the exemplars, and was kept out of its own prompt. topped_up: the skill had too few exemplars. "
