@@ -2,6 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+from teaching import teach
+
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.skills import inference
 
 ROOT = Path(__file__).parent.parent
 if os.environ.get("METACOG_DATA"):
@@ -22,3 +26,16 @@ def public_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("METACOG_DATA does not name a folder of public data sets")
     return Path(folder)
+
+
+@pytest.fixture
+def run_skills(tmp_path):
+    """Runs a stage of the skill study with a scripted model, and returns the report and the model."""
+
+    def go(script=teach, stage=inference, name="scripted", models=None, **values):
+        model = ScriptedModel(script, name, store=tmp_path / "store")
+        size = {"limit": None, "shots": 3} if stage is inference else {}
+        params = stage.Params(**{"model": "m", "train_limit": None, "out": tmp_path / "out"} | size | values)
+        return stage.run(params, {"m": model} | (models or {})), model
+
+    return go

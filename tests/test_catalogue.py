@@ -7,7 +7,7 @@ import pytest
 from metacog_nbs.core import catalogue
 from metacog_nbs.core.catalogue import Entry, is_public, locate
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.core.settings import cache_folder, file_sha256
+from metacog_nbs.core.settings import cache_folder
 
 CONTENT = b'{"question": "One and one?", "answer": "2"}\n'
 
@@ -97,5 +97,6 @@ def test_only_catalogue_names_are_public():
 
 def test_checksums_match_the_public_files(public_data):
     for entry in catalogue.catalogue():
-        assert file_sha256(public_data / entry.path) == entry.sha256, entry.path
+        assert catalogue._matches(entry, (public_data / entry.path).read_bytes()), entry.path
+        assert not catalogue._matches(entry, b"[]")
     assert len(locate("math_skills", "train")) == len(locate("math_skills", "test")) == 7

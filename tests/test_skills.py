@@ -1,7 +1,7 @@
 import json
-import re
 
 import pytest
+from teaching import PROBLEMS, figure, questions, teach
 
 from metacog_nbs import MetacogError, load_problems
 from metacog_nbs.core.catalogue import locate
@@ -10,85 +10,51 @@ from metacog_nbs.skills import clustering, inference, labelling
 from metacog_nbs.skills.grouping import group_by_model
 from metacog_nbs.skills.repository import Repository, import_labels
 
-PROBLEMS = {p.question: p for split in ("train", "test") for p in load_problems("bundled", split)}
 
-
-def questions(text):
-    return [PROBLEMS[question] for question in re.findall(r"^Question: (.*)$", text, re.MULTILINE)]
-
-
-def teach(text, seed):
-    """Knows each question's topic. Solves only when every exemplar shares it."""
-    if "Merge them" in text:
-        names = text.rpartition("\n\n")[2].split()
-        return json.dumps({name[:-2]: [other for other in names if other[:-2] == name[:-2]] for name in names})
-    *exemplars, asked = questions(text)
-    if "Do not solve it" in text:
-        return json.dumps({"skill": f"{asked.topic}_{int(asked.id[-1]) % 3}", "reason": "It is so."})
-    if "matters most" in text:
-        return asked.topic
-    return f"The answer is {asked.answer if all(e.topic == asked.topic for e in exemplars) else -1}."
-
-
-@pytest.fixture
-def run(tmp_path):
-    def go(script=teach, stage=inference, name="scripted", **values):
-        model = ScriptedModel(script, name, store=tmp_path / "store")
-        size = {"limit": None, "shots": 3} if stage is inference else {}
-        params = stage.Params(**{"model": "m", "train_limit": None, "out": tmp_path / "out"} | size | values)
-        return stage.run(params, {"m": model}), model
-
-    return go
-
-
-def figure(report, method, metric):
-    return report.results.query("method == @method and metric == @metric").iloc[0]
-
-
-def test_skill_beats_random_and_a_rerun_is_free(run):
-    report, model = run()
+def test_skill_beats_random_and_a_rerun_is_free(run_skills):
+    report, model = run_skills()
     assert figure(report, "skill", "accuracy").value == 100 and figure(report, "random", "accuracy").value < 10
     assert figure(report, "skill-random", "accuracy_gain").low > 50
     assert figure(report, "skill", "accuracy:money").n == 4
     table = (report.out / "results.csv").read_bytes()
-    again, model = run(lambda text, seed: pytest.fail("the model was called"))
+    again, model = run_skills(lambda text, seed: pytest.fail("the model was called"))
     assert model.usage["new"] == 0 and (again.out / "results.csv").read_bytes() == table
 
 
-def test_cot_and_random_cause_no_labelling_and_do_not_depend_on_skill(run):
-    alone, model = run(methods="cot,random")
+def test_cot_and_random_cause_no_labelling_and_do_not_depend_on_skill(run_skills):
+    alone, model = run_skills(methods="cot,random")
     assert model.usage["new"] == 80 and not (alone.out / "repository.json").exists()
     assert len({tuple(item["exemplars"]) for item in alone.items if item["method"] == "cot"}) == 1
-    assert [item["exemplars"] for item in run()[0].items[:80]] == [item["exemplars"] for item in alone.items]
+    assert [item["exemplars"] for item in run_skills()[0].items[:80]] == [item["exemplars"] for item in alone.items]
 
 
-def test_a_test_question_is_never_its_own_exemplar(run):
-    report, _ = run(dataset=locate("bundled", "test")[0], shots=4)
+def test_a_test_question_is_never_its_own_exemplar(run_skills):
+    report, _ = run_skills(dataset=locate("bundled", "test")[0], shots=4)
     assert all(item["id"] not in item["exemplars"] and len(set(item["exemplars"])) == 4 for item in report.items)
     assert figure(report, "cot", "self_excluded").value == 40
     assert figure(report, "skill", "topped_up").value == 40  # each skill has three other questions
 
 
-def test_bad_replies_are_counted_and_stay_in_the_denominator(run):
+def test_bad_replies_are_counted_and_stay_in_the_denominator(run_skills):
     def moody(text, seed):
         if "Merge them" not in text and questions(text)[-1].topic == "money":
             return "Hmm"
         return teach(text, seed)
 
-    report, _ = run(moody)
+    report, _ = run_skills(moody)
     assert figure(report, "skill", "no_skill").value == figure(report, "skill", "unparsed").value == 4
     assert figure(report, "skill", "accuracy")[["value", "n"]].tolist() == [90, 40]
-    assert figure(run(moody, labelling)[0], "labelling", "unlabelled").value == 11
-    built, _ = run(moody, clustering)
+    assert figure(run_skills(moody, labelling)[0], "labelling", "unlabelled").value == 11
+    built, _ = run_skills(moody, clustering)
     assert len(built.items) == 110 and figure(built, "other", "questions").value == 11
 
 
-def test_a_collapse_is_detected(run):
+def test_a_collapse_is_detected(run_skills):
     def lumper(text, seed):
         return json.dumps({"maths": text.rpartition("\n\n")[2].split()}) if "Merge them" in text else teach(text, seed)
 
     with pytest.raises(MetacogError, match="collapsed: one group holds 10 of 10"):
-        run(lumper, clustering, grouping="model")
+        run_skills(lumper, clustering, grouping="model")
 
 
 @pytest.mark.parametrize("reply", ["", "no", '{"a": ', '{"all": [1, null, ["x"]]}', "[" * 5000])
@@ -98,14 +64,14 @@ def test_no_name_is_lost_to_a_bad_grouping(reply):
     assert grouping.skill_of == {name: name for name in names} and "400 of 400" in grouping.fault
 
 
-def test_an_edited_repository_is_used_and_never_overwritten(run, tmp_path):
-    file = run(stage=clustering)[0].out / "repository.json"
+def test_an_edited_repository_is_used_and_never_overwritten(run_skills, tmp_path):
+    file = run_skills(stage=clustering)[0].out / "repository.json"
     content = json.loads(file.read_text())
     content["skills"]["money"] = content["skills"]["money"][:1]
     file.write_text(edited := json.dumps(content), encoding="utf-16")
-    report, model = run(name="fresh", repository=file, methods="skill")
+    report, model = run_skills(name="fresh", repository=file, methods="skill")
     assert figure(report, "skill", "topped_up").value == 4 and model.usage["new"] == 80
-    run(stage=clustering)
+    run_skills(stage=clustering)
     assert [path.read_text("utf-16") for path in file.parent.glob("repository.earlier-*")] == [edited]
 
 
@@ -129,21 +95,23 @@ def test_format_1_opens_and_answers_stay_text(tmp_path):
     assert Repository.load(tmp_path / "r.json").skills["a"][0].answer == "1.50"
 
 
-def test_prompts_can_be_overridden(run, tmp_path):
+def test_prompts_can_be_overridden(run_skills, tmp_path):
     (tmp_path / "p.toml").write_text("[bundled]\nsolve = '''{exemplars} BITTE {question}'''")
-    report, _ = run(lambda text, seed: "yes" if "BITTE" in text else "no", methods="cot", prompts=tmp_path / "p.toml")
+    report, _ = run_skills(
+        lambda text, seed: "yes" if "BITTE" in text else "no", methods="cot", prompts=tmp_path / "p.toml"
+    )
     assert {item["text"]["reply"] for item in report.items} == {"yes"}
     (tmp_path / "p.toml").write_text('solve = "{exemplars} \\boxed{} {question}"')
     with pytest.raises(MetacogError, match="backslash"):
-        run(methods="cot", prompts=tmp_path / "p.toml")
+        run_skills(methods="cot", prompts=tmp_path / "p.toml")
 
 
-def test_text_stays_text_and_can_be_left_out(run, tmp_path):
+def test_text_stays_text_and_can_be_left_out(run_skills, tmp_path):
     name = "=1+1 <script>$\\bad{$"
     exemplars = [{"question": f"q{i}", "answer": "1"} for i in range(3)]
     (tmp_path / "r.json").write_text(json.dumps({"format": 1, "skills": {name: exemplars, "b": []}}))
     for stage in (clustering, inference):
-        report, _ = run(lambda text, seed: name, stage, repository=tmp_path / "r.json", keep_text=False)
+        report, _ = run_skills(lambda text, seed: name, stage, repository=tmp_path / "r.json", keep_text=False)
         page = (report.out / "report.html").read_text()
         assert "<script>" not in page and "&lt;script&gt;" in page
         assert "\\bad{" not in (report.out / "tables.tex").read_text()
@@ -186,13 +154,13 @@ def test_labels_as_models_write_them(reply, skill):
     ]
 
 
-def test_one_file_is_split_into_training_and_test_questions(run):
-    report, _ = run(dataset=locate("bundled", "test")[0], limit=20, train_limit=20, methods="cot")
+def test_one_file_is_split_into_training_and_test_questions(run_skills):
+    report, _ = run_skills(dataset=locate("bundled", "test")[0], limit=20, train_limit=20, methods="cot")
     assert figure(report, "cot", "self_excluded").value == 0
     assert len({tuple(item["exemplars"]) for item in report.items}) == 1
 
 
-def test_one_skill_for_every_test_question_is_reported(run):
-    repository = run(stage=clustering)[0].out / "repository.json"
-    report, _ = run(lambda text, seed: "money", name="stubborn", repository=repository, methods="skill")
+def test_one_skill_for_every_test_question_is_reported(run_skills):
+    repository = run_skills(stage=clustering)[0].out / "repository.json"
+    report, _ = run_skills(lambda text, seed: "money", name="stubborn", repository=repository, methods="skill")
     assert any("40 of 40 test questions got the skill money" in note for note in report.record["deviations"])

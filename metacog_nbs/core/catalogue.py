@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['MGSM_LANGUAGES', 'Entry', 'catalogue', 'is_public', 'file_splits', 'locate']
 
-# %% ../../nbs/core/04_catalogue.ipynb #98fae52d
+# %% ../../nbs/core/04_catalogue.ipynb #2429aabe
 import csv
 import hashlib
+import json
 import logging
 import os
 import re
@@ -18,7 +19,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from .errors import MetacogError, unknown
-from .settings import cache_folder, file_sha256, read_text, resource, user_path, write_whole
+from .settings import cache_folder, read_text, resource, user_path, write_whole
 
 # %% ../../nbs/core/04_catalogue.ipynb #39b78701
 @dataclass(frozen=True)
@@ -55,8 +56,17 @@ def is_public(name: str) -> bool:
     """Whether `name` is in the catalogue."""
     return bool(_entries(str(name)))
 
-# %% ../../nbs/core/04_catalogue.ipynb #db55a9b7
+# %% ../../nbs/core/04_catalogue.ipynb #75f89402
 _MAX_DOWNLOAD = 2**28
+
+
+def _matches(entry: Entry, data: bytes) -> bool:
+    if entry.name == "just_eval":
+        try:
+            data = json.dumps([row["instruction"] for row in json.loads(data)[:800]]).encode()
+        except (ValueError, LookupError, TypeError):
+            return False
+    return hashlib.sha256(data).hexdigest() == entry.sha256
 
 
 def _download(entry: Entry, target: Path) -> None:
@@ -66,18 +76,18 @@ def _download(entry: Entry, target: Path) -> None:
             data = response.read(_MAX_DOWNLOAD)
     except (OSError, HTTPException) as error:
         raise MetacogError(f"Cannot download {entry.name} from {entry.url}: {error}. {remedy}") from None
-    if hashlib.sha256(data).hexdigest() != entry.sha256:
+    if not _matches(entry, data):
         raise MetacogError(f"The download of {entry.url} has the wrong SHA-256, and was discarded. {remedy}")
     write_whole(target, data)
 
 
 def _fetch(entry: Entry) -> Path:
     if (folder := os.environ.get("METACOG_DATA")) and (own := user_path(folder) / entry.path).is_file():
-        if file_sha256(own) != entry.sha256:
+        if not _matches(entry, own.read_bytes()):
             logging.getLogger(__name__).warning("%s differs from the published %s file.", own, entry.name)
         return own
     cached = cache_folder() / "data" / entry.path
-    if not cached.is_file() or file_sha256(cached) != entry.sha256:
+    if not cached.is_file() or not _matches(entry, cached.read_bytes()):
         _download(entry, cached)
     return cached
 

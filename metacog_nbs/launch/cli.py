@@ -19,15 +19,18 @@ from .. import __version__
 from ..core.errors import MetacogError, unknown
 from ..core.settings import resource, settings, user_path, write_whole
 
-# %% ../../nbs/launch/01_cli.ipynb #a3934fc5
+# %% ../../nbs/launch/01_cli.ipynb #bbf26422
 STAGES = {
     "labelling": "skills",
     "clustering": "skills",
     "inference": "skills",
+    "alignment": "skills",
     "step_errors": "automeco",
     "best_of_n": "automeco",
     "coverage": "sampling",
     "thoughtology": "thoughts",
+    "skillmix": "skillmix",
+    "emergence": "skillmix",
 }
 
 
@@ -50,12 +53,13 @@ def stage_params(stage: str, preset: str = "", given: Mapping[str, Any] | None =
         names = [name.split(".") for name in sections if name.startswith("preset.")]
         if preset not in (known := [parts[1] for parts in names if parts[-1] in (stage, STAGES[stage])]):
             raise unknown(f"preset of {stage}", preset, dict.fromkeys(known))
-        shared = sections.get(f"preset.{preset}.{STAGES[stage]}", {})
         fields = {
             name for other in STAGES if STAGES[other] == STAGES[stage] for name in _params_class(other).model_fields
         }
-        values = {name: value for name, value in shared.items() if name in kind.model_fields or name not in fields}
-        values |= sections.get(f"preset.{preset}.{stage}", {})
+        for layer in dict.fromkeys([preset.partition(":")[0], preset]):
+            shared = sections.get(f"preset.{layer}.{STAGES[stage]}", {})
+            values |= {name: value for name, value in shared.items() if name in kind.model_fields or name not in fields}
+            values |= sections.get(f"preset.{layer}.{stage}", {})
     return kind(**values | dict(given or {}))
 
 # %% ../../nbs/launch/01_cli.ipynb #8a48543f

@@ -16,7 +16,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from ..core.errors import MetacogError, unknown
 
-# %% ../../nbs/report/00_params.ipynb #ab480565
+# %% ../../nbs/report/00_params.ipynb #c4ff7a6c
 def _split(text: str) -> list[Any]:
     bare = text.strip()
     bare = bare[1:-1] if bare.startswith("[") and bare.endswith("]") else bare
@@ -32,6 +32,7 @@ def _convert(name: str, value: Any, declared: Any) -> Any:
     ):
         return None
     if list in kinds:
+        value = [value] if isinstance(value, str) and "," in value and os.path.exists(value) else value
         values = _split(value) if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
         if len(set(map(str, values))) < len(values):
             raise MetacogError(f"Parameter {name} lists a value twice: {value!r}.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Item', 'Ledger', 'short_name', 'price', 'Report', 'run_stage']
 
-# %% ../../nbs/report/05_stage.ipynb #4ae8e938
+# %% ../../nbs/report/05_stage.ipynb #cbc27e73
 import platform
 import time
 import warnings
@@ -20,6 +20,7 @@ import pandas as pd
 from .. import __version__
 from ..core.catalogue import locate
 from ..core.errors import MetacogError
+from ..core.instructions import load_instructions
 from ..core.problems import load_problems
 from ..core.prompts import load_prompts
 from ..core.records import Problem, digest, subset
@@ -29,7 +30,7 @@ from ..models.loading import load_model
 from .page import Findings, Section, write_report
 from .params import StageParams
 
-# %% ../../nbs/report/05_stage.ipynb #a36199f2
+# %% ../../nbs/report/05_stage.ipynb #d0bb65f7
 Item = dict[str, Any]
 
 
@@ -57,7 +58,22 @@ class Ledger:
         from_end: bool = False,
     ) -> list[Problem]:
         """A seeded subset of a data set."""
-        problems = load_problems(dataset, split, columns=columns or None)
+        return self._subset(load_problems(dataset, split, columns=columns or None), dataset, split, limit, from_end)
+
+    def instructions(
+        self,
+        source: str,
+        split: str = "train",
+        limit: int | None = None,
+        columns: Mapping[str, str] | None = None,
+        from_end: bool = False,
+    ) -> list[Problem]:
+        """A seeded subset of a set of instructions."""
+        return self._subset(load_instructions(source, split, columns), source, split, limit, from_end)
+
+    def _subset(
+        self, problems: list[Problem], dataset: str, split: str, limit: int | None, from_end: bool
+    ) -> list[Problem]:
         self.data[f"{short_name(dataset)}/{split}"] = digest(
             [(p.id, p.question, p.answer, p.solution) for p in problems]
         )

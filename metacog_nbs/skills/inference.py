@@ -5,200 +5,168 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skills/03_inference.ipynb #2f069d54
-from collections import Counter
+# %% ../../nbs/skills/03_inference.ipynb #0e7359af
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Annotated, Self
+from typing import Self
 
 import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
-from ..core.grading import grade_all
 from ..core.records import Problem, question_key
-from ..core.statistics import mean_estimate, paired_difference
+from ..core.sandbox import Limits, run_tests
 from ..models.interface import Model, phase
-from ..report.page import Findings, Section
-from ..report.papers import paper_figures
-from ..report.params import among
-from ..report.plots import interval_plot
+from ..report.page import Findings
 from ..report.results import Results
 from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from . import clustering, labelling
+from .agreement import agreement_sections
+from .matching import Matcher, column_name
+from .mistakes import flag_mistakes, mistake_sections, side_by_side
+from .params import DataParams, PickingParams, training_set
 from .prompts import PROMPTS
-from .repository import Draw, Exemplar, draw, in_order, pick_skills, solving_prompt
+from .solving import Method, Solver
+from .tables import accuracy_sections, breakdown, count_section, paper_section
 
-# %% ../../nbs/skills/03_inference.ipynb #974e8dae
-def _exemplars(
-    method: str, question: str, matching: Sequence[Exemplar], pool: Sequence[Exemplar], shots: int, seed: int
-) -> Draw:
-    return draw(
-        question,
-        matching if method == "skill" else pool,
-        pool,
-        shots,
-        seed,
-        method,
-        "" if method == "cot" else question,
-    )
-
-# %% ../../nbs/skills/03_inference.ipynb #fb27770a
-class Params(clustering.Params):
+# %% ../../nbs/skills/03_inference.ipynb #06883b24
+class Params(PickingParams, DataParams):
     """The parameters of `inference`."""
 
-    methods: Annotated[list[str], among("method", ["cot", "random", "skill"])] = Field(
-        default=["cot", "random", "skill"], description="Any of cot, random and skill"
-    )
-    limit: PositiveInt | None = Field(default=3, description="Test questions; None for all")
+    methods: list[str] = Field(default=["cot", "random", "skill"], min_length=1, description="See the table above")
+    limit: PositiveInt | None = Field(default=3, description="Test questions of each data set; None for all")
     shots: NonNegativeInt = Field(default=2, description="Exemplars in a prompt")
     temperature: float = Field(default=0.0, ge=0, description="The solver's temperature")
     max_tokens: PositiveInt = Field(default=512, description="Token cap for a solution")
+    judge: str = Field(default="", description="The model that classifies mistakes; by default there is none")
+    judge_tokens: NonNegativeInt = Field(default=512, description="Token cap for its JSON; 0 asks flag by flag")
+    compare: list[str] = Field(default=[], description="Two methods to show side by side; else the last and first")
+    program_seconds: PositiveInt = Field(default=10, description="Processor time for one program")
+    allow_unsandboxed: bool = Field(default=False, description="Without bubblewrap, run generated code all the same")
 
     @model_validator(mode="after")
-    def _enough_exemplars(self) -> Self:
-        if not self.repository and self.shots > (self.train_limit or self.shots):
+    def _consistent(self) -> Self:
+        methods = [Method.parse(name) for name in self.methods]
+        needed = max(method.text_shots(self.shots) for method in methods)
+        if not self.repository and needed > (self.train_limit or needed):
             raise MetacogError(f"{self.shots} shots need a train_limit of at least that, not {self.train_limit}")
+        if not self.temperature and any(method.votes > 1 for method in methods):
+            raise MetacogError("A vote needs a temperature above 0, or all its samples are the same")
+        if self.shots < 2 and any(method.name == "pal+skill" for method in methods):
+            raise MetacogError("pal+skill needs at least 2 shots: one in words and one program")
+        if self.compare and (len(self.compare) != 2 or not set(self.compare) <= set(self.methods)):
+            raise MetacogError(f"compare takes two of the methods that are run ({', '.join(self.methods)})")
         return self
 
-# %% ../../nbs/skills/03_inference.ipynb #3fa37dae
-def _solve(
-    params: Params, ledger: Ledger, method: str, problems: Sequence[Problem], draws: Sequence[Draw]
-) -> list[Item]:
-    solver, templates = ledger.model(params.model), ledger.prompts(PROMPTS, params.dataset)
-    asked = [
-        solving_prompt(p.question, d.exemplars, templates, params.domain) for p, d in zip(problems, draws, strict=True)
-    ]
-    if start := templates["solve_start"] * solver.can_prefill:
-        ledger.deviate(f"Solutions were started with {start!r}.")
-    with phase(f"solve: {method}"):
-        samples = solver.generate(
-            asked, 1, params.temperature, params.max_tokens, params.seed, prefill=start, stop=["\nQuestion:"]
-        )
-    grades = grade_all([reply.text for [reply] in samples], [problem.answer for problem in problems])
-    return [
-        {
-            "id": problem.id,
-            "method": method,
-            "correct": grade.correct,
-            "status": grade.status,
-            "fallback": grade.fallback,
-        }
-        | {
-            "truncated": reply.truncated,
-            "tokens": reply.n_tokens,
-            "exemplars": [e.id for e in drawn.exemplars],
-            "topped_up": drawn.topped_up,
-        }
-        | {"text": {"question": problem.question, "gold": problem.answer, "reply": reply.text, "answer": grade.answer}}
-        for problem, drawn, [reply], grade in zip(problems, draws, samples, grades, strict=True)
-    ]
+# %% ../../nbs/skills/03_inference.ipynb #81d2d2a2
+def _solver(params: Params, ledger: Ledger, dataset: str, worked: bool) -> Solver:
+    model, templates = ledger.model(params.model), ledger.prompts(PROMPTS, dataset)
+    if not worked and templates["solve_start"] == PROMPTS["solve_start"]:
+        templates["solve_start"] = ""
+    if model.can_prefill and templates["solve_start"]:
+        ledger.deviate(f"Solutions in words were started with {templates['solve_start']!r}.")
+    decoding = params.shots, params.temperature, params.max_tokens, params.seed
+    return Solver(model, templates, params.domain, *decoding, Limits(params.program_seconds), params.allow_unsandboxed)
 
-# %% ../../nbs/skills/03_inference.ipynb #e30a1a94
-def collect(params: Params, ledger: Ledger) -> list[Item]:
-    """An item for each test question and method."""
-    problems = ledger.problems(params.dataset, "test", params.limit, params.columns)
-    ledger.model(params.model)  # a wrong name should fail before the labelling, not after it
-    skills: Mapping[str, Sequence[Exemplar]] = {}
-    picks: list[Item] = [{"skill": None, "skill_repaired": False}] * len(problems)
-    if "skill" in params.methods or params.repository:
-        repository = clustering.get_repository(params, ledger)
-        skills, pool = repository.skills, repository.exemplars
-    else:
-        pool = in_order(
-            map(Exemplar.of, labelling.training_problems(params, ledger, params.train_limit) if params.shots else [])
-        )
-    if "skill" in params.methods:
-        teacher, templates = ledger.model(params.teacher or params.model), ledger.prompts(PROMPTS, params.dataset)
-        with phase("pick skill"):
-            choices = pick_skills(
-                teacher, [p.question for p in problems], list(skills), templates, params.domain, params.seed
-            )
-        picks = [
-            {"skill": c.option, "skill_repaired": bool(c.option) and (c.repaired or c.attempts > 1)} for c in choices
-        ]
-        [(favourite, count)] = Counter(choice.option for choice in choices).most_common(1)
-        if len(choices) >= 10 and count > 0.9 * len(choices):
-            ledger.deviate(
-                f"The picks have collapsed: {count} of {len(choices)} test questions got the skill {favourite}, "
-                "so this run says little about skill matching."
-            )
-    if bare := sum(not exemplar.solution for exemplar in pool):
-        ledger.deviate(f"{bare} of the {len(pool)} exemplars have an answer but no worked solution.")
-    ledger.deviate(f"{params.shots} shots at temperature {params.temperature:g}; on GSM8K the paper uses 8 at 1.")
-    pooled, items = {question_key(exemplar.question) for exemplar in pool}, []
-    for method in params.methods:
-        draws = [
-            _exemplars(method, problem.question, skills.get(pick["skill"], []), pool, params.shots, params.seed)
-            for problem, pick in zip(problems, picks, strict=True)
-        ]
-        for item, problem, pick in zip(_solve(params, ledger, method, problems, draws), problems, picks, strict=True):
-            items.append(item | pick | {"in_pool": question_key(problem.question) in pooled})
+
+def _solve_set(
+    params: Params, ledger: Ledger, matcher: Matcher, dataset: str, problems: Sequence[Problem]
+) -> list[Item]:
+    solver = _solver(params, ledger, dataset, not matcher.pool or any(e.solution for e in matcher.pool))
+    picks = matcher.pick(problems, ledger.prompts(PROMPTS, dataset))
+    pooled, items = {question_key(exemplar.question) for exemplar in matcher.pool}, []
+    for name in params.methods:
+        method = Method.parse(name)
+        for teacher, draws in matcher.draw(method.rule, problems, picks, method.text_shots(params.shots)).items():
+            with phase(f"solve: {name}"):
+                attempts = solver.solve(method, problems, draws)
+            own = picks.get(teacher) or next(iter(picks.values()))
+            for problem, pick, drawn, attempt in zip(problems, own, draws, attempts, strict=True):
+                grade = attempt.grade
+                text = {
+                    "question": problem.question,
+                    "gold": problem.answer,
+                    "reply": attempt.text,
+                    "answer": grade.answer,
+                }
+                items.append(
+                    {"dataset": short_name(dataset), "id": problem.id, "topic": problem.topic}
+                    | {
+                        "method": column_name(name, teacher, params),
+                        "rule": method.rule,
+                        "teacher": short_name(teacher),
+                    }
+                    | {"correct": grade.correct, "status": grade.status, "fallback": grade.fallback}
+                    | {"truncated": attempt.truncated, "tokens": attempt.tokens}
+                    | {"program": attempt.program, "choice": attempt.choice}
+                    | {"exemplars": [exemplar.id for exemplar in drawn.exemplars], "topped_up": drawn.topped_up}
+                    | {"skills": list(pick.skills), "skill_repaired": pick.repaired}
+                    | {"in_pool": question_key(problem.question) in pooled, "text": text}
+                )
+    if params.judge:
+        known = {p.id: (p, pick.skills) for p, pick in zip(problems, next(iter(picks.values())), strict=True)}
+        wrong = [item for item in items if not item["correct"]]
+        cases = [(*known[item["id"]], item["text"]["reply"]) for item in wrong]
+        with phase("judge"):
+            flags = flag_mistakes(ledger.model(params.judge), cases, solver.prompts, params.judge_tokens, params.seed)
+        for item, found in zip(wrong, flags, strict=True):
+            item |= found
     return items
 
-# %% ../../nbs/skills/03_inference.ipynb #e3bbfccc
-def _tabulate(frame: pd.DataFrame, params: Params) -> Results:
-    results, who = Results(), (short_name(params.model), short_name(params.dataset))
-    verdicts = frame.pivot(index="id", columns="method", values="correct").astype(float)
-    for method, rows in frame.groupby("method", sort=False):
-        results.add("accuracy", *who, method, "accuracy", mean_estimate(verdicts[method]).percent())
-        counts = {
-            "truncated": rows.truncated,
-            "unparsed": rows.status == "unparsed",
-            "timeout": rows.status == "timeout",
-        }
-        counts |= {"last_number": rows.fallback, "self_excluded": rows.in_pool}
-        if method == "skill":
-            counts |= {
-                "topped_up": rows.topped_up > 0,
-                "skill_repaired": rows.skill_repaired,
-                "no_skill": rows.skill.isna(),
-            }
-        for metric, flags in counts.items():
-            results.add("counts", *who, method, metric, int(flags.sum()), n=len(rows))
-    for base, method in combinations([name for name in ("cot", "random", "skill") if name in verdicts], 2):
-        gain = paired_difference(verdicts[method], verdicts[base]).percent()
-        results.add("differences", *who, f"{method}-{base}", "accuracy_gain", gain)
-    if "skill" in verdicts:
-        for (skill, method), rows in frame.fillna({"skill": "(none)"}).groupby(["skill", "method"]):
-            results.add(
-                "by_skill", *who, method, f"accuracy:{skill}", mean_estimate(rows.correct.astype(float)).percent()
-            )
-    return results
 
-# %% ../../nbs/skills/03_inference.ipynb #6d2b8f0e
-_COUNTS = (
-    "last_number: the reply marked no answer, so its last number was graded. self_excluded: the test question was "
-    "among the exemplars, and was kept out of its own prompt. topped_up: the skill had too few exemplars. "
-    "no_skill: the teacher named none on the list, so exemplars were random."
-)
+def collect(params: Params, ledger: Ledger) -> list[Item]:
+    """An item for each test question and method."""
+    sets = {name: ledger.problems(name, "test", params.limit, params.columns_of(name)) for name in params.dataset}
+    methods = [Method.parse(name) for name in params.methods]
+    for spec in filter(None, [params.model, params.judge]):
+        ledger.model(spec)  # a wrong name should fail before the labelling, not after it
+    if any("pal" in method.name for method in methods):
+        run_tests("", "", allow_unsandboxed=params.allow_unsandboxed)  # and so should a missing sandbox
+        ledger.deviate("The programs shown as examples are this project's, and model-written.")
+    rules = {method.rule for method in methods if method.text_shots(params.shots) or "skill" in method.rule}
+    matcher = Matcher(
+        params, ledger, training_set(params, ledger), rules | ({"skill"} if params.judge else set()), sets
+    )
+    if unfinished := [exemplar.id for exemplar in matcher.pool if not exemplar.answer.strip()]:
+        raise MetacogError(f"The exemplar {unfinished[0]!r} has no answer. Give it one in {params.repository}.")
+    if bare := sum(not exemplar.solution for exemplar in matcher.pool):
+        ledger.deviate(f"{bare} of the {len(matcher.pool)} exemplars have an answer but no worked solution.")
+    ledger.deviate(
+        f"{params.shots} shots at temperature {params.temperature:g}. The paper has 8 at 1 for GSM8K, "
+        "4 or 8 at 1 for MATH, 4 at 0.2 for Mixtral, and 4 at 0 for transfer."
+    )
+    return [item for name, problems in sets.items() for item in _solve_set(params, ledger, matcher, name, problems)]
 
-
+# %% ../../nbs/skills/03_inference.ipynb #377725e1
 def analyse(items: list[Item], params: Params) -> Findings:
-    """Accuracy, differences, counts and accuracy by skill, beside the paper's figures."""
-    results = _tabulate(pd.DataFrame(items), params)
-    frame = results.frame
-    plot = interval_plot(frame[frame.table == "accuracy"], "accuracy (%)")
-    about = f"{short_name(params.model)} on {short_name(params.dataset)}, in percent, with 95% intervals."
-    sections = [Section("Accuracy", about, results.wide("accuracy"), plot)]
-    if len(params.methods) > 1:
-        about = "In points. An interval that includes 0 leaves the comparison undecided at this size."
-        sections.append(Section("Paired differences", about, results.wide("differences")))
-    paper = paper_figures(
-        "didolkar2024", dataset="MATH" if params.dataset in ("math", "math500") else "GSM8K", metric="accuracy_pct"
-    )
-    paper = (
-        paper[["model", "dataset", "method", "value", "source"]]
-        .rename(columns={"value": "accuracy"})
-        .set_index("model")
-    )
-    sections.append(Section("The paper's figures", "Didolkar et al. report no intervals.", paper))
-    sections.append(Section("Counts", _COUNTS, results.wide("counts", "metric", "method")))
-    if "skill" in params.methods:
-        table = results.wide("by_skill", "metric", "method").rename(index=lambda name: name.removeprefix("accuracy:"))
-        sections.append(
-            Section("Accuracy by skill", "By the skill that the teacher picked.", table.rename_axis("skill"))
-        )
+    """The paper's tables, from the items alone."""
+    frame, results = pd.DataFrame(items), Results()
+    datasets = list(frame.dataset.unique())
+    who = short_name(params.model), datasets[0] if len(datasets) == 1 else "all"
+    plain = {name: name.partition(":")[0] for name in frame.method.unique()}
+    names = sorted(plain, key=lambda name: Method.parse(plain[name]).place)
+    pairs = [(method, base) for base, method in combinations(names, 2)]
+    sections = [*accuracy_sections(results, who[0], frame, pairs), paper_section(params.dataset)]
+    if len(datasets) == 1 and frame.topic.nunique() > 1:
+        topics = frame.assign(topic=frame.topic.replace("", "(none)"))
+        sections.append(breakdown(results, who, topics, "topic", "By the data set's own topics."))
+    if params.judge:
+        sections += mistake_sections(results, who, items, pairs)
+    sections.append(count_section(results, who, frame))
+    labels: dict[str, dict[str, str]] = {}
+    keys = [f"{item['dataset']}/{item['id']}" for item in items]
+    for key, item in zip(keys, items, strict=True):
+        if item["teacher"]:
+            named = [f"{item['topic']}: {name}" if params.by_topic else name for name in sorted(item["skills"])]
+            labels.setdefault(item["teacher"], {})[key] = "\n".join(named)
+    if labels:
+        first = next(iter(labels.values()))
+        skills = frame.assign(skill=[(first[key] or "(none)").split("\n") for key in keys]).explode("skill")
+        sections.append(breakdown(results, who, skills, "skill", "By the skills that the test questions were given."))
+    questions = {key: item["text"]["question"] for key, item in zip(keys, items, strict=True) if "text" in item}
+    sections += agreement_sections(results, who[1], labels, questions)
+    if len(names) > 1:
+        one, other = [next(n for n in names if plain[n] == asked) for asked in params.compare] or [names[-1], names[0]]
+        sections.append(side_by_side(items, one, other))
     return Findings(results, sections)
 
 
