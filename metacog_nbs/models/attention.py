@@ -56,11 +56,13 @@ class Feeder:
                 self.waiting.pop()
         return segments
 
-# %% ../../nbs/models/06_attention.ipynb #4fd6d747
-def _attend_segment(query: Tensor, trunk: Tensor, start: int, scale: float) -> Tensor:
-    """`query` is [heads, n, size] and `trunk` is [2, key heads, start + n, size]."""
+# %% ../../nbs/models/06_attention.ipynb #e87ca6d9
+def _attend_segment(query: Tensor, trunk: Tensor, start: int, scale: float, masks: dict[Any, Tensor]) -> Tensor:
+    """`query` is [heads, n, size] and `trunk` is [2, key heads, start + n, size]. All layers share `masks`."""
     n = query.shape[1]
-    mask = query.new_full((n, start + n), -torch.inf).triu_(start + 1) if start and n > 1 else None
+    if (key := (start, n, query.device, query.dtype)) not in masks and start and n > 1:
+        masks[key] = query.new_full((n, start + n), -torch.inf).triu_(start + 1)
+    mask = masks.get(key)
     keys, values = trunk[:1], trunk[1:]
     if mask is not None and query.is_cuda:  # CUDA's fused kernels take a mask or grouped heads, not both
         keys, values = (part.repeat_interleave(len(query) // part.shape[1], 1) for part in (keys, values))
@@ -81,7 +83,7 @@ def _attend_rows(query: Tensor, shared: Tensor, own: Tensor, mask: Tensor, scale
     from_shared = torch.unflatten(weights[..., :prefix].transpose(0, 1).flatten(1, 2) @ shared[1], 1, (rows, -1))
     return (from_shared.transpose(0, 1) + weights[..., prefix:] @ own[1]).flatten(1, 2)
 
-# %% ../../nbs/models/06_attention.ipynb #06c000c7
+# %% ../../nbs/models/06_attention.ipynb #0ece53ce
 class Memory:
     """Keys and values for prompts of up to `longest` tokens, and for `slots` rows of `room` tokens past `shared`."""
 
@@ -91,6 +93,7 @@ class Memory:
 
     def plan(self, positions: list[int], segments: list[Segment], device: torch.device) -> None:
         """Describe the next pass: the position of each row's token, and the segments that follow."""
+        self.masks: dict[Any, Tensor] = {}
         self.segments, self.rows = segments, torch.arange(len(positions), device=device)
         self.places = torch.tensor(positions, dtype=torch.long, device=device) - self.shared
         self.width = max(positions, default=self.shared) - self.shared + 1
@@ -124,7 +127,7 @@ class Memory:
         for _, start, end, last in self.segments:
             here = slice(at, at := at + end - start)
             trunk[:, :, start:end] = fresh[:, :, here]
-            parts.append(_attend_segment(query[:, here], trunk[:, :, :end], start, scale).transpose(0, 1))
+            parts.append(_attend_segment(query[:, here], trunk[:, :, :end], start, scale, self.masks).transpose(0, 1))
             if last and self.slots:
                 slots[:, free, :, : end - self.shared] = trunk[:, :, self.shared : end]
                 free += 1

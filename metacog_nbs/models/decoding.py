@@ -91,7 +91,7 @@ def _sample_band(network: Any, rows: list[Row], finished: Callable[[Row], None],
                     active[slot] = last
                     memory.move(len(active), slot, len(last.prompt) + len(last.tokens) - 1)
 
-# %% ../../nbs/models/07_decoding.ipynb #8775cd07
+# %% ../../nbs/models/07_decoding.ipynb #d1cedc6b
 @torch.inference_mode()
 def scan(
     network: Any, sequences: Sequence[list[int]], firsts: Sequence[int], states: bool, chunk: int
@@ -111,6 +111,7 @@ def scan(
                 run = list(group)
                 here = slice(at, at := at + len(run))
                 yield Span(index, places[run[0]][1], logits[here], None if layers is None else layers[here])
+        del output  # or its states would be held all through the next pass
 
 
 def stack_states(layers: Sequence[Tensor], positions: list[int], device: torch.device) -> Tensor:

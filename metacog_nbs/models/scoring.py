@@ -28,7 +28,7 @@ def token_steps(offsets: Sequence[tuple[int, int]], spans: Sequence[tuple[int, i
         raise MetacogError(f"Step {min(empty) + 1} has no token of its own. Put a space or a line break between steps.")
     return steps
 
-# %% ../../nbs/models/14_scoring.ipynb #d1f3dbdc
+# %% ../../nbs/models/14_scoring.ipynb #abf15a4a
 class Tally:
     """Builds the record of one passage, whose response starts at `tokens[first]`."""
 
@@ -50,7 +50,11 @@ class Tally:
         for step, close in self.closes.items():
             if at <= close < at + len(states):
                 self.ends[step] = states[close - at]
-        self.numbers.append(_token_numbers(span.logits[: len(steps)], self.tokens[span.start + 1 :][: len(steps)]))
+        logits, written = span.logits[: len(steps)], self.tokens[span.start + 1 :][: len(steps)]
+        size = 8 if logits.is_cpu else 128  # a few rows stay in the processor's cache, and their copies are small
+        self.numbers += [
+            _token_numbers(logits[i : i + size], written[i : i + size]) for i in range(0, len(steps), size)
+        ]
         if span.start + len(states) < len(self.tokens):
             return None
         names = ["logprob", "top_logprob", "mean_logprob", "entropy", "logsumexp"]
