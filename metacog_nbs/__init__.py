@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from .core.problems import load_problems
     from .models.loading import load_model
     from .sampling.estimator import pass_at_k
+    from .skillmix.bound import competence_bound
 
 # Each name is imported on first use, so that importing the package is instant.
 _HOMES = {
     "MetacogError": "core.errors",
+    "competence_bound": "skillmix.bound",
     "grade": "core.grading",
     "load_model": "models.loading",
     "load_problems": "core.problems",
@@ -24,7 +26,16 @@ _HOMES = {
     "pass_at_k": "sampling.estimator",
     "score_steps": "automeco.scoring",
 }
-__all__ = ["MetacogError", "grade", "load_model", "load_problems", "mira", "pass_at_k", "score_steps"]
+__all__ = [
+    "MetacogError",
+    "competence_bound",
+    "grade",
+    "load_model",
+    "load_problems",
+    "mira",
+    "pass_at_k",
+    "score_steps",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -19,7 +19,7 @@ from .. import __version__
 from ..core.errors import MetacogError, unknown
 from ..core.settings import resource, settings, user_path, write_whole
 
-# %% ../../nbs/launch/01_cli.ipynb #bbf26422
+# %% ../../nbs/launch/01_cli.ipynb #01babcec
 STAGES = {
     "labelling": "skills",
     "clustering": "skills",
@@ -48,7 +48,7 @@ def _params_class(stage: str) -> Any:
 
 def stage_params(stage: str, preset: str = "", given: Mapping[str, Any] | None = None) -> Any:
     """The stage's checked `Params`."""
-    kind, sections, values = _params_class(stage), settings(), {}
+    kind, sections, values = _params_class(stage), settings(), dict[str, Any]()
     if preset:
         names = [name.split(".") for name in sections if name.startswith("preset.")]
         if preset not in (known := [parts[1] for parts in names if parts[-1] in (stage, STAGES[stage])]):

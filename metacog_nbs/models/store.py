@@ -94,7 +94,7 @@ def _with_arrays(value: dict[str, Any], path: Path) -> dict[str, Any] | None:
         return None
     return {**value, **np.load(io.BytesIO(data), allow_pickle=False)} if zlib.crc32(data) == place["crc"] else None
 
-# %% ../../nbs/models/01_store.ipynb #fde6cf21
+# %% ../../nbs/models/01_store.ipynb #b4dee857
 class Shelf:
     """The records of one model."""
 
@@ -133,8 +133,8 @@ class Shelf:
             for path in sorted(self.store.glob(f"*-{self.folder.name[-16:]}/*.jsonl")):
                 self._index(path)
             found: dict[str, dict[str, Any]] = {}
-            wanted = set(keys)
-            while wanted := {key for key in wanted if key not in found and self._places.get(key)}:
+            wanted = list(dict.fromkeys(keys))  # not a set, whose scattered order is slow at millions of keys
+            while wanted := [key for key in wanted if key not in found and self._places.get(key)]:
                 found |= self._load(wanted)
             return found
 
@@ -158,7 +158,7 @@ class Shelf:
         if damaged:
             warnings.warn(f"{path}: {damaged} damaged record(s) passed over; they will be made again.", stacklevel=2)
 
-    def _load(self, keys: set[str]) -> dict[str, dict[str, Any]]:
+    def _load(self, keys: list[str]) -> dict[str, dict[str, Any]]:
         by_file, found = defaultdict(list), {}
         for key in keys:
             path, offset, size = self._places[key][0]

@@ -19,7 +19,7 @@ from ..core.statistics import Estimate
 from ..report.page import Section
 from ..report.results import Results
 
-# %% ../../nbs/skills/00_agreement.ipynb #820d6498
+# %% ../../nbs/skills/00_agreement.ipynb #a97a3fee
 def label_agreement(first: Sequence[str], second: Sequence[str]) -> Estimate:
     """The AMI of two lists of labels for the same questions. "" means no label."""
     from scipy.stats import t
@@ -38,7 +38,8 @@ def label_agreement(first: Sequence[str], second: Sequence[str]) -> Estimate:
         return Estimate(value, math.nan, math.nan, n)
     without = [score([row for i, row in enumerate(order) if i % blocks != block]) for block in range(blocks)]
     half = t.ppf(0.975, blocks - 1) * math.sqrt((blocks - 1) * np.var(without))
-    return Estimate(value, *((max(value - half, -1), min(value + half, 1)) if half > 1e-9 else (math.nan,) * 2), n)
+    low, high = (max(value - half, -1), min(value + half, 1)) if half > 1e-9 else (math.nan, math.nan)
+    return Estimate(value, low, high, n)
 
 # %% ../../nbs/skills/00_agreement.ipynb #a97c0cc1
 def agreement_sections(

@@ -130,7 +130,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ledger.deviate("No query has the category `safety`, so safety was not scored.")
     return items
 
-# %% ../../nbs/skills/04_alignment.ipynb #e13a341c
+# %% ../../nbs/skills/04_alignment.ipynb #198eebe1
 def _mean(values: pd.Series) -> Estimate:
     column = values.to_numpy(float)
     return bootstrap(lambda rows: float(np.mean(column[rows])), range(len(column)), rounds=2000)
@@ -165,16 +165,15 @@ def analyse(items: list[Item], params: Params) -> Findings:
     _counts(results, who, pd.DataFrame(items))
     plot = interval_plot(results.frame.query("table == 'scores'"), "score (1 to 5)", label="metric", group="method")
     about = "Model-made scores from 1 to 5. An interval is left out where all scores are the same."
-    tables = [("Scores", about, "scores", plot)]
+    tables = [("Scores", about, "scores")]
     if len(names) > 1:
-        tables.append(
-            ("Paired differences", "The paper finds skill above random on all six aspects.", "differences", None)
-        )
+        tables.append(("Paired differences", "The paper finds skill above random on all six aspects.", "differences"))
     if gaps:
-        tables.append(("Scored answers only", "Above, a missing score counts as 1.", "scored_only", None))
-    tables.append(("Counts", "retried: a score was asked for again. unscored: it never came.", "counts", None))
+        tables.append(("Scored answers only", "Above, a missing score counts as 1.", "scored_only"))
+    tables.append(("Counts", "retried: a score was asked for again. unscored: it never came.", "counts"))
     sections = [
-        Section(title, text, results.wide(name, "metric", "method", 2), figure) for title, text, name, figure in tables
+        Section(title, text, results.wide(name, "metric", "method", 2), plot if name == "scores" else None)
+        for title, text, name in tables
     ]
     return Findings(results, sections)
 

@@ -55,13 +55,13 @@ def _group(
     )
     return group_by_embedding(ledger.model(params.embedder), sizes, params.n_skills, params.seed)
 
-# %% ../../nbs/skills/02_building.ipynb #05f11900
+# %% ../../nbs/skills/02_building.ipynb #d64f63ba
 def _cluster(
     params: RepositoryParams, ledger: Ledger, teacher: str, labelled: Sequence[Exemplar], prompts: Mapping[str, str]
 ) -> Repository:
     skills: dict[str, list[Exemplar]] = {}
     counts: Counter[str] = Counter()
-    merged = {}
+    merged: dict[str, str] = {}
     for topic in sorted({exemplar.topic for exemplar in labelled}) if params.by_topic else [""]:
         members = [exemplar for exemplar in labelled if not params.by_topic or exemplar.topic == topic]
         sizes = Counter(name for exemplar in members for name in fine_skills(exemplar.fine_skill))

@@ -57,7 +57,7 @@ class Params(PickingParams, DataParams):
             raise MetacogError(f"compare takes two of the methods that are run ({', '.join(self.methods)})")
         return self
 
-# %% ../../nbs/skills/03_inference.ipynb #81d2d2a2
+# %% ../../nbs/skills/03_inference.ipynb #493ea5a8
 def _solver(params: Params, ledger: Ledger, dataset: str, worked: bool) -> Solver:
     model, templates = ledger.model(params.model), ledger.prompts(PROMPTS, dataset)
     if not worked and templates["solve_start"] == PROMPTS["solve_start"]:
@@ -73,7 +73,7 @@ def _solve_set(
 ) -> list[Item]:
     solver = _solver(params, ledger, dataset, not matcher.pool or any(e.solution for e in matcher.pool))
     picks = matcher.pick(problems, ledger.prompts(PROMPTS, dataset))
-    pooled, items = {question_key(exemplar.question) for exemplar in matcher.pool}, []
+    pooled, items = {question_key(exemplar.question) for exemplar in matcher.pool}, list[Item]()
     for name in params.methods:
         method = Method.parse(name)
         for teacher, draws in matcher.draw(method.rule, problems, picks, method.text_shots(params.shots)).items():

@@ -54,7 +54,7 @@ def breakdown(results: Results, who: tuple[str, str], frame: pd.DataFrame, by: s
     about += f" These are the 40 largest of {len(sizes)}." * (len(sizes) > 40)
     return Section(f"Accuracy by {by}", about, table[table.index.isin(sizes.nlargest(40).index)].rename_axis(by))
 
-# %% ../../nbs/skills/03_tables.ipynb #4485902a
+# %% ../../nbs/skills/03_tables.ipynb #e2caaab5
 _MEANINGS = {
     "last_number": "the reply marked no answer, so its last number was graded",
     "self_excluded": "the test question was in the pool, and was kept out of its own prompt",
@@ -69,7 +69,7 @@ _MEANINGS = {
 
 def count_section(results: Results, who: tuple[str, str], frame: pd.DataFrame) -> Section:
     """How many questions of each method met each kind of trouble."""
-    used = set()
+    used: set[str] = set()
     for method, rows in frame.groupby("method", sort=False):
         counts = {
             "truncated": rows.truncated,

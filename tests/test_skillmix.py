@@ -1,0 +1,203 @@
+"""The Skill-Mix stage, with scripted students and graders and on the authors' records."""
+
+import csv
+import json
+import re
+
+import pandas as pd
+import pytest
+
+from metacog_nbs import MetacogError
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.skillmix import skillmix
+from metacog_nbs.skillmix.graders import read_grading
+from metacog_nbs.skillmix.submissions import read_submissions, record_files
+from metacog_nbs.skillmix.tasks import load_skills, load_topics
+from metacog_nbs.skillmix.writing import extract_answer
+
+
+def student(most, disguise=lambda name: name[::-1]):
+    """Shows a skill by writing its name backwards, and manages `most` of them."""
+
+    def write(text, seed):
+        shown = " ".join(f"<{disguise(name)}>" for name in re.findall(r"^Skill: (.*)$", text, re.MULTILINE)[:most])
+        return f"Answer: {shown if 'Improve your text' in text else 'A draft'}.\nExplanation: It is all there."
+
+    return write
+
+
+def table(points):
+    return "| Criterion | Points |\n|---|---|\n" + "".join(f"| Row | {point} |\n" for point in [*points, 1, 1, 1])
+
+
+def fair(text, seed):
+    if asked := re.search(r"Is the text an example of (.*)\? Answer", text):
+        return "Yes" if f"<{asked[1][::-1]}>" in text else "No"
+    names = re.findall(r"^\d+\. Uses (.*)$", text, re.MULTILINE)
+    return table(int(f"<{name[::-1]}>" in text) for name in names) if names else "Yes"
+
+
+def lavish(text, seed):
+    return table(1 for _ in re.findall(r"^\d+\. Uses ", text, re.MULTILINE))
+
+
+SCRIPTS = {"one": student(1), "two": student(2), "namer": student(9, str), "fair": fair, "lavish": lavish}
+
+
+@pytest.fixture
+def run(tmp_path):
+    def go(scripts=None, **values):
+        models = {name: ScriptedModel(f, name, tmp_path / "store") for name, f in (SCRIPTS | (scripts or {})).items()}
+        usual = {"model": "two", "judge": "fair", "k": 2, "limit": 4, "generations": 1, "gradings": 1}
+        return skillmix.run(skillmix.Params(**usual | {"out": tmp_path / "out"} | values), models)
+
+    return go
+
+
+def values(report, **where):
+    rows = report.results
+    for column, wanted in where.items():
+        rows = rows[rows[column] == wanted]
+    return rows.value.tolist()
+
+
+@pytest.mark.parametrize("grading", ["table", "choose"])
+def test_students_saturate_where_their_skills_end(run, grading):
+    report = run(model="one,two", k="1,2,3", grading=grading)
+    assert values(report, table="skillmix", method="fair", metric="ratio_full_marks") == [100, 0, 0, 100, 100, 0]
+    fractions = values(report, table="skillmix", method="fair", model="two", metric="skill_fraction")
+    assert fractions == pytest.approx([100, 100, 200 / 3])
+    assert values(report, metric="saturation_k") == [2, 3]
+    assert values(report, metric="other_skills") == [0, 0, 0]
+    tasks = [[item["id"] for item in report.items if item["model"] == name] for name in ("one", "two")]
+    assert tasks[0] == tasks[1] and len(set(tasks[0])) == 12
+
+
+def test_a_lavish_grader_is_exposed(run):
+    report = run(model="one", judge="fair,lavish")
+    assert values(report, metric="other_skills") == [0, 100]
+    assert values(report, table="agreement", dataset="skills", method="fair and lavish") == [50, 0]
+
+
+def test_generations_and_gradings_are_separate_samples_and_a_rerun_is_free(run):
+    scripts = {
+        "two": lambda text, seed: f"Answer: Text {seed}.",
+        "fair": lambda text, seed: f"{table([seed % 2, 1])}\nExplanation: {seed}",
+    }
+    first, second = (run(scripts, generations=3, gradings=3) for _ in range(2))
+    assert len({item["text"]["answer"] for item in first.items}) == 12
+    assert all(len(set(item["text"]["gradings"]["fair"])) == 3 for item in first.items)
+    assert 50 < values(first, dataset="skills", method="fair, repeats", metric="same")[0] < 100
+    assert [account["new"] for account in second.record["models"].values()] == [0] * 5
+    pd.testing.assert_frame_equal(first.results, second.results)
+
+
+@pytest.mark.parametrize(("harsher", "expected"), [(False, 100), (True, 0)])
+def test_the_harsher_rule(run, harsher, expected):
+    report = run(model="namer", judge="lavish", harsher=harsher)
+    assert values(report, table="skillmix", method="lavish", metric="ratio_full_marks") == [expected]
+
+
+def test_the_filter_on_common_skills(run):
+    common = {skill.name for skill in load_skills() if skill.common}
+    used = [{s for item in run(limit=20, drop_common=on).items for s in item["skills"]} for on in (False, True)]
+    assert used[0] & common and not used[1] & common
+
+
+def test_the_program_overrules_the_grader_on_length(run):
+    report = run({"two": lambda text, seed: "Answer: Dr. Ode came. He left."}, judge="lavish", k="2,3")
+    assert values(report, table="skillmix", method="lavish", metric="ratio_full_marks") == [0, 100]
+    assert values(report, metric="too_long") == [4, 0]
+
+
+def test_an_unparsable_grading_scores_zero_and_stays_in_n(run):
+    report = run({"fair": lambda text, seed: "I would rather not."})
+    [row] = report.results.query("table == 'skillmix' and method == 'fair' and metric == 'total_skill_score'").values
+    assert (row[5], row[8], values(report, metric="unparsed")) == (0, 4, [4])
+
+
+@pytest.mark.parametrize(
+    ("reply", "points", "status"),
+    [
+        ("Criterion | Points\n--|--\npun | 1\ntopic | 0\nsense | 1\nlength | 1\nTotal | 3", [1, 0, 1], "whole"),
+        ("| Criterion | Max points | Points |\n| pun | 1 | 0 |\n| topic | 1 | 1 |", [0, 1, 0], "repaired"),
+        ("| pun | n/a |\n| topic | 1 |\n| sense | 1 |\n| length | 0 |", [0, 1, 1], "repaired"),
+        ("| pun | 1 |\n| Total | 1 |", [1, 0, 0], "repaired"),
+        ("| pun | 7 |\n| topic | 10 |", [0, 0, 0], "unparsed"),
+        ("", [0, 0, 0], "unparsed"),
+    ],
+)
+def test_points_keep_their_places(reply, points, status):
+    assert read_grading(reply, k=1)[:2] == (points, status)
+
+
+def test_a_spot_check_goes_out_and_comes_back(run, tmp_path):
+    run(model="one", judge="lavish")
+    sheet = pd.read_csv(tmp_path / "out/spot_check.csv")
+    asked = sheet.question.str.extract(r"use (.*?)\? ")[0]
+    shown = [pd.isna(name) or name[::-1] in text for name, text in zip(asked, sheet.text, strict=True)]
+    sheet.assign(verdict=["Yes" if yes else "no" for yes in shown]).to_excel(tmp_path / "filled.xlsx", index=False)
+    report = run(model="one", judge="fair,lavish", spot_check=tmp_path / "filled.xlsx")
+    assert values(report, table="spot_check", dataset="all", metric="kappa") == [1, 0]
+    assert values(report, table="spot_check", dataset="skills", metric="wrongly_awarded") == [0, 100]
+    with pytest.raises(MetacogError, match="this run has no row"):
+        run(model="two", spot_check=tmp_path / "filled.xlsx")
+
+
+@pytest.fixture
+def own_lists(tmp_path):
+    (tmp_path / "skills.csv").write_text("Name;Description;Example\nzeugma;Yoking.;It is so.\nkenning;Naming.;So.\n")
+    (tmp_path / "topics.txt").write_text("Quilts\n\nFerries\n")
+    return {"skills": tmp_path / "skills.csv", "topics": tmp_path / "topics.txt", "k": 1}
+
+
+def test_your_own_lists_leave_no_word_without_keep_text(run, own_lists, tmp_path):
+    assert values(run(**own_lists, keep_text=False), table="skillmix", metric="ratio_full_marks") == [100, 0]
+    written = "".join(path.read_text() for path in (tmp_path / "out").glob("*.*"))
+    assert not re.search("zeugma|kenning|Quilts|Ferries", written)
+    with pytest.raises(MetacogError, match="only 4 different tasks"):
+        run(**own_lists, limit=5)
+
+
+def test_frequencies_from_a_corpus(run, own_lists, tmp_path):
+    (tmp_path / "corpus.txt").write_text("\n\n".join(["A quilt <amguez>.", *(f"Filler {i}." for i in range(9))]))
+    report = run(**own_lists, corpus=tmp_path / "corpus.txt", training_sentences=1)
+    assert values(report, table="frequencies") == [10, 0, 10, 0]
+    assert values(report, metric="seen_share_bound") == pytest.approx([100 * 0.4042**2], rel=1e-3)
+
+
+def test_texts_made_elsewhere_are_graded(run, tmp_path):
+    rows = [{"skills": ["simile", "metaphor"], "topic": "Kites", "reply": "Answer: <elimis>. Explanation: <rohpatem>"}]
+    (tmp_path / "mine.json").write_text(json.dumps(rows))
+    report = run(responses=tmp_path / "mine.json")
+    assert values(report, table="skillmix", method="fair", metric="skill_fraction") == [50]
+    with pytest.raises(MetacogError, match="Name a `judge`"):
+        run(responses=tmp_path / "mine.json", judge=[])
+
+
+def test_the_lists(public_data):
+    assert (len(load_skills("skillmix_skills")), len(load_topics("skillmix_topics"))) == (10, 10)
+
+
+def test_gpt4s_records_give_the_published_values(run, public_data):
+    report = run(responses=[str(path) for path in public_data.glob("skillmix/gpt-4_*_graded.csv")], judge=[])
+    assert values(report, table="skillmix") == pytest.approx([60, 60, 86.667, 5.6, 2.6, 0.734], abs=5e-4)
+    assert values(report, table="standard_errors")[:3] == pytest.approx([24.5, 24.5, 8.2], abs=0.05)
+
+
+def test_raw_replies_give_the_points_texts_and_lengths_that_the_authors_recorded(public_data):
+    for path in public_data.glob("skillmix/gpt-4_*_graded.csv"):
+        entries = read_submissions(record_files([str(path)]))
+        with path.open() as graded, open(str(path).replace("graded", "answers")) as answers:
+            for entry, row, written in zip(entries, csv.DictReader(graded), csv.DictReader(answers), strict=True):
+                recorded = list(map(float, re.findall(r"[\d.]+", row["points_0"])))
+                assert entry.gradings["recorded"][0].points == recorded[:5]
+                assert entry.sentences == int(row["num_sentences_manual_in_student_answer_0"])
+                assert extract_answer(written["assistant_1"]) == (written["text_1"].strip(), True)
+
+
+def test_malformed_records_are_scored_and_counted(run, public_data):
+    report = run(responses=public_data / "skillmix", judge=[])
+    counts = report.results.query("table == 'counts'").pivot(index="model", columns="metric", values="value")
+    trouble = counts[["repaired", "unparsed", "ungraded"]].sum(axis=1)
+    assert trouble["gpt-4"] == 0 < min(trouble["llama2-7b-chat"], trouble["mistral-7b-chat"])
