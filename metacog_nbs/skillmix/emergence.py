@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #4bd76e40
+# %% ../../nbs/skillmix/14_emergence.ipynb #e846a012
 import math
 from collections.abc import Mapping
 from itertools import product
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 import pandas as pd
@@ -79,9 +79,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ]
     return items
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #e3588a8e
+# %% ../../nbs/skillmix/14_emergence.ipynb #437421b3
 _GRID = np.linspace(0.002, 0.998, 250)
-_AXES: dict[str, Any] = {"xlabel": "share of skills or tuples, 1 − α", "xlim": (0, 100), "ylim": (0, 100)}
 
 
 def _curves_plot(params: Params) -> Figure:
@@ -91,7 +90,8 @@ def _curves_plot(params: Params) -> Figure:
         f"Single skills, θ = {theta:g}": {f"k = {n}": (n, theta, 1) for n in sorted(params.k)},
         f"Tuples, k = {k}, θ = {theta:g}": {f"k′ = {n}": (k, theta, n) for n in sorted(params.tuple_sizes)},
     }
-    figure, panels = new_figure(1, 3, width=9, height=3.6, sharey=True, **_AXES)
+    share = "share of skills or tuples, 1 − α"
+    figure, panels = new_figure(1, 3, width=9, height=3.6, sharey=True, xlabel=share, xlim=(0, 100), ylim=(0, 100))
     for axes, (title, cases) in zip(panels, families.items(), strict=True):
         for label, (skills, failed, size) in cases.items():
             curve = competence_curve(skills, failed, list(_GRID), size)
@@ -113,7 +113,7 @@ def _bounds(results: Results, items: list[Item], params: Params) -> Section:
     )
     return Section("Guaranteed competence", text, table.rename_axis(["graph", "tuples"]), _curves_plot(params))
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #8f9febcf
+# %% ../../nbs/skillmix/14_emergence.ipynb #870306f8
 def _simulation(results: Results, items: list[Item], params: Params) -> Section:
     k, theta, frame = params.k[0], params.theta[0], pd.DataFrame(items)
     for alpha, rows in frame.groupby("alpha"):
@@ -122,7 +122,7 @@ def _simulation(results: Results, items: list[Item], params: Params) -> Section:
         for failures, own in rows.groupby("failures"):
             results.add(*case, failures, "competence", mean_estimate(own["competence"]).percent())
         results.add(*case, "below_bound", "count", int((rows["competence"] < bound).sum()))
-    figure, (axes,) = new_figure(**_AXES | {"xlabel": "share of skills, 1 − α"})
+    figure, (axes,) = new_figure(xlabel="share of skills, 1 − α", xlim=(0, 100), ylim=(0, 100))
     axes.plot(100 * (1 - _GRID), 100 * competence_curve(k, theta, list(_GRID)), color="black", label="bound")
     for colour, (failures, own) in zip(COLOURS, frame.groupby("failures"), strict=False):
         axes.plot(

@@ -126,7 +126,7 @@ def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submis
         student.release()
     return entries
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #1ed7efe1
+# %% ../../nbs/skillmix/10_skillmix.ipynb #5fe34d23
 def _recorded(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submission]:
     paths = record_files(params.responses)
     ledger.data |= {path.name: file_sha256(path) for path in paths}
@@ -145,7 +145,7 @@ def _recorded(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submi
     span = " to ".join(map(str, sorted({min(sizes), max(sizes)})))
     ledger.deviate(f"The texts were made elsewhere, with {span} generation(s) for each task; the paper has 3.")
     repeated = [own for entry in entries for own in entry.gradings.values() if own[1:]]
-    if repeated and all(len(set(grading.reply for grading in own)) == 1 for own in repeated):
+    if repeated and all(len({grading.reply for grading in own}) == 1 for own in repeated):
         ledger.deviate("The repeated gradings are exact copies, so their agreement means nothing.")
     return entries
 
