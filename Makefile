@@ -12,7 +12,7 @@ demo: .venv/installed
 
 # pytest also checks that metacog_nbs/ is exactly what the notebooks export.
 test: lint notebooks
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
