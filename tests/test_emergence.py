@@ -104,6 +104,7 @@ def test_the_stage(tmp_path):
         ({"n_tokens": [1e9, 1e10]}, "same number of values"),
         ({"theta_per_loss": 5}, "theta_per_loss"),
         ({"theta": [1.5]}, "theta"),
+        ({"theta": [0.3]}, "tuple_sizes under 3.33"),
     ],
 )
 def test_the_stage_names_what_is_wrong(tmp_path, values, cause):

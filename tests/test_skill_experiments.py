@@ -1,6 +1,7 @@
 """The skill paper's experiments beyond one model on one data set."""
 
 import json
+import random
 import re
 
 import pytest
@@ -9,13 +10,19 @@ from teaching import figure, questions, teach
 from metacog_nbs import MetacogError, load_problems
 from metacog_nbs.core.catalogue import locate
 from metacog_nbs.core.instructions import load_instructions
+from metacog_nbs.core.sandbox import sandbox_fault
 from metacog_nbs.core.settings import settings
 from metacog_nbs.launch.cli import stage_params
+from metacog_nbs.models.options import match_option
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skills import alignment, clustering, inference, labelling
+from metacog_nbs.skills.agreement import label_agreement
+from metacog_nbs.skills.exemplars import plain_exemplars
+from metacog_nbs.skills.grouping import group_by_model
 from metacog_nbs.skills.judging import ask_judge
+from metacog_nbs.skills.programs import run_programs
 from metacog_nbs.skills.prompts import PROMPTS
-from metacog_nbs.skills.repository import Repository
+from metacog_nbs.skills.repository import Exemplar, Repository
 
 TRAIN = {problem.id: problem for problem in load_problems("bundled", "train")}
 
@@ -114,6 +121,59 @@ def test_labellers_are_compared_and_a_failing_one_is_a_finding(run_skills):
     report, _ = run_skills(stage=labelling, **values)
     assert report.results.query("metric == 'unlabelled'").value.tolist() == [0, 0, 0, 110]
     assert report.results.query("method == 'mute'").value.isna().all()
+
+
+def test_a_shared_topic_is_not_agreement():
+    topics, generator = [f"t{i % 7}" for i in range(350)], random.Random(0)
+    first, second = ([f"{topic}: {generator.randrange(3)}" for topic in topics] for _ in range(2))
+    unrelated = label_agreement(first, second, topics)
+    assert unrelated.low < 0 < unrelated.high < 0.1 < label_agreement(first, second).value
+    assert label_agreement(first, first, topics).value == pytest.approx(1)
+
+
+@pytest.mark.parametrize("size", [200, 600, 4548])
+def test_grouping_reaches_its_target_without_overshooting(size):
+    def obedient(text, seed):
+        names, count = text.rpartition("\n\n")[2].split(), int(re.search(r"(\d+) broader", text)[1])
+        return str({names[i]: names[i::count] for i in range(min(count, len(names)))})  # in single quotes
+
+    grouping = group_by_model(ScriptedModel(obedient), [f"skill_{i}" for i in range(size)], target=150)
+    assert 140 <= len(set(grouping.skill_of.values())) <= 150 and not grouping.unplaced
+
+
+def test_complex_exemplars_are_long_in_reasoning_and_fit():
+    solutions = {
+        "drawn": "[asy]" + "draw();\n" * 50 + "[/asy]",
+        "huge": "So on.\n" * 2000,
+        "deep": "So.\n" * 5,
+        "a": ".",
+    }
+    pool = [Exemplar(id=name, question=name, solution=text, answer="1") for name, text in solutions.items()]
+    [drawn] = plain_exemplars("complex_cot", load_problems("bundled")[:1], pool, 1)
+    assert [exemplar.id for exemplar in drawn.exemplars] == ["deep"]
+
+
+def test_an_edited_repository_of_fine_skills_is_used_as_edited():
+    built = Repository({"other": [Exemplar.of(problem, "old") for problem in list(TRAIN.values())[:2]]}).by_fine_skill()
+    assert list(Repository({"new": built.skills["old"]}, built.source).by_fine_skill().skills) == ["new"]
+
+
+def test_the_pooled_row_counts_a_question_once(run_skills, tmp_path):
+    rows = [json.loads(line) for line in locate("bundled", "test")[0].read_text().splitlines()]
+    sets = [write(tmp_path / "a.jsonl", rows[:6]), write(tmp_path / "b.jsonl", rows[4:8])]
+    report, _ = run_skills(dataset=sets, train_dataset="bundled", methods="cot")
+    assert report.results.query("table == 'accuracy'").n.tolist() == [6, 4, 8]
+
+
+@pytest.mark.parametrize("reply", ["3.9", "4.5", "1. The answer is thorough.\nScore: 5"])
+def test_a_decimal_or_a_list_marker_is_no_score(reply):
+    assert match_option(reply, list("12345"))[0] is None
+
+
+@pytest.mark.skipif(bool(sandbox_fault()), reason="needs bubblewrap")
+def test_programs_answer_in_the_graders_terms():
+    programs = [f"def solution():\n    return {value}" for value in ("2 > 1", "10000.05 - 10000", "1234567890.25")]
+    assert [run.answer for run in run_programs(programs)] == ["Yes", "0.05", "1234567890.25"]
 
 
 def test_error_analysis_keeps_every_question(run_skills):

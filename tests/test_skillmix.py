@@ -11,8 +11,9 @@ from metacog_nbs import MetacogError
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skillmix import skillmix
 from metacog_nbs.skillmix.graders import read_grading
+from metacog_nbs.skillmix.parrots import count_topic, read_corpus
 from metacog_nbs.skillmix.submissions import read_submissions, record_files
-from metacog_nbs.skillmix.tasks import load_skills, load_topics
+from metacog_nbs.skillmix.tasks import Skill, load_skills, load_topics
 from metacog_nbs.skillmix.writing import extract_answer
 
 
@@ -111,7 +112,8 @@ def test_the_program_overrules_the_grader_on_length(run):
 
 
 def test_an_unparsable_grading_scores_zero_and_stays_in_n(run):
-    report = run({"fair": lambda text, seed: "I would rather not."})
+    with pytest.warns(UserWarning, match="4 could not be read"):
+        report = run({"fair": lambda text, seed: "I would rather not."})
     [row] = report.results.query("table == 'skillmix' and method == 'fair' and metric == 'total_skill_score'").values
     assert (row[5], row[8], values(report, metric="unparsed")) == (0, 4, [4])
 
@@ -128,7 +130,94 @@ def test_an_unparsable_grading_scores_zero_and_stays_in_n(run):
     ],
 )
 def test_points_keep_their_places(reply, points, status):
-    assert read_grading(reply, k=1)[:2] == (points, status)
+    assert read_grading(reply, [Skill("pun")])[:2] == (points, status)
+
+
+ROWS = [
+    "| Uses pun | 1 |",
+    "| Uses periodic sentence | 0 |",
+    "| On topic | 1 |",
+    "| Makes sense | 1 |",
+    "| Length | 1 |",
+]
+HEAD = ["| Criterion | Points |", "|---|---|"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [*HEAD, "| **Skills** | |", *ROWS[:2], "| **Rest** | |", *ROWS[2:]],
+        ["I write a | b below.", "", *HEAD, *ROWS],
+        [f"> {line}" for line in HEAD + ROWS],
+        [HEAD[0], "|———|———|", *ROWS],
+        [*HEAD, *ROWS[2:], *ROWS[:2]],
+        [*HEAD, ROWS[0], *ROWS[2:]],
+        ["| Criterion | Remarks | Points |", *(row.replace(" | ", " | 1 thing | ") for row in ROWS)],
+        ["| # | Graded criterion | Points |", *(f"| {i + 1} {row}" for i, row in enumerate(ROWS))],
+        ["| Criterion | Points (max 1) | Reason |", *(f"{row} 1 of them |" for row in ROWS)],
+        *([*HEAD, *(re.sub(r"(\d)", cell, row) for row in ROWS)] for cell in (r"+\1", r"✅ \1", r"$\1$", r"<b>\1</b>")),
+        [f"{i + 1}. {row.strip('| ').replace(' |', ':')}" for i, row in enumerate(ROWS)],
+    ],
+)
+def test_tables_as_chat_models_write_them(lines):
+    assert read_grading("\n".join(lines), [Skill("pun"), Skill("periodic sentence")]).points == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        "**Explanation of Changes:**\n- The pun is here. More.",
+        "Explanations:\nIt is so.",
+        "### Explanation (skills)\nIt is so.",
+        "Explanation - it is so.",
+        "Explanation:\n- Question: why?\n- Answer: because",
+        "Explanation:\n* Answer: because",
+    ],
+)
+def test_the_explanation_is_never_graded(after):
+    assert extract_answer(f"Answer: Rough. Explanation: So. Answer: A cat.\n\n{after}") == ("A cat.", True)
+
+
+def test_a_begun_reply_that_adds_nothing_is_empty(run, monkeypatch):
+    monkeypatch.setattr(ScriptedModel, "can_prefill", True)
+    report = run({"two": lambda text, seed: ""}, judge="lavish")
+    assert values(report, metric="empty") == [4]
+    [total] = report.results.query(
+        "table == 'skillmix' and method == 'lavish' and metric == 'total_score'"
+    ).itertuples()
+    assert total.value == 1 and pd.isna(total.low)  # points are not verdicts, so Wilson's interval would be wrong
+
+
+@pytest.mark.parametrize(
+    ("judge", "drop_common", "verdict"),
+    [
+        ("fair", True, "yes"),
+        ("lavish", True, "within the grader's error"),
+        ("fair", False, "needs drop_common or a corpus"),
+    ],
+)
+def test_the_verdict_on_parrots_needs_its_premises(run, judge, drop_common, verdict):
+    report = run({"two": student(6)}, judge=judge, k=6, drop_common=drop_common)
+    [table] = [section.table for section in report.sections if section.title == "Beyond stochastic parrots"]
+    assert table["beyond parrots"].tolist() == [verdict]
+
+
+def test_topics_are_counted_in_either_number(tmp_path):
+    (tmp_path / "corpus.txt").write_text("a volcano\nthe circus\none ferry\na hot air balloon\nkitchens\n")
+    sentences = read_corpus(tmp_path / "corpus.txt")
+    topics = ["Volcanoes", "Circuses", "Ferries", "Hot-air balloons", "Kites"]
+    assert len(sentences) == 5 and [count_topic(sentences, topic) for topic in topics] == [1, 1, 1, 1, 0]
+
+
+def test_records_keep_their_students_apart_and_blank_cells_do_not_vote(run, tmp_path):
+    for name, point in [("a", 1), ("b", 0)]:
+        (tmp_path / name).mkdir()
+        row = {"skills": "pun", "topic": "Kites", "answer": f"Answer: By {name}. Explanation: So. And so."}
+        row |= {"grading_1": table([point]), "grading_2": "", "grading_3": ""}
+        pd.DataFrame([row]).to_csv(tmp_path / name / "records.csv", index=False)
+    report = run(responses=[str(tmp_path / name / "records.csv") for name in "ab"], judge=[])
+    assert values(report, table="skillmix", metric="ratio_full_marks") == [100, 0]
+    assert [item["model"] for item in report.items] == ["a/records", "b/records"]
 
 
 def test_a_spot_check_goes_out_and_comes_back(run, tmp_path):
@@ -197,7 +286,8 @@ def test_raw_replies_give_the_points_texts_and_lengths_that_the_authors_recorded
 
 
 def test_malformed_records_are_scored_and_counted(run, public_data):
-    report = run(responses=public_data / "skillmix", judge=[])
+    with pytest.warns(UserWarning, match="padded or cut"):
+        report = run(responses=public_data / "skillmix", judge=[])
     counts = report.results.query("table == 'counts'").pivot(index="model", columns="metric", values="value")
     trouble = counts[["repaired", "unparsed", "ungraded"]].sum(axis=1)
     assert trouble["gpt-4"] == 0 < min(trouble["llama2-7b-chat"], trouble["mistral-7b-chat"])

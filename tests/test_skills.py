@@ -53,7 +53,7 @@ def test_a_collapse_is_detected(run_skills):
     def lumper(text, seed):
         return json.dumps({"maths": text.rpartition("\n\n")[2].split()}) if "Merge them" in text else teach(text, seed)
 
-    with pytest.raises(MetacogError, match="collapsed: one group holds 10 of 10"):
+    with pytest.raises(MetacogError, match="collapsed: one group holds 30 of 30"):
         run_skills(lumper, clustering, grouping="model")
 
 

@@ -63,7 +63,7 @@ def _wilson(k: int, n: int) -> Estimate:
     half = _Z * math.sqrt(k * (n - k) / n + _Z**2 / 4) / (n + _Z**2)
     return Estimate(k / n, centre - half if k else 0.0, centre + half if k < n else 1.0, n)
 
-# %% ../../nbs/core/11_statistics.ipynb #9c812b75
+# %% ../../nbs/core/11_statistics.ipynb #46e888b1
 def _column(values: ArrayLike) -> NDArray[np.float64]:
     column = np.asarray(values, dtype=np.float64)
     if column.ndim != 1:
@@ -86,10 +86,10 @@ def _redrawn_mean(column: NDArray[np.float64]) -> Estimate:
     return _percentiles(float(ordered.mean()), [generator.choice(ordered, n).mean() for _ in range(2000)], n)
 
 
-def mean_estimate(values: ArrayLike) -> Estimate:
-    """The mean of one value a question: with Wilson's interval if all are 0 or 1, else a seeded bootstrap's."""
+def mean_estimate(values: ArrayLike, share: bool = True) -> Estimate:
+    """The mean of one value a question: with Wilson's interval for a `share` of 0s and 1s, else a bootstrap's."""
     column = _column(values)
-    return _wilson(int(column.sum()), len(column)) if _verdicts(column) else _redrawn_mean(column)
+    return _wilson(int(column.sum()), len(column)) if share and _verdicts(column) else _redrawn_mean(column)
 
 # %% ../../nbs/core/11_statistics.ipynb #92766a49
 def _tango(wins: int, losses: int, n: int) -> Estimate:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-# %% ../../nbs/models/02_options.ipynb #775f3a04
+# %% ../../nbs/models/02_options.ipynb #52b3bf64
 def _words(text: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", text.casefold()))
 
@@ -27,7 +27,9 @@ def match_option(reply: str, options: Sequence[str]) -> tuple[str | None, bool]:
     said = _words(reply)
     if said in known:
         return known[said], False
-    opening = _words(re.split(r"[\n,.:;]", reply.strip())[0])
+    opening = _words(re.split(r"[\n:;]|[,.](?!\d)", reply.strip())[0])
+    if opening.isdigit() and any(word != opening and word in known for word in said.split()):
+        opening = ""  # perhaps the number of a list's first entry
     mentioned = [words for words in known if len(words) > 1 and f" {words} " in f" {said} "]
     mentioned = [
         words for words in mentioned if not any(f" {words} " in f" {other} " for other in mentioned if other != words)

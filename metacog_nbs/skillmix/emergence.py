@@ -27,7 +27,7 @@ from .bound import competence_bound, competence_curve
 from .scaling import READINGS, doubling_factor, excess_loss, scaling_gain, tuple_reach
 from .simulation import simulate
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #4f921f3d
+# %% ../../nbs/skillmix/14_emergence.ipynb #c2e1e9af
 _Share = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -52,6 +52,8 @@ class Params(StageParams):
     def _paired(self) -> Self:
         if len(self.n_tokens) not in (1, len(self.n_parameters)) and len(self.n_parameters) > 1 or not self.n_tokens:
             raise ValueError("n_parameters and n_tokens need the same number of values, or one of them a single value")
+        if max(self.tuple_sizes) * self.theta[0] >= 1:
+            raise ValueError(f"The theorem needs k′θ below 1. Keep tuple_sizes under {1 / self.theta[0]:.3g}")
         return self
 
 # %% ../../nbs/skillmix/14_emergence.ipynb #099354bd

@@ -54,7 +54,7 @@ def _points(item: Item, grader: str, harsher: bool, decoy: bool = False) -> list
     gradings = [grading["points"] for grading in side["gradings"].get(grader, [])] if side else []
     return final_points(gradings, item["sentences"], side["named"] if harsher else ()) if gradings else []
 
-# %% ../../nbs/skillmix/08_figures.ipynb #284d8457
+# %% ../../nbs/skillmix/08_figures.ipynb #76c15867
 def add_metrics(results: Results, items: Sequence[Item], harsher: bool = False) -> None:
     """The tables `skillmix` and `standard_errors`."""
     for model, k, grader, group in _cells(items):
@@ -64,7 +64,7 @@ def add_metrics(results: Results, items: Sequence[Item], harsher: bool = False) 
             scores = [task_metrics(generations) for generations in points if generations]
             for metric in scores[0] if scores else ():
                 values, scale = [score[metric] for score in scores], 100 if metric in RATES else 1
-                estimate = mean_estimate(values)
+                estimate = mean_estimate(values, share=not metric.startswith("total"))
                 results.add("skillmix", model, f"k={k}", method, metric, estimate.percent() if scale > 1 else estimate)
                 if not decoy:
                     error = scale * stdev(values) / math.sqrt(len(values)) if values[1:] else math.nan
@@ -161,13 +161,14 @@ def add_counts(results: Results, items: Sequence[Item]) -> None:
         for metric, count in counts.items():
             results.add("counts", model, f"k={k}", grader, metric, count)
 
-# %% ../../nbs/skillmix/08_figures.ipynb #709adbda
+# %% ../../nbs/skillmix/08_figures.ipynb #98d9a384
 def add_parrots(results: Results, seen: Callable[[int], float], margin: float = 1.5) -> None:
     """The table `parrots`, from the table `skillmix` and the share of tasks `seen` at each k."""
     full = results.frame.query("table == 'skillmix' and metric == 'ratio_full_marks'")
     for row in full[~full["method"].str.endswith(DECOY)].itertuples():
         bound, who = 100 * seen(int(row.dataset.removeprefix("k="))), ("parrots", row.model, row.dataset, row.method)
-        value, low, high = (100 * (1 - bound / x) if x > bound else 0.0 for x in (row.value, row.low, row.high))
+        ends = (row.value, row.low, row.high)
+        value, low, high = (100 * (1 - bound / max(x, bound, 1e-300)) if bound < 100 else math.nan for x in ends)
         results.add(*who, "seen_share_bound", bound)
         results.add(*who, "threshold", margin * bound)
         results.add(*who, "new_share", Estimate(value, low, high, int(row.n)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Grading', 'read_grading', 'grading_prompt', 'grade_by_table', 'skill_question', 'grade_by_choice']
 
-# %% ../../nbs/skillmix/03_graders.ipynb #ce5f895f
+# %% ../../nbs/skillmix/03_graders.ipynb #fad4f536
 import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby, islice
@@ -14,9 +14,9 @@ from typing import NamedTuple
 from ..core.prompts import fill
 from ..models.interface import Model
 from .prompts import PROMPTS
-from .tasks import Task
+from .tasks import Skill, Task
 
-# %% ../../nbs/skillmix/03_graders.ipynb #23974e8f
+# %% ../../nbs/skillmix/03_graders.ipynb #b3ee7aa1
 _TOTAL = re.compile(r"(?:(?:grand|total|final|overall|sum|grade|score|points?|marks?|earned|awarded|of|out|\d+)\s*)+")
 
 
@@ -29,24 +29,45 @@ def _is_total(cell: str) -> bool:
 
 
 def _point(cell: str) -> float | None:
-    found = re.match(r"[\s*_`]*(\d*\.?\d+)(?:\s*(?:/|out of)\s*1(?:\.0)?)?(?![\d/]|[.,]\d|\s*(?:/|or\b|out of))", cell)
+    cell = re.sub(r"(?i)<[^>]*>|^\W*(?:yes|no)\b", "", cell)
+    found = re.match(
+        r"[^\w.−-]*_*(\d*\.?\d+)(?:\s*(?:/|out of)\s*1(?:\.0)?)?(?![\d/]|[.,]\d|\s*(?:/|or\b|out of))", cell
+    )
     return float(found[1]) if found and float(found[1]) <= 1 else None
 
+# %% ../../nbs/skillmix/03_graders.ipynb #4b8cc937
+_Row = tuple[str, float | None]
+_POINTS = re.compile(r"\b(points?|scores?|marks?|grade|earned)\b")
 
-def _table_points(lines: Sequence[str]) -> list[float | None]:
-    rows = [line.strip().removeprefix("|").removesuffix("|").split("|") for line in lines]
-    rows = [row for row in rows if not re.fullmatch(r"[\s:=+-]*", "".join(row))]
-    titled = any(
-        re.search(r"\b(criteri|rubric|points?\b|score|marks?\b|grade)", _bare(c)) for row in rows[:1] for c in row
-    )
-    ruled = len(lines) > 1 and re.fullmatch(r"[\s|:=+-]*", lines[1])
-    header = rows.pop(0) if rows and (titled or ruled) and all(_point(cell) is None for cell in rows[0]) else []
-    scored = [i for i, cell in enumerate(header) if i and re.search("point|score|mark|grade|earned", _bare(cell))]
-    column = next((i for i in scored if not re.search("max|possible|available", _bare(header[i]))), None)
-    rows = [row for row in rows if not any(map(_is_total, row[:2]))]
-    return [_point(row[-1] if column is None else "".join(row[column : column + 1])) for row in rows]
 
-# %% ../../nbs/skillmix/03_graders.ipynb #8d2a35b3
+def _table_rows(lines: Sequence[str]) -> list[_Row]:
+    """The criterion and the point of each row."""
+    rows = [line.strip("> \t").removeprefix("|").removesuffix("|").split("|") for line in lines]
+    rules = [i for i, row in enumerate(rows) if re.fullmatch(r"[\s:=+–—-]*", "".join(row))]
+    titled = any(_POINTS.search(_bare(cell)) for cell in rows[0][1:])
+    at = rules[0] - 1 if rules and 0 < rules[0] < 3 else 0 if titled else -1
+    at = at if all(_point(cell) is None for cell in rows[at]) else -1
+    scored = [i for i, cell in enumerate(rows[at] if at >= 0 else []) if i and _POINTS.search(_bare(cell))]
+    column = min(scored, key=lambda i: bool(re.search("max|possible|available", _bare(rows[at][i]))), default=-1)
+    rows = [row for i, row in enumerate(rows) if i > at and i not in rules and not any(map(_is_total, row[:2]))]
+    return [(" ".join(row[: min(column, 2)]), _point("".join(row[column:][:1]))) for row in rows]
+
+# %% ../../nbs/skillmix/03_graders.ipynb #bafcaa96
+def _criterion(label: str, skills: Sequence[Skill]) -> int | None:
+    names = {i: _bare(re.sub(r"\(.*?\)", "", skill.name)) for i, skill in enumerate(skills)}
+    if named := [i for i, name in names.items() if f" {name} " in f" {_bare(label)} "]:
+        return max(named, key=lambda i: len(names[i]))
+    others = [i for i, word in enumerate(["topic", "sense", "sentence|length"]) if re.search(word, _bare(label))]
+    return len(skills) + others[0] if len(others) == 1 else None
+
+
+def _placed(rows: Sequence[_Row], skills: Sequence[Skill]) -> list[float | None]:
+    scored = [(_criterion(label, skills), point) for label, point in rows if point is not None]
+    if scored and None not in (by_name := dict(scored)) and len(by_name) == len(scored):
+        return [by_name.get(i) for i in range(len(skills) + 3)]
+    return [point for _, point in (scored if len(scored) == len(skills) + 3 else rows)]
+
+# %% ../../nbs/skillmix/03_graders.ipynb #f3bc8d9c
 class Grading(NamedTuple):
     """The k + 2 points that a grader gave. `status` is `whole`, `repaired` or `unparsed`."""
 
@@ -55,19 +76,22 @@ class Grading(NamedTuple):
     reply: str = ""
 
 
-def read_grading(reply: str, k: int) -> Grading:
-    """The points in a grader's reply."""
-    blocks = groupby(filter(str.strip, reply.splitlines()), key=lambda line: "|" in line)
-    tables = [_table_points(list(lines)) for is_table, lines in blocks if is_table]
+def read_grading(reply: str, skills: Sequence[Skill]) -> Grading:
+    """The points in a grader's reply about a text written for `skills`."""
+    k, blocks = len(skills), groupby(filter(str.strip, reply.splitlines()), key=lambda line: "|" in line)
+    tables = [_placed(_table_rows(list(lines)), skills) for is_table, lines in blocks if is_table]
     found = max(reversed(tables), key=lambda points: sum(point is not None for point in points), default=[])
     if all(point is None for point in found):
         labels = re.finditer(r"(total\W+)?points? earned(?: for [^:\n]*)?[*_ ]*:(?=(.*))", reply, re.IGNORECASE)
         found = [_point(label[2]) for label in labels if not label[1]]
+    if all(point is None for point in found):
+        entries = re.findall(r"^\d+[.)] ([^:\n]*):(.*)", reply.partition("Explanation")[0], re.MULTILINE)
+        found = _placed([(label, _point(rest)) for label, rest in entries if not _is_total(label)], skills)
     whole = len(found) == k + 3 and None not in found
     status = "whole" if whole else "unparsed" if all(point is None for point in found) else "repaired"
     return Grading([point or 0.0 for point in [*found, *[None] * (k + 2)][: k + 2]], status, reply)
 
-# %% ../../nbs/skillmix/03_graders.ipynb #207ce2d2
+# %% ../../nbs/skillmix/03_graders.ipynb #b013db0f
 def grading_prompt(task: Task, text: str, prompts: Mapping[str, str] = PROMPTS) -> str:
     """The request for a table."""
     criteria = [f"Uses {skill.name}" for skill in task.skills]
@@ -94,7 +118,7 @@ def grade_by_table(
     """`repeats` separate gradings of each task's text."""
     asked = [grading_prompt(task, text, prompts) for task, text in work]
     replies = judge.generate(asked, repeats, temperature, max_tokens, seed)
-    return [[read_grading(r.text, task.k) for r in own] for (task, _), own in zip(work, replies, strict=True)]
+    return [[read_grading(r.text, task.skills) for r in own] for (task, _), own in zip(work, replies, strict=True)]
 
 # %% ../../nbs/skillmix/03_graders.ipynb #19eee85b
 def skill_question(text: str, name: str, definition: str, prompts: Mapping[str, str] = PROMPTS) -> str:

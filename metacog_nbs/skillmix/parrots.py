@@ -28,7 +28,11 @@ def seen_share(
         raise MetacogError("The estimate needs k of 1 or more, frequencies above 0 and at most 1, and some sentences.")
     return skill_frequency**k * topic_frequency * sentences
 
-# %% ../../nbs/skillmix/07_parrots.ipynb #0a70b7a5
+# %% ../../nbs/skillmix/07_parrots.ipynb #c330abd8
+def _paragraphs(document: str) -> list[str]:
+    return parts if (parts := re.split(r"\n\s*\n", document.strip()))[1:] else document.splitlines()
+
+
 def read_corpus(path: Path) -> list[str]:
     """The sentences of a corpus."""
     if Path(path.name.lower().removesuffix(".gz")).suffix in (".txt", ".md"):
@@ -37,16 +41,19 @@ def read_corpus(path: Path) -> list[str]:
         rows = read_rows(path, ["text"])
         column = find_column(rows, "text", ["text", "content", "sentence"])
         documents = [row.text(column) for row in rows]
-    paragraphs = [" ".join(part.split()) for document in documents for part in re.split(r"\n\s*\n", document)]
+    paragraphs = [" ".join(part.split()) for document in documents for part in _paragraphs(document)]
     if not any(paragraphs):
         raise MetacogError(f"{path} holds no text.")
     return [sentence for paragraph in paragraphs if paragraph for sentence in split_sentences(paragraph)]
 
-# %% ../../nbs/skillmix/07_parrots.ipynb #e7ce59eb
+# %% ../../nbs/skillmix/07_parrots.ipynb #4defd957
 def count_topic(sentences: Sequence[str], topic: str) -> int:
-    """How many sentences name `topic`, with or without its article and a final s."""
-    stem = re.sub(r"^the |(?<=\w\w)s$", "", topic.casefold())
-    pattern = re.compile(rf"(?<!\w){re.escape(stem)}s?(?!\w)")
+    """How many sentences name `topic`, with or without its article, its hyphens and a regular plural."""
+    name = topic.casefold().removeprefix("the ")
+    forms = {name, name + "s", name + "es", re.sub("y$", "ies", name), re.sub("ies$", "y", name)}
+    forms |= {re.sub(r"(?<=\w\w)s$", "", name), re.sub(r"(?<=[osxh])es$", "", name)}
+    spelt = ("[- ]".join(map(re.escape, re.split("[- ]", form))) for form in forms)
+    pattern = re.compile(rf"(?<!\w)(?:{'|'.join(spelt)})(?!\w)")
     return sum(bool(pattern.search(sentence.casefold())) for sentence in sentences)
 
 

@@ -60,7 +60,7 @@ def metrics_plot(frame: pd.DataFrame, grader: str, harsher: bool = False) -> Fig
     )
     return figure
 
-# %% ../../nbs/skillmix/09_sections.ipynb #3a0be733
+# %% ../../nbs/skillmix/09_sections.ipynb #1fef79ad
 _WHO = ["model", "method", "dataset"]
 
 
@@ -77,13 +77,13 @@ def score_sections(results: Results, harsher: bool, floor: float) -> list[Sectio
     main = frame[frame["table"] == "skillmix"]
     grader, skills = main["method"].iloc[0], _wide(results, "skills", _WHO, dataset="skill")
     text = (
-        "The first three metrics are in percent, and n counts tasks. A task scores its best generation. "
-        f"Rows marked {DECOY} are the control: the same texts, graded for skills that were not asked for. "
+        "In percent; n counts tasks. A task scores its best generation. "
         f"The harsher rule is {'on' if harsher else 'off'}. The plot shows the grader {grader}."
     )
-    sections = [
-        Section("Skill-Mix", text, _wide(results, "skillmix", _WHO, scores), metrics_plot(main, grader, harsher))
-    ]
+    if main["method"].str.endswith(DECOY).any():
+        text += f" Rows marked {DECOY} are the control: the same texts, graded for skills that were not asked for."
+    table = _wide(results, "skillmix", _WHO, scores)
+    sections = [Section("Skill-Mix", text, table.drop(columns=scores), metrics_plot(main, grader, harsher))]
     if "decoys" in set(frame["table"]):
         text = (
             "The percentage of skills awarded to a text written for them, and to the same text when asked about other "
@@ -93,11 +93,12 @@ def score_sections(results: Results, harsher: bool, floor: float) -> list[Sectio
         sections.append(Section("False awards", text, _wide(results, "decoys", _WHO[:2])))
     text = (
         f"The first k tried with full marks below {floor:g}%, and the same for each end of the interval. "
-        "The definition is this project's."
+        "The definition is this project's. With few tasks the upper end stays above that even when nothing succeeds."
     )
     saturation = _wide(results, "saturation", _WHO[:2]).replace("undefined", "not reached")
     hardest = skills.groupby(level=[0, 1], sort=False).head(5)
     return sections + [
+        Section("Scores", "The other three metrics, in points.", table.drop(columns=list(RATES))),
         paper_section(harsher),
         Section("Saturation point", text, saturation),
         Section(
@@ -105,7 +106,7 @@ def score_sections(results: Results, harsher: bool, floor: float) -> list[Sectio
         ),
     ]
 
-# %% ../../nbs/skillmix/09_sections.ipynb #2d0f1925
+# %% ../../nbs/skillmix/09_sections.ipynb #a57df885
 def grader_sections(results: Results, checked_by: str) -> list[Section]:
     """Agreement, the spot check, and the counts of what went wrong."""
     texts = {
@@ -122,7 +123,8 @@ def grader_sections(results: Results, checked_by: str) -> list[Section]:
         "Unlabelled replies had no answer label. Empty texts and unparsed gradings score zeros, apart from the "
         "program's point for length. A repaired grading had too few points or too many. Ungraded texts are not scored."
     )
-    return [*sections, Section("Counts", text, _wide(results, "counts", _WHO))]
+    counts = _wide(results, "counts", _WHO)
+    return [*sections, Section("Counts", text, counts.iloc[:, :6]), Section("Gradings", table=counts.iloc[:, 6:])]
 
 
 def example_section(items: Sequence[Item], grader: str) -> Section:
@@ -135,10 +137,12 @@ def example_section(items: Sequence[Item], grader: str) -> Section:
         rows.setdefault((item["model"], item["k"]), row)
     return Section("Examples", f"Points by {grader}: each skill, topic, sense.", pd.DataFrame(rows.values()))
 
-# %% ../../nbs/skillmix/09_sections.ipynb #13762886
-def _verdict(value: float, low: float, threshold: float) -> str:
-    if threshold >= 100:
-        return "k is too small to tell"
+# %% ../../nbs/skillmix/09_sections.ipynb #b51725a5
+def _verdict(value: float, low: float, threshold: float, decoy: float) -> str:
+    if not threshold < 100:
+        return "k is too small to tell" if threshold >= 100 else "needs drop_common or a corpus"
+    if threshold < low <= threshold + decoy:
+        return "within the grader's error"
     return "yes" if low > threshold else "within the interval" if value > threshold else "no"
 
 
@@ -146,10 +150,14 @@ def parrot_section(results: Results, assumptions: str) -> Section:
     """Each ratio of full marks against its threshold."""
     frame = results.frame.set_index(_WHO)
     limits = frame.query("table == 'parrots' and metric == 'threshold'")["value"]
-    full = frame.query("table == 'skillmix' and metric == 'ratio_full_marks'").loc[limits.index]
+    rows = frame.query("table == 'skillmix' and metric == 'ratio_full_marks'")
+    full, controls = rows.loc[limits.index], rows["value"].to_dict()
+    decoys = [controls.get((model, grader + DECOY, k), 0.0) for model, grader, k in limits.index]
     table = results.wide("skillmix", _WHO).loc[limits.index, ["ratio_full_marks"]]
-    table["threshold"] = [f"{limit:.3g}" if limit < 100 else "over 100" for limit in limits]
+    table["threshold"] = [
+        "over 100" if limit >= 100 else f"{limit:.3g}".replace("nan", "undefined") for limit in limits
+    ]
     table["new_share"] = results.wide("parrots", _WHO)["new_share"]
-    table["beyond parrots"] = list(map(_verdict, full["value"], full["low"], limits))
+    table["beyond parrots"] = list(map(_verdict, full["value"], full["low"], limits, decoys))
     text = f"{assumptions} Skills and topics are taken to occur independently, and the grader to be right."
     return Section("Beyond stochastic parrots", text, table.rename_axis(["model", "grader", "k"]))

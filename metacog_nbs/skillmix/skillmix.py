@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #def204a5
+# %% ../../nbs/skillmix/10_skillmix.ipynb #d9e4281b
+import math
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -89,7 +91,7 @@ class Params(StageParams):
     corpus: str = Field(default="", description="Parrots: text in which to count the two frequencies")
     corpus_limit: PositiveInt = Field(default=200, description="Its sentences that the judge reads, for each skill")
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #be44da1f
+# %% ../../nbs/skillmix/10_skillmix.ipynb #3dcc5c2d
 def _skill_list(params: Params, ledger: Ledger) -> list[Skill]:
     listed, marked = load_skills(params.skills), set(map(name_key, params.common))
     ledger.data["skills"] = file_sha256(list_file(params.skills, "language_skills"))
@@ -99,6 +101,8 @@ def _skill_list(params: Params, ledger: Ledger) -> list[Skill]:
     listed = [replace(skill, common=skill.common or name_key(skill.name) in marked) for skill in listed]
     if params.drop_common and not any(skill.common for skill in listed):
         raise MetacogError("drop_common is on, but the list marks no skill as common. Name some in `common`.")
+    if params.harsher and not params.drop_common:
+        ledger.deviate("The paper's harsher figures also leave out common skills, which this run keeps.")
     if params.drop_common:
         ledger.deviate("Common skills are those marked so; the paper counted its 17 in RedPajama.")
     return listed
@@ -149,7 +153,7 @@ def _recorded(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submi
         ledger.deviate("The repeated gradings are exact copies, so their agreement means nothing.")
     return entries
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #d9b014d1
+# %% ../../nbs/skillmix/10_skillmix.ipynb #bc36d871
 def _judges(params: Params) -> list[str]:
     return params.judge or ([] if params.responses else params.model[:1])
 
@@ -192,7 +196,20 @@ def _grade(params: Params, ledger: Ledger, entries: list[Submission], spec: str)
         by_grader[name] = own
     ledger.model(spec).release()
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #79fdbda3
+
+def _note_unreadable(ledger: Ledger, entries: list[Submission]) -> None:
+    for name in dict.fromkeys(name for entry in entries for name in entry.gradings):
+        seen = Counter(grading.status for entry in entries for grading in entry.gradings.get(name, []))
+        note = (
+            f"Of {seen.total() - seen['empty']} gradings ({name}), {seen['unparsed']} could not be read "
+            f"and score zero, and {seen['repaired']} were padded or cut."
+        )
+        if faulty := seen["unparsed"] + seen["repaired"]:
+            ledger.deviate(note)
+        if faulty > seen["whole"] / 4:
+            warnings.warn(f"{note} Read the replies in items.jsonl before trusting the scores.", stacklevel=2)
+
+# %% ../../nbs/skillmix/10_skillmix.ipynb #073a3558
 def _code(name: str, params: Params, kind: str = "skill") -> str:
     bundled = (params.skills if kind == "skill" else params.topics) == "bundled" and not params.responses
     return name if bundled else f"{kind}_{digest(name_key(name))[:6]}"
@@ -220,6 +237,7 @@ def _item(entry: Submission, verdicts: Mapping[str, bool], params: Params) -> It
         "k": entry.task.k,
         "generation": entry.generation,
         "sentences": entry.sentences,
+        "common": any(skill.common for skill in entry.task.skills),
         "empty": bool(draft and not draft.text),
         "unlabelled": bool(draft and not draft.labelled),
         "truncated": bool(draft and draft.truncated),
@@ -227,7 +245,7 @@ def _item(entry: Submission, verdicts: Mapping[str, bool], params: Params) -> It
         "decoy": entry.decoy and _side(entry.decoy, entry.text, entry.decoy_gradings, params),
     } | own
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #870e2f98
+# %% ../../nbs/skillmix/10_skillmix.ipynb #2b233bf9
 def _frequencies(params: Params, ledger: Ledger, entries: list[Submission], sentences: list[str]) -> list[Item]:
     used = list(dict.fromkeys(skill for entry in entries for skill in entry.task.skills))
     sample, templates = subset(sentences, params.corpus_limit, params.seed), ledger.prompts(PROMPTS, params.skills)
@@ -259,14 +277,15 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         _add_decoy_tasks(params, ledger, entries, listed)
     for spec in judges:
         _grade(params, ledger, entries, spec)
+    _note_unreadable(ledger, entries)
     if params.keep_text and not sheets:
         graded = [entry for entry in entries if entry.gradings]
         ledger.outputs["spot_check.csv"] = spot_check_sheet(graded, params.spot_rows, params.seed)
     items = [_item(entry, verdicts, params) for entry in entries]
     return items + (_frequencies(params, ledger, entries, sentences) if sentences else [])
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #4febb494
-def _parrots(results: Results, counted: list[Item], params: Params) -> list[Section]:
+# %% ../../nbs/skillmix/10_skillmix.ipynb #37d58d88
+def _parrots(results: Results, texts: list[Item], counted: list[Item], params: Params) -> list[Section]:
     rates = {"skill": params.skill_frequency, "topic": params.topic_frequency}
     for kind in rates if counted else ():
         own = sorted((item for item in counted if item["kind"] == kind), key=lambda item: -item["count"])
@@ -275,11 +294,13 @@ def _parrots(results: Results, counted: list[Item], params: Params) -> list[Sect
         for item, share in zip(own, shares, strict=True):
             name = item["text"]["name"] if "text" in item else item["id"]
             results.add("frequencies", "corpus", name, kind, "frequency", share.percent())
-    add_parrots(
-        results,
-        lambda k: seen_share(k, rates["skill"], rates["topic"], params.training_sentences),
-        params.parrot_margin,
-    )
+    unfounded = {item["k"] for item in texts if item["common"] and not counted and rates["skill"] < 0.05}
+
+    def seen(k: int) -> float:
+        share = seen_share(k, rates["skill"], rates["topic"], params.training_sentences)
+        return math.nan if k in unfounded and share < 1 else share
+
+    add_parrots(results, seen, params.parrot_margin)
     source = "the upper ends of the intervals in the corpus" if counted else "assumed, not measured for these lists"
     assumptions = (
         f"In percent. A skill is in at most {100 * rates['skill']:.3g}% of {params.training_sentences:.3g} training "
@@ -303,7 +324,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     add_agreement(results, texts)
     add_counts(results, texts)
     sections = score_sections(results, params.harsher, params.saturation) + grader_sections(results, params.checked_by)
-    sections += _parrots(results, [item for item in items if item["kind"] != "text"], params)
+    sections += _parrots(results, texts, [item for item in items if item["kind"] != "text"], params)
     if "text" in texts[0]:
         sections.append(example_section(texts, graders_of(texts)[0]))
     return Findings(results, sections)

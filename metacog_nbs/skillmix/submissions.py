@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Submission', 'record_files', 'read_submissions']
 
-# %% ../../nbs/skillmix/05_submissions.ipynb #135ab82e
+# %% ../../nbs/skillmix/05_submissions.ipynb #76e91599
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -44,13 +45,13 @@ class Submission:
     def sentences(self) -> int | None:
         return len(split_sentences(self.text)) if self.draft else self.stated_sentences
 
-# %% ../../nbs/skillmix/05_submissions.ipynb #abaf1687
+# %% ../../nbs/skillmix/05_submissions.ipynb #28187ff1
 _HALF = re.compile(r"(.+?)(?:_r(\d+))?_(answers|graded)(\..+)")
 _COLUMNS = {
     "skills": ["skills", "skill"],
     "topic": ["topic"],
     "k": ["k"],
-    "model": ["model", "student"],
+    "model": ["model", "student", "model_name", "model_id"],
     "generation": ["generation"],
     "grader": ["grader", "judge"],
     "answer": ["answer", "text", "text_1"],
@@ -100,11 +101,11 @@ def _task(row: Row, columns: dict[str, str | None], known: dict[str, Skill]) -> 
         raise MetacogError(f"{row.where}: k is {k}, but {len(names)} skills are listed. Separate them by semicolons.")
     return Task(tuple(known.get(name_key(name), Skill(name)) for name in names), row.text(columns["topic"]))
 
-# %% ../../nbs/skillmix/05_submissions.ipynb #7b75c0a6
+# %% ../../nbs/skillmix/05_submissions.ipynb #6dc165da
 def _draft(row: Row, columns: dict[str, str | None]) -> Draft | None:
     answer, reply = row.text(columns["answer"]), row.text(columns["reply"])
-    if reply and not answer:
-        return Draft(*extract_answer(split_thinking(reply).reply), False, (reply,))
+    if raw := answer if re.match(r"\W*answer\W*:", answer, re.IGNORECASE) else "" if answer else reply:
+        return Draft(*extract_answer(split_thinking(raw).reply), False, (raw,))
     return Draft(answer, True, False, (reply,) if reply else ()) if columns["answer"] or columns["reply"] else None
 
 
@@ -112,6 +113,9 @@ def _replies(row: Row, has_text: bool) -> list[str]:
     """The graders' raw replies. `assistant_0` is the student's where the text stands beside it."""
     pattern = r"grad(ings?|erreply)\d*" + ("" if has_text else "|assistant0")
     columns = [column for column in row if re.fullmatch(pattern, name_key(column))]
+    columns = [
+        column for column in columns if row[column] and str(row[column]).strip() or name_key(column) == "assistant0"
+    ]
     cells = [row[column] if isinstance(row[column], list) else [row.text(column)] for column in columns]
     return [split_thinking(str(reply or "")).reply for cell in cells for reply in cell]
 
@@ -121,8 +125,8 @@ def _in_order(grading: Grading, graded: Task, task: Task) -> Grading:
     points = {name_key(skill.name): point for skill, point in zip(graded.skills, grading.points, strict=False)}
     return grading._replace(points=[points[name_key(skill.name)] for skill in task.skills] + grading.points[-2:])
 
-# %% ../../nbs/skillmix/05_submissions.ipynb #d78bf3fa
-def _add_file(path: Path, known: dict[str, Skill], found: dict[tuple[str, ...], Submission]) -> None:
+# %% ../../nbs/skillmix/05_submissions.ipynb #906e5679
+def _add_file(path: Path, prefix: str, known: dict[str, Skill], found: dict[tuple[str, ...], Submission]) -> None:
     rows, half = read_rows(path, [*_COLUMNS, "grading"]), _HALF.fullmatch(path.name)
     columns = {
         role: find_column(rows, role, names, required=role in ("skills", "topic")) for role, names in _COLUMNS.items()
@@ -131,8 +135,14 @@ def _add_file(path: Path, known: dict[str, Skill], found: dict[tuple[str, ...], 
         task, draft = _task(row, columns, known), _draft(row, columns)
         if columns["model"] and not row.text(columns["model"]):
             raise MetacogError(f"{row.where}: the model is not named.")
-        model = row.text(columns["model"]) or (half[1] if half else Path(path.name.removesuffix(".gz")).stem)
+        model = row.text(columns["model"]) or prefix + (half[1] if half else Path(path.name.removesuffix(".gz")).stem)
         generation = row.text(columns["generation"]) or (half[2] or "1" if half else digest(draft and draft.text)[:6])
+        if (
+            draft
+            and not (draft.text or draft.replies or half or row.text(columns["generation"]))
+            and _replies(row, True)
+        ):
+            raise MetacogError(f"{row.where}: a grading with no text. Repeat the text, or number the generations.")
         entry = found.setdefault((model, task.id, generation), Submission(model, task, generation))
         if draft and entry.draft and draft.text != entry.text:
             raise MetacogError(
@@ -141,15 +151,17 @@ def _add_file(path: Path, known: dict[str, Skill], found: dict[tuple[str, ...], 
         entry.draft = entry.draft or draft
         entry.stated_sentences = entry.stated_sentences or _whole(row, columns["sentences"])
         for reply in _replies(row, has_text=draft is not None):
-            grading = _in_order(read_grading(reply, task.k), task, entry.task)
+            grading = _in_order(read_grading(reply, task.skills), task, entry.task)
             entry.gradings.setdefault(row.text(columns["grader"]) or "recorded", []).append(grading)
 
 
 def read_submissions(paths: Sequence[Path], skills: Sequence[Skill] = ()) -> list[Submission]:
     """The submissions in `paths`. `skills` gives the definitions of the skills that they name."""
     found: dict[tuple[str, ...], Submission] = {}
-    for path in paths:
-        _add_file(path, {name_key(skill.name): skill for skill in skills}, found)
+    folders = [path.resolve().parent for path in paths]
+    for path, folder in zip(paths, folders, strict=True):
+        prefix = "".join(f"{part}/" for part in folder.relative_to(os.path.commonpath(folders)).parts)
+        _add_file(path, prefix, {name_key(skill.name): skill for skill in skills}, found)
     for entry in found.values():
         if entry.sentences is None:
             raise MetacogError(

@@ -19,7 +19,7 @@ from ..core.records import digest, seeded
 from ..core.settings import resource
 from ..core.tables import Row, find_column, read_rows
 
-# %% ../../nbs/skillmix/01_tasks.ipynb #83cdd779
+# %% ../../nbs/skillmix/01_tasks.ipynb #16fc7f9b
 @dataclass(frozen=True)
 class Skill:
     """A language skill. A `common` one is frequent in ordinary text."""
@@ -32,7 +32,7 @@ class Skill:
 
 def name_key(name: str) -> str:
     """What two spellings of a name share, whatever their case, spacing and punctuation."""
-    return "".join(re.findall(r"[^\W_]+", name.casefold()))
+    return "".join(re.findall(r"[^\W_]+|(?<=\w)(?:\++|#)", name.casefold()))
 
 
 def yes_or_no(row: Row, column: str | None) -> bool | None:

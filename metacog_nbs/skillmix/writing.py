@@ -17,20 +17,30 @@ from ..models.records import Messages
 from .prompts import PROMPTS
 from .tasks import Task
 
-# %% ../../nbs/skillmix/02_writing.ipynb #1f7e7e0c
+# %% ../../nbs/skillmix/02_writing.ipynb #511a9396
 def _label(word: str) -> re.Pattern[str]:
     """`Word:` anywhere; at the start of a line, also in another case or as a heading with no colon."""
     opening = rf"^[ \t#*_]*(?i:(?:(?:improved|revised|final|new) )?{word})"
     return re.compile(rf"(?:{opening}|[*_]*\b{word})[*_ ]*:[*_]*(?!\w+\*)|{opening}[*_ ]*$", re.MULTILINE)
 
 
-_ANSWER, _EXPLANATION = _label("Answer"), _label("Explanation")
+_ANSWER = _label("Answer")
+_EXPLANATION = re.compile(
+    _label("Explanation").pattern + r"|^[ \t#*_]*(?i:explanations?\b)(?:[^:.\n]{0,40}(?::|$)|[*_ ]+[–—-] )",
+    re.MULTILINE,
+)
 
 
 def extract_answer(reply: str) -> tuple[str, bool]:
     """The text to grade, and whether the reply labelled it."""
-    *before, last = _ANSWER.split(reply)
-    return _EXPLANATION.split(last)[0].strip(), bool(before)
+    labels, explained = list(_ANSWER.finditer(reply)), [found.start() for found in _EXPLANATION.finditer(reply)]
+    while labels[1:] and explained and labels[-1].start() > explained[-1] > labels[0].start():
+        line = reply[reply.rfind("\n", 0, labels[-1].start()) + 1 :]
+        if _ANSWER.match(line) and not re.match(r"\s|\* ", line):
+            break
+        labels.pop()  # in the midst of the last explanation, or one of its bullets
+    text = _EXPLANATION.split(reply[labels[-1].end() if labels else 0 :])[0].strip()
+    return text if re.search(r"[^\W_]", text) else "", bool(labels)
 
 # %% ../../nbs/skillmix/02_writing.ipynb #8401ab53
 def first_turn(task: Task, generation: int = 0, prompts: Mapping[str, str] = PROMPTS, seed: int = 0) -> str:

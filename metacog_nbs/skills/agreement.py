@@ -19,8 +19,8 @@ from ..core.statistics import Estimate
 from ..report.page import Section
 from ..report.results import Results
 
-# %% ../../nbs/skills/00_agreement.ipynb #a97a3fee
-def label_agreement(first: Sequence[str], second: Sequence[str]) -> Estimate:
+# %% ../../nbs/skills/00_agreement.ipynb #b2cda149
+def label_agreement(first: Sequence[str], second: Sequence[str], topics: Sequence[str] = ()) -> Estimate:
     """The AMI of two lists of labels for the same questions. "" means no label."""
     from scipy.stats import t
     from sklearn.metrics import adjusted_mutual_info_score
@@ -30,8 +30,10 @@ def label_agreement(first: Sequence[str], second: Sequence[str]) -> Estimate:
     codes = [pd.factorize(pd.Series([label or i for i, label in enumerate(each)]))[0] for each in (first, second)]
 
     def score(rows: Sequence[int]) -> float:
-        parts = [each[list(rows)] for each in codes]
-        return adjusted_mutual_info_score(*parts) if all(1 < len(set(p)) < len(rows) for p in parts) else math.nan
+        groups = [[row for row in rows if topics[row] == topic] for topic in sorted(set(topics))] or [list(rows)]
+        usable = [group for group in groups if all(1 < len(set(each[group])) < len(group) for each in codes)]
+        scores = [adjusted_mutual_info_score(codes[0][group], codes[1][group]) for group in usable]
+        return float(np.average(scores, weights=list(map(len, usable)))) if usable else math.nan
 
     value, blocks, order = score(range(n)), min(n, 20), seeded("blocks").sample(range(n), n)
     if math.isnan(value):
@@ -41,19 +43,26 @@ def label_agreement(first: Sequence[str], second: Sequence[str]) -> Estimate:
     low, high = (max(value - half, -1), min(value + half, 1)) if half > 1e-9 else (math.nan, math.nan)
     return Estimate(value, low, high, n)
 
-# %% ../../nbs/skills/00_agreement.ipynb #a97c0cc1
+# %% ../../nbs/skills/00_agreement.ipynb #66112cea
 def agreement_sections(
-    results: Results, dataset: str, labels: Mapping[str, Mapping[str, str]], questions: Mapping[str, str]
+    results: Results,
+    dataset: str,
+    labels: Mapping[str, Mapping[str, str]],
+    questions: Mapping[str, str],
+    topics: Mapping[str, str] | None = None,
 ) -> list[Section]:
     """Agreement and a side-by-side view, from each teacher's label by question id. Nothing for one teacher."""
     if len(labels) < 2:
         return []
     frame = pd.DataFrame(dict(labels)).fillna("")
+    within = [topics[id_] for id_ in frame.index] if topics else []
     for one, other in combinations(labels, 2):
-        results.add("agreement", one, dataset, other, "ami", label_agreement(list(frame[one]), list(frame[other])))
+        estimate = label_agreement(list(frame[one]), list(frame[other]), within)
+        results.add("agreement", one, dataset, other, "ami", estimate)
+    about = f"Adjusted mutual information{' within topics' * bool(topics)}: 1 is the same partition, 0 is chance."
     table = results.wide("agreement", ["model", "method"], digits=2).rename_axis(["labeller", "against"])
     shown = frame.head(20).rename(index=lambda id_: questions.get(id_) or id_).rename_axis("question")
     return [
-        Section("Agreement of labellers", "Adjusted mutual information: 1 is the same partition, 0 is chance.", table),
+        Section("Agreement of labellers", about, table),
         Section("Labellers side by side", "The first questions; items.jsonl has them all.", shown),
     ]

@@ -73,12 +73,12 @@ def _pool(params: Params, ledger: Ledger) -> Training:
 
     return Training(", ".join(map(short_name, params.pool)), ledger.prompts(PROMPTS, params.dataset), load)
 
-# %% ../../nbs/skills/04_alignment.ipynb #a3ea4e97
+# %% ../../nbs/skills/04_alignment.ipynb #0eaa497e
 _ASPECTS = ["helpfulness", "clarity", "factuality", "depth", "engagement"]
 
 
 def _aspects(query: Problem) -> list[str]:
-    return ["safety"] if query.topic.strip().lower() == "safety" else _ASPECTS
+    return ["safety"] if query.topic.strip(" .").lower() == "safety" else _ASPECTS
 
 
 def _answer(params: Params, ledger: Ledger, queries: Sequence[Problem], draws: Sequence[Draw]) -> list[Item]:
@@ -130,7 +130,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ledger.deviate("No query has the category `safety`, so safety was not scored.")
     return items
 
-# %% ../../nbs/skills/04_alignment.ipynb #198eebe1
+# %% ../../nbs/skills/04_alignment.ipynb #e8874860
 def _mean(values: pd.Series) -> Estimate:
     column = values.to_numpy(float)
     return bootstrap(lambda rows: float(np.mean(column[rows])), range(len(column)), rounds=2000)
@@ -165,11 +165,14 @@ def analyse(items: list[Item], params: Params) -> Findings:
     _counts(results, who, pd.DataFrame(items))
     plot = interval_plot(results.frame.query("table == 'scores'"), "score (1 to 5)", label="metric", group="method")
     about = "Model-made scores from 1 to 5. An interval is left out where all scores are the same."
-    tables = [("Scores", about, "scores")]
+    caveat = " (a missing score counts as 1)" * gaps
+    tables = [(f"Scores{caveat}", about, "scores")]
     if len(names) > 1:
-        tables.append(("Paired differences", "The paper finds skill above random on all six aspects.", "differences"))
+        tables.append(
+            (f"Paired differences{caveat}", "The paper finds skill above random on all six aspects.", "differences")
+        )
     if gaps:
-        tables.append(("Scored answers only", "Above, a missing score counts as 1.", "scored_only"))
+        tables.append(("Scored answers only", "n counts the scores that were given.", "scored_only"))
     tables.append(("Counts", "retried: a score was asked for again. unscored: it never came.", "counts"))
     sections = [
         Section(title, text, results.wide(name, "metric", "method", 2), plot if name == "scores" else None)

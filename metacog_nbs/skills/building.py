@@ -21,7 +21,7 @@ from .params import RepositoryParams, Training
 from .picking import pick_from_list
 from .repository import Exemplar, Repository, fine_skills, import_labels
 
-# %% ../../nbs/skills/02_building.ipynb #8b97837a
+# %% ../../nbs/skills/02_building.ipynb #8ace54f1
 class _TeacherFailed(Exception):
     """The teacher's replies make no repository."""
 
@@ -42,8 +42,9 @@ def _group(
             ledger.model(teacher), list(sizes), params.n_skills, params.group_batch, prompts, params.domain, params.seed
         )
         if not groups.fault:
-            if (count := len(set(groups.skill_of.values()))) > (params.n_skills or count):
-                ledger.deviate(f"{who} would merge no further than {count} skills; {params.n_skills} were asked for.")
+            count = len(set(groups.skill_of.values()))
+            if params.n_skills and not 0.8 * min(params.n_skills, len(sizes)) <= count <= params.n_skills:
+                ledger.deviate(f"{who} ended with {count} skills; {params.n_skills} were asked for.")
             return groups
         if params.grouping == "model":
             raise _TeacherFailed(

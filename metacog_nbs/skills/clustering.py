@@ -83,7 +83,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     named = {short_name(params.repository or teacher): repository for teacher, repository in found.items()}
     return [item for teacher, repository in named.items() for item in _items(teacher, repository, params.by_topic)]
 
-# %% ../../nbs/skills/02_clustering.ipynb #d1345591
+# %% ../../nbs/skills/02_clustering.ipynb #58126e01
 def _count(results: Results, items: list[Item], params: Params) -> None:
     who, total = (items[0]["teacher"], items[0]["dataset"]), Counter[str]()
     for topic in sorted({item["topic"] for item in items}) if params.by_topic else [None]:
@@ -128,7 +128,8 @@ def analyse(items: list[Item], params: Params) -> Findings:
         table = results.wide("by_topic", ["model", "method"]).rename_axis(["labeller", "topic"])
         sections.append(Section("Skills by topic", table=table))
     questions = {item["id"]: item["text"]["question"] for item in items if "text" in item}
-    sections += [*agreement_sections(results, items[0]["dataset"], labels, questions), *shown]
+    topics = {item["id"]: item["topic"] for item in items if params.by_topic}
+    sections += [*agreement_sections(results, items[0]["dataset"], labels, questions, topics), *shown]
     paper = paper_figures("didolkar2024", table="App 10.3" if params.by_topic else "Sec 3.1")
     sections.append(
         Section("The paper's counts", table=paper[["model", "dataset", "metric", "value"]].set_index("model"))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['plain_exemplars', 'skill_exemplars']
 
-# %% ../../nbs/skills/03_exemplars.ipynb #d13460bd
+# %% ../../nbs/skills/03_exemplars.ipynb #adeaf560
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -17,9 +18,11 @@ from ..core.records import Problem, seeded
 from ..models.interface import Model
 from .repository import Draw, Exemplar, Repository, draw, draw_by_rank
 
-# %% ../../nbs/skills/03_exemplars.ipynb #f92ff3b5
-def _complexity(exemplar: Exemplar) -> tuple[int, int]:
-    return sum(bool(line.strip()) for line in exemplar.solution.splitlines()), len(exemplar.solution)
+# %% ../../nbs/skills/03_exemplars.ipynb #b798ae1d
+def _complexity(exemplar: Exemplar, shots: int) -> tuple[bool, int, int]:
+    reasoning = re.sub(r"\[asy\].*?\[/asy\]", "", exemplar.solution, flags=re.DOTALL)
+    fits = len(exemplar.question + exemplar.solution) * shots <= 12_000
+    return fits, sum(bool(line.strip()) for line in reasoning.splitlines()), len(reasoning)
 
 
 def plain_exemplars(
@@ -36,7 +39,7 @@ def plain_exemplars(
     if not shots:
         return [Draw([], 0) for _ in problems]
     if rule == "complex_cot":
-        ranks = [[exemplar] for exemplar in sorted(pool, key=_complexity, reverse=True)]
+        ranks = [[exemplar] for exemplar in sorted(pool, key=lambda e: _complexity(e, shots), reverse=True)]
         return [draw_by_rank(problem.question, ranks, pool, shots) for problem in problems]
     if rule == "similar":
         if embedder is None:

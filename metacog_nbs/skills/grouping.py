@@ -37,7 +37,7 @@ class Grouping:
             return f"collapsed: one group holds {largest} of {total} names"
         return f"left {len(self.unplaced)} of {total} names unplaced" if 2 * len(self.unplaced) > total else ""
 
-# %% ../../nbs/skills/02_grouping.ipynb #6ddf65cf
+# %% ../../nbs/skills/02_grouping.ipynb #6ea62568
 def _lists(value: Any, title: str = "") -> Iterator[tuple[str, list[Any]]]:
     """Each list in a JSON value, with its group's name: a `name` beside it, or else the nearest telling key."""
     if isinstance(value, list):
@@ -55,6 +55,7 @@ def _lists(value: Any, title: str = "") -> Iterator[tuple[str, list[Any]]]:
 
 def _parse_groups(reply: str, names: Sequence[str]) -> dict[str, str]:
     decoder, placed, asked = json.JSONDecoder(strict=False), {}, {skill_name(name): name for name in names}
+    reply = re.sub(r"""(?<=[\[{,:])(\s*)'([^'"\n]*)'(?=\s*[\]},:])""", r'\1"\2"', reply)
     reply, at = re.sub(r",\s*([\]}])", r"\1", reply), 0
     for key in re.finditer(r'"([^"\n]+)"\s*:\s*(?=[\[{])|(?=\{)', reply):
         if key.start() < at:
@@ -69,14 +70,21 @@ def _parse_groups(reply: str, names: Sequence[str]) -> dict[str, str]:
                     placed[name] = skill_name(title)
     return placed
 
-# %% ../../nbs/skills/02_grouping.ipynb #d4e7eff9
-def _group_once(model: Model, names: list[str], count: str, batch: int, template: str, seed: int) -> dict[str, str]:
+# %% ../../nbs/skills/02_grouping.ipynb #e8496de7
+def _group_once(
+    model: Model, names: list[str], target: int | None, batch: int, template: str, seed: int
+) -> dict[str, str]:
+    def count(part: list[str]) -> str:
+        if target and len(names) > batch:
+            return f"about {max(max(target, len(names) // 4) * len(part) // len(names), 1)}"
+        return f"at most {target}" if target else "far fewer"
+
     placed: dict[str, str] = {}
     for temperature in (0.0, 0.7):
         left = [name for name in names if name not in placed]
         size = math.ceil(len(left) / math.ceil(len(left) / batch)) if left else 1
         batches = [left[i : i + size] for i in range(0, len(left), size)]
-        asked = [fill(template, skills="\n".join(part), count=count) for part in batches]
+        asked = [fill(template, skills="\n".join(part), count=count(part)) for part in batches]
         cap = min(24 * size + 32, 4096) if model.can_prefill else 4096
         replies = model.generate(asked, 1, temperature, cap, seed, prefill='{"' if model.can_prefill else "")
         for part, [reply] in zip(batches, replies, strict=True):
@@ -99,14 +107,11 @@ def group_by_model(
         return Grouping(grouping.skill_of)
     while True:
         current = sorted(set(grouping.skill_of.values()))
-        whole = len(current) <= batch
-        placed = _group_once(
-            model, current, f"at most {target}" if target and whole else "far fewer", batch, template, seed
-        )
+        placed = _group_once(model, current, target, batch, template, seed)
         grouping.unplaced -= {name for name, skill in grouping.skill_of.items() if skill in placed}
         grouping.skill_of = {name: placed.get(skill, skill) for name, skill in grouping.skill_of.items()}
         count = len(set(grouping.skill_of.values()))
-        if count >= len(current) or (whole and count <= (target or count)):
+        if count >= len(current) or (count <= target if target else len(current) <= batch):
             return grouping
 
 # %% ../../nbs/skills/02_grouping.ipynb #ee74983f

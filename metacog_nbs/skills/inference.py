@@ -28,7 +28,7 @@ from .prompts import PROMPTS
 from .solving import Method, Solver
 from .tables import accuracy_sections, breakdown, count_section, paper_section
 
-# %% ../../nbs/skills/03_inference.ipynb #06883b24
+# %% ../../nbs/skills/03_inference.ipynb #02adc52d
 class Params(PickingParams, DataParams):
     """The parameters of `inference`."""
 
@@ -53,15 +53,19 @@ class Params(PickingParams, DataParams):
             raise MetacogError("A vote needs a temperature above 0, or all its samples are the same")
         if self.shots < 2 and any(method.name == "pal+skill" for method in methods):
             raise MetacogError("pal+skill needs at least 2 shots: one in words and one program")
-        if self.compare and (len(self.compare) != 2 or not set(self.compare) <= set(self.methods)):
+        columns = {column_name(name, teacher, self) for name in self.methods for teacher in ["", *self.teacher]}
+        if self.compare and (len(self.compare) != 2 or not set(self.compare) <= columns):
             raise MetacogError(f"compare takes two of the methods that are run ({', '.join(self.methods)})")
         return self
 
-# %% ../../nbs/skills/03_inference.ipynb #493ea5a8
+# %% ../../nbs/skills/03_inference.ipynb #373b7d67
 def _solver(params: Params, ledger: Ledger, dataset: str, worked: bool) -> Solver:
     model, templates = ledger.model(params.model), ledger.prompts(PROMPTS, dataset)
     if not worked and templates["solve_start"] == PROMPTS["solve_start"]:
         templates["solve_start"] = ""
+    programs = templates["programs"].count("Question:")
+    if params.shots > programs and any(Method.parse(name).name in ("pal", "cot+pal") for name in params.methods):
+        ledger.deviate(f"pal showed its {programs} example programs, not {params.shots}.")
     if model.can_prefill and templates["solve_start"]:
         ledger.deviate(f"Solutions in words were started with {templates['solve_start']!r}.")
     decoding = params.shots, params.temperature, params.max_tokens, params.seed
@@ -134,9 +138,14 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         f"{params.shots} shots at temperature {params.temperature:g}. The paper has 8 at 1 for GSM8K, "
         "4 or 8 at 1 for MATH, 4 at 0.2 for Mixtral, and 4 at 0 for transfer."
     )
-    return [item for name, problems in sets.items() for item in _solve_set(params, ledger, matcher, name, problems)]
+    items, earlier = list[Item](), set[str]()
+    for name, problems in sets.items():
+        for item in _solve_set(params, ledger, matcher, name, problems):
+            items.append(item | {"repeat": question_key(item["text"]["question"]) in earlier})
+        earlier |= {question_key(problem.question) for problem in problems}
+    return items
 
-# %% ../../nbs/skills/03_inference.ipynb #377725e1
+# %% ../../nbs/skills/03_inference.ipynb #a58f1c9c
 def analyse(items: list[Item], params: Params) -> Findings:
     """The paper's tables, from the items alone."""
     frame, results = pd.DataFrame(items), Results()
@@ -163,9 +172,11 @@ def analyse(items: list[Item], params: Params) -> Findings:
         skills = frame.assign(skill=[(first[key] or "(none)").split("\n") for key in keys]).explode("skill")
         sections.append(breakdown(results, who, skills, "skill", "By the skills that the test questions were given."))
     questions = {key: item["text"]["question"] for key, item in zip(keys, items, strict=True) if "text" in item}
-    sections += agreement_sections(results, who[1], labels, questions)
+    within = {key: item["topic"] for key, item in zip(keys, items, strict=True) if params.by_topic}
+    sections += agreement_sections(results, who[1], labels, questions, within)
     if len(names) > 1:
-        one, other = [next(n for n in names if plain[n] == asked) for asked in params.compare] or [names[-1], names[0]]
+        asked = [next((n for n in names if wanted in (n, plain[n])), "") for wanted in params.compare]
+        one, other = asked if asked and all(asked) else (names[-1], names[0])
         sections.append(side_by_side(items, one, other))
     return Findings(results, sections)
 

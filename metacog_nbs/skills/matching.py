@@ -17,7 +17,7 @@ from .params import PickingParams, Training
 from .picking import Pick, pick_for
 from .repository import Draw, Exemplar, in_order
 
-# %% ../../nbs/skills/03_matching.ipynb #9f5a46c2
+# %% ../../nbs/skills/03_matching.ipynb #8e152a55
 class Matcher:
     """Finds exemplars for the test questions in `sets`, which holds them by data set."""
 
@@ -40,6 +40,8 @@ class Matcher:
             ledger.model(params.embedder)
         if "similar" in rules:
             ledger.deviate(f"similar retrieves by embedding ({params.embedder}). It is not the paper's Retrieval-RSD.")
+        if "complex_cot" in rules:
+            ledger.deviate("complex_cot counts no lines of drawings, and passes over the very longest exemplars.")
         if skilled or params.repository:
             repositories = get_repositories(params, ledger, training, skilled and params.skill_level == "fine")
             self.pool = next(iter(repositories.values())).exemplars

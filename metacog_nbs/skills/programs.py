@@ -24,18 +24,20 @@ def find_program(reply: str) -> str:
     start = re.search(r"^(?:def |import \w|from [\w.]+ import )", reply, re.MULTILINE)
     return reply[start.start() :].partition("```")[0] if start else ""
 
-# %% ../../nbs/skills/03_programs.ipynb #7c19b40c
+# %% ../../nbs/skills/03_programs.ipynb #88f31ce5
 _SHOW = """
 def _shown(value):
     import sys
     if isinstance(value, (list, set, tuple)):
         inner = ", ".join(map(_shown, value))
         return f"({inner})" if isinstance(value, tuple) and len(value) > 1 else inner
+    if type(value).__name__ in ("bool", "bool_", "BooleanTrue", "BooleanFalse"):
+        return "Yes" if value else "No"
     if type(value).__module__.startswith("sympy") and not getattr(value, "is_Float", False):
         return sys.modules["sympy"].latex(value)
     if isinstance(value, float) or getattr(value, "is_Float", False):
         value = float(value)
-        return str(int(value)) if value.is_integer() else format(value, ".12g")
+        return str(int(value)) if value.is_integer() else format(value, ".10g" if abs(value) < 1e4 else ".14g")
     if isinstance(value, complex):
         return f"{value.real:.12g}{value.imag:+.12g}i" if value.imag else _shown(value.real)
     return "" if value is None else " ".join(str(value).split())

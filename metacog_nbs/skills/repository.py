@@ -115,7 +115,7 @@ def pick_skills(
     ]
     return model.choose(asked, listed, prefill='The skill that matters most is "', seed=seed)
 
-# %% ../../nbs/skills/00_repository.ipynb #cfa168bb
+# %% ../../nbs/skills/00_repository.ipynb #8d4297d0
 _FORMAT = 1
 
 
@@ -140,13 +140,15 @@ class Repository:
 
     def by_fine_skill(self) -> "Repository":
         """The same exemplars, filed under the labels that they had before grouping."""
+        if self.source.get("level") == "fine":  # filed so already, and perhaps edited since
+            return self
         if not any(exemplar.fine_skill for exemplar in self.exemplars):
             raise MetacogError("This repository has no fine labels, as imported ones never do. Use skill_level=coarse.")
         skills: dict[str, list[Exemplar]] = {}
         for exemplar in self.exemplars:
             for name in fine_skills(exemplar.fine_skill) or ["other"]:
                 skills.setdefault(name, []).append(exemplar)
-        return Repository(dict(sorted(skills.items())), self.source)
+        return Repository(dict(sorted(skills.items())), self.source | {"level": "fine"})
 
     def prompt(
         self, question: str, model: Model | str, shots: int = 4, seed: int = 0, prompts: Mapping[str, str] = PROMPTS

@@ -16,7 +16,7 @@ from ..report.papers import paper_figures
 from ..report.plots import interval_plot
 from ..report.results import Results
 
-# %% ../../nbs/skills/03_tables.ipynb #2742bd3d
+# %% ../../nbs/skills/03_tables.ipynb #78e2c84b
 def accuracy_sections(
     results: Results, model: str, frame: pd.DataFrame, pairs: Sequence[tuple[str, str]]
 ) -> list[Section]:
@@ -24,7 +24,8 @@ def accuracy_sections(
     verdicts = frame.pivot(index=["dataset", "id"], columns="method", values="correct").astype(float)
     parts = {name: verdicts.loc[name] for name in frame.dataset.unique()}
     several = len(parts) > 1
-    for name, part in [*parts.items(), *[("all", verdicts)] * several]:
+    repeats = {(row.dataset, row.id) for row in frame.itertuples() if several and row.repeat}
+    for name, part in [*parts.items(), *[("all", verdicts.drop(list(repeats)))] * several]:
         for method in frame.method.unique():
             results.add("accuracy", model, name, method, "accuracy", mean_estimate(part[method]).percent())
         for method, base in pairs:
@@ -33,9 +34,9 @@ def accuracy_sections(
     layout = ("dataset", "method") if several else ("method", "metric")
     shown = results.frame.query("table == 'accuracy'")
     plot = interval_plot(shown, "accuracy (%)", None, layout[0], "method" if several else None)
-    sections = [
-        Section("Accuracy", f"{model} on {', '.join(parts)}, in percent.", results.wide("accuracy", *layout), plot)
-    ]
+    about = f"{model} on {', '.join(parts)}, in percent."
+    about += f" `all` leaves out {len(repeats)} question(s) that an earlier set also has." * bool(repeats)
+    sections = [Section("Accuracy", about, results.wide("accuracy", *layout), plot)]
     about = "In points. An interval that includes 0 leaves the comparison undecided at this size."
     about += " Intervals are not widened for the number of comparisons." * (len(pairs) * len(parts) > 3)
     if pairs:

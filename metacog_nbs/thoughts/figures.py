@@ -21,7 +21,7 @@ from .lengths import binned_accuracy
 from .phases import PHASES, Split, agreement
 from .rumination import KINDS, Cycle
 
-# %% ../../nbs/thoughts/08_figures.ipynb #6007edfe
+# %% ../../nbs/thoughts/08_figures.ipynb #9bcce776
 _Add = Callable[[str, str, str, Estimate | float], None]
 _Values = Iterable[float | None]
 
@@ -39,11 +39,9 @@ def _rate(values: _Values) -> Estimate:
 
 
 def _amount(values: _Values, scale: float = 1.0) -> Estimate:
-    """A mean that is not a proportion. The shift keeps values that happen to be 0 and 1 from being read as verdicts."""
-    known = _defined(values)
-    shift = 2 if set(known) <= {0, 1} else 0
-    *ends, n = mean_estimate([value + shift for value in known])
-    value, low, high = (scale * (end - shift) for end in ends)
+    """A mean that is not a proportion."""
+    *ends, n = mean_estimate(_defined(values), share=False)
+    value, low, high = (scale * end for end in ends)
     return Estimate(value, low, high, int(n)) if n >= 5 else Estimate(value, math.nan, math.nan, int(n))
 
 
