@@ -8,6 +8,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from metacog_nbs import MetacogError, competence_bound
+from metacog_nbs.launch.cli import stage_params
 from metacog_nbs.skillmix import emergence
 from metacog_nbs.skillmix.bound import competence_curve, tolerated_theta
 from metacog_nbs.skillmix.simulation import simulate
@@ -85,6 +86,10 @@ def test_the_simulation():
     worst = simulate(8, 0.1, ALPHAS[:4])
     assert worst["adversarial"] == pytest.approx([0.592, 0.697, 0.770, 0.804], abs=0.005)
     assert worst["random"] == pytest.approx([0.878, 0.880, 0.885, 0.887], abs=0.005)
+
+
+def test_skill_mixs_presets_do_not_reach_the_theory():
+    assert stage_params("emergence", "laptop").k == emergence.Params().k != stage_params("skillmix", "laptop").k
 
 
 def test_the_stage(tmp_path):

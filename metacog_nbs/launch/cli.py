@@ -19,7 +19,7 @@ from .. import __version__
 from ..core.errors import MetacogError, unknown
 from ..core.settings import resource, settings, user_path, write_whole
 
-# %% ../../nbs/launch/01_cli.ipynb #01babcec
+# %% ../../nbs/launch/01_cli.ipynb #ee621531
 STAGES = {
     "labelling": "skills",
     "clustering": "skills",
@@ -49,15 +49,16 @@ def _params_class(stage: str) -> Any:
 def stage_params(stage: str, preset: str = "", given: Mapping[str, Any] | None = None) -> Any:
     """The stage's checked `Params`."""
     kind, sections, values = _params_class(stage), settings(), dict[str, Any]()
+    study = stage if STAGES[stage] in STAGES else STAGES[stage]  # a section named after a stage is that stage's alone
     if preset:
         names = [name.split(".") for name in sections if name.startswith("preset.")]
-        if preset not in (known := [parts[1] for parts in names if parts[-1] in (stage, STAGES[stage])]):
+        if preset not in (known := [parts[1] for parts in names if parts[-1] in (stage, study)]):
             raise unknown(f"preset of {stage}", preset, dict.fromkeys(known))
         fields = {
             name for other in STAGES if STAGES[other] == STAGES[stage] for name in _params_class(other).model_fields
         }
         for layer in dict.fromkeys([preset.partition(":")[0], preset]):
-            shared = sections.get(f"preset.{layer}.{STAGES[stage]}", {})
+            shared = sections.get(f"preset.{layer}.{study}", {})
             values |= {name: value for name, value in shared.items() if name in kind.model_fields or name not in fields}
             values |= sections.get(f"preset.{layer}.{stage}", {})
     return kind(**values | dict(given or {}))

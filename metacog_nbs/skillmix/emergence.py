@@ -115,14 +115,14 @@ def _bounds(results: Results, items: list[Item], params: Params) -> Section:
     )
     return Section("Guaranteed competence", text, table.rename_axis(["graph", "tuples"]), _curves_plot(params))
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #870306f8
+# %% ../../nbs/skillmix/14_emergence.ipynb #51b666ec
 def _simulation(results: Results, items: list[Item], params: Params) -> Section:
     k, theta, frame = params.k[0], params.theta[0], pd.DataFrame(items)
     for alpha, rows in frame.groupby("alpha"):
         bound, case = competence_bound(k, theta, alpha), ("simulation", f"k={k}, theta={theta:g}", f"alpha={alpha:g}")
         results.add(*case, "bound", "competence", 100 * bound)
         for failures, own in rows.groupby("failures"):
-            results.add(*case, failures, "competence", mean_estimate(own["competence"]).percent())
+            results.add(*case, failures, "competence", mean_estimate(own["competence"], share=False).percent())
         results.add(*case, "below_bound", "count", int((rows["competence"] < bound).sum()))
     figure, (axes,) = new_figure(xlabel="share of skills, 1 − α", xlim=(0, 100), ylim=(0, 100))
     axes.plot(100 * (1 - _GRID), 100 * competence_curve(k, theta, list(_GRID)), color="black", label="bound")
