@@ -53,7 +53,7 @@ from metacog_nbs.skillmix.tasks import (
 )
 from .writing import write_texts
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #a58c406b
+# %% ../../nbs/skillmix/10_skillmix.ipynb #684ed8ab
 class Params(StageParams):
     """The parameters of `skillmix`."""
 
@@ -64,8 +64,8 @@ class Params(StageParams):
     responses: list[str] = Field(default=[], description="Records made elsewhere, to score in place of sampling")
     skills: str = Field(default="bundled", description="bundled, skillmix_skills or a file")
     topics: str = Field(default="bundled", description="bundled, skillmix_topics or a file")
-    k: list[PositiveInt] = Field(default=[1, 2], min_length=1, description="The numbers of skills to combine")
-    limit: PositiveInt = Field(default=2, description="Tasks for each k; records are scored whole")
+    k: list[PositiveInt] = Field(default=[2, 3], min_length=1, description="The numbers of skills to combine")
+    limit: PositiveInt = Field(default=1, description="Tasks for each k; records are scored whole")
     generations: PositiveInt = Field(default=3, description="Texts for each task")
     temperature: float = Field(default=0.7, ge=0, description="The students' temperature")
     max_tokens: PositiveInt = Field(default=512, description="Token cap for each of a student's turns")
