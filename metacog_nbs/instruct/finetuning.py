@@ -34,7 +34,7 @@ from ..report.plots import COLOURS, new_figure
 from ..report.results import Results
 from ..report.stage import Item, Ledger, Report, run_stage, short_name
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #92908bf1
+# %% ../../nbs/instruct/10_finetuning.ipynb #e8bf5d07
 class Params(StageParams):
     """The parameters of `finetuning`."""
 
@@ -69,7 +69,13 @@ class Params(StageParams):
     judge: str = Field(default="", description="The model whose win rate chooses the epoch; without one, loss does")
     both_orders: bool = Field(default=True, description="Judge each pair in both orders")
     temperature: float = Field(default=0.7, ge=0, description="For the answers to held-out instructions")
-    max_tokens: PositiveInt = Field(default=32, description="Token cap for those answers")
+    max_tokens: PositiveInt | Literal["auto"] = Field(
+        default="auto", description="Token cap for those answers. auto is 32 for the bundled examples, or else 1024"
+    )
+
+    @property
+    def _cap(self) -> int:
+        return (32 if self.dataset == "bundled" else 1024) if self.max_tokens == "auto" else self.max_tokens
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -126,7 +132,7 @@ def _examples(params: Params, ledger: Ledger) -> tuple[list[Problem], list[Probl
     )
     return used, chosen
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #754c4844
+# %% ../../nbs/instruct/10_finetuning.ipynb #b1322ca2
 def _recipe(params: Params, base: Weights) -> training._Recipe:
     from metacog_nbs.models.devices import pick_device, pick_dtype
 
@@ -151,9 +157,8 @@ def _config(params: Params) -> Path | None:
 def _note(params: Params, ledger: Ledger, recipe: training._Recipe, template: str) -> None:
     paper = {"epochs": 15, "batch_size": 64, "learning_rate": 2e-5, "warmup": 0.03, "max_length": 1024}
     paper |= {"lora_rank": 0, "temperature": 0.9, "max_tokens": 2048}
-    if other := [
-        f"{name} {value:g} (paper: {paper[name]:g})" for name, value in params if paper.get(name, value) != value
-    ]:
+    ours = dict(params) | {"max_tokens": params._cap}
+    if other := [f"{name} {ours[name]:g} (paper: {value:g})" for name, value in paper.items() if ours[name] != value]:
         ledger.deviate(f"Settings: {', '.join(other)}.")
     ledger.deviate(
         "The template has Alpaca's headings, under an opening line of this project's."
@@ -178,7 +183,7 @@ def _fitting(ledger: Ledger, base: Weights, tokenizer: Any, held: list[Problem],
         ledger.deviate(f"{len(held) - len(kept)} held-out examples exceed the model's context, and were left out.")
     return kept
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #3c20ba73
+# %% ../../nbs/instruct/10_finetuning.ipynb #8158a968
 def _epoch(params: Params, ledger: Ledger, folder: Path, epoch: int, dtype: str) -> Model:
     model = load_model(folder, params.store or None, offline=params.offline, dtype=dtype)
     model.name = f"epoch-{epoch}"
@@ -202,9 +207,7 @@ def _losses(model: Model, held: Sequence[Problem], epoch: int, stop: str) -> lis
 
 def _answer(params: Params, model: Model, held: Sequence[Problem], items: Sequence[Item]) -> None:
     with phase(f"answer: epoch {items[0]['epoch']}"):
-        replies = model.generate(
-            [each.question for each in held], 1, params.temperature, params.max_tokens, params.seed
-        )
+        replies = model.generate([each.question for each in held], 1, params.temperature, params._cap, params.seed)
     for item, each, [reply] in zip(items, held, replies, strict=True):
         item |= {"stopped": not reply.truncated, "empty": not reply.text.strip(), "reply_tokens": reply.n_tokens}
         item["text"] = {"instruction": each.question, "reference": each.solution, "reply": reply.text.strip()}
@@ -296,7 +299,7 @@ def _loss(own: Sequence[Item], before: Sequence[Item] = ()) -> Estimate:
     tokens = np.array([item["tokens"] for item in own])
     return bootstrap(lambda rows: sums[rows].sum() / tokens[rows].sum(), range(len(own)))
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #77c5772f
+# %% ../../nbs/instruct/10_finetuning.ipynb #cd6ef2f6
 def _figures(own: Sequence[Item]) -> dict[str, Estimate | float]:
     figures: dict[str, Estimate | float] = {"heldout_loss": _loss(own)}
     if "stopped" in own[0]:
@@ -346,7 +349,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         results.add("training", *names, "lora" if params.lora_rank else "full", metric, count)
     about = (
         f"Epoch {best} of {max(epochs)} was chosen by held-out {criterion}, on these same examples, which slightly "
-        f"flatters it. stop_rate is the percentage of replies that ended within {params.max_tokens} tokens, empty "
+        f"flatters it. stop_rate is the percentage of replies that ended within {params._cap} tokens, empty "
         "ones included. Differences are paired."
     )
     about += " Win rates are against the held-out responses, and are not AlpacaEval figures." * bool(params.judge)

@@ -19,7 +19,7 @@ from .. import __version__
 from ..core.errors import MetacogError, unknown
 from ..core.settings import resource, settings, user_path, write_whole
 
-# %% ../../nbs/launch/01_cli.ipynb #ee621531
+# %% ../../nbs/launch/01_cli.ipynb #671757ab
 STAGES = {
     "labelling": "skills",
     "clustering": "skills",
@@ -31,6 +31,9 @@ STAGES = {
     "thoughtology": "thoughts",
     "skillmix": "skillmix",
     "emergence": "skillmix",
+    "synthesis": "instruct",
+    "finetuning": "instruct",
+    "win_rate": "instruct",
 }
 
 
