@@ -183,7 +183,7 @@ def _fitting(ledger: Ledger, base: Weights, tokenizer: Any, held: list[Problem],
         ledger.deviate(f"{len(held) - len(kept)} held-out examples exceed the model's context, and were left out.")
     return kept
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #8158a968
+# %% ../../nbs/instruct/10_finetuning.ipynb #8ab42e19
 def _epoch(params: Params, ledger: Ledger, folder: Path, epoch: int, dtype: str) -> Model:
     model = load_model(folder, params.store or None, offline=params.offline, dtype=dtype)
     model.name = f"epoch-{epoch}"
