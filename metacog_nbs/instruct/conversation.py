@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/instruct/03_conversation.ipynb #62e68db3
+# %% ../../nbs/instruct/03_conversation.ipynb #de176315
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 from ..core.prompts import fill
 from ..core.records import digest, seeded
 from .lists import Entry
 from ..models.interface import Model, phase
-from ..models.records import Reply
+from ..models.records import Prompt, Reply
 
-# %% ../../nbs/instruct/03_conversation.ipynb #57729982
+# %% ../../nbs/instruct/03_conversation.ipynb #76afa6b7
 class _Plan(NamedTuple):
     id: str
     skills: tuple[str, ...]
@@ -26,15 +27,15 @@ class _Plan(NamedTuple):
     seed: str
 
 
-def _plans(skills: Sequence[str], types: Sequence[Entry], k: int, count: int, split: str, seed: int) -> list[_Plan]:
+def _plans(skills: Sequence[str], types: Sequence[Entry], k: int, counts: Mapping[str, int], seed: int) -> list[_Plan]:
     plans, listed, seen = [], sorted(skills), Counter[object]()
-    for number in range(count):
+    for split, number in ((split, number) for split, count in counts.items() for number in range(count)):
         drawn, kind = tuple(seeded(seed, split, number).sample(listed, k)), None
         if types:
             turn, place = divmod(number, len(types))
             kind = seeded(seed, split, "types", turn).sample(sorted(types), len(types))[place]
         seen[drawn, kind] += 1
-        plans.append(_Plan(f"{split}-{number + 1}", drawn, kind, digest(seed, split, seen[drawn, kind])))
+        plans.append(_Plan(f"{split}-{number + 1}", drawn, kind, digest(seed, seen[drawn, kind])))
     return plans
 
 # %% ../../nbs/instruct/03_conversation.ipynb #6df4c47e
@@ -77,7 +78,7 @@ class _Talk:
         responses += [replies[-1].text.strip()] if self.headless else []
         return next(filter(None, instructions), ""), next(filter(None, reversed(responses)), "")
 
-# %% ../../nbs/instruct/03_conversation.ipynb #20f3866f
+# %% ../../nbs/instruct/03_conversation.ipynb #975fc278
 @dataclass(frozen=True)
 class _Author:
     teacher: Model
@@ -87,19 +88,25 @@ class _Author:
     prefill: bool = False
 
     def turn(self, name: str, talks: Sequence[_Talk]) -> None:
-        start = "### Instruction:\n" if self.prefill and name != "critique" else ""
-        stop = ["\nKind of request:", "\n### Instruction:"] if start else []
         groups: dict[int, list[_Talk]] = {}
         for talk in talks:
             groups.setdefault(int(digest(talk.plan.seed, talk.redone)[:7], 16), []).append(talk)
         for seed, group in groups.items():
             asked = [self._messages(talk, name) for talk in group]
             with phase(name):
-                replies = self.teacher.generate(
-                    asked, 1, self.temperature, self.max_tokens, seed, prefill=start, stop=stop
-                )
-            for talk, messages, [reply] in zip(group, asked, replies, strict=True):
+                replies = self._replies(asked, seed, headed=self.prefill and name != "critique")
+            for talk, messages, reply in zip(group, asked, replies, strict=True):
                 talk.turns[name] = messages[-1]["content"], reply
+
+    def _replies(self, asked: Sequence[Prompt], seed: int, headed: bool) -> list[Reply]:
+        stop = ["\nKind of request:", "\n### Instruction:"] if headed else []
+        sample = partial(self.teacher.generate, temperature=self.temperature, max_tokens=self.max_tokens, seed=seed)
+        replies = [reply for [reply] in sample(asked, prefill="### Instruction:\n" * headed, stop=stop)]
+        halves = [i for i, r in enumerate(replies) if headed and not r.truncated and not _heading(r.text, "response")]
+        starts = [f"{replies[i].text.rstrip()}\n### Response:\n" for i in halves]
+        for i, [reply] in zip(halves, sample([asked[i] for i in halves], prefill=starts, stop=stop), strict=True):
+            replies[i] = reply
+        return replies
 
     def _messages(self, talk: _Talk, name: str) -> list[dict[str, str]]:
         kind = talk.plan.query_type

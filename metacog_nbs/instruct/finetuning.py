@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #f0dc47c8
+# %% ../../nbs/instruct/10_finetuning.ipynb #a8b24b79
 import copy
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -132,14 +132,15 @@ def _examples(params: Params, ledger: Ledger) -> tuple[list[Problem], list[Probl
     )
     return used, chosen
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #b1322ca2
+# %% ../../nbs/instruct/10_finetuning.ipynb #208cbc8e
 def _recipe(params: Params, base: Weights) -> training._Recipe:
     from metacog_nbs.models.devices import pick_device, pick_dtype
 
     asked = base.dtype if params.precision == "auto" and base.dtype != "float16" else params.precision
-    shared = {name: value for name, value in params if name in training._Recipe.__dataclass_fields__}
+    shared: dict[str, Any] = {name: value for name, value in params if name in training._Recipe.__dataclass_fields__}
+    shared["lora_alpha"] = params.lora_alpha or 2 * params.lora_rank
     return training._Recipe(
-        **shared | {"lora_alpha": params.lora_alpha or 2 * params.lora_rank},
+        **shared,
         source=base.source,
         revision=base.identity.get("revision"),
         dtype=str(pick_dtype(pick_device(), asked)).removeprefix("torch."),
@@ -299,7 +300,7 @@ def _loss(own: Sequence[Item], before: Sequence[Item] = ()) -> Estimate:
     tokens = np.array([item["tokens"] for item in own])
     return bootstrap(lambda rows: sums[rows].sum() / tokens[rows].sum(), range(len(own)))
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #cd6ef2f6
+# %% ../../nbs/instruct/10_finetuning.ipynb #95d3a547
 def _figures(own: Sequence[Item]) -> dict[str, Estimate | float]:
     figures: dict[str, Estimate | float] = {"heldout_loss": _loss(own)}
     if "stopped" in own[0]:
@@ -318,7 +319,8 @@ def _curves(steps: Sequence[Item], epochs: Mapping[int, Sequence[Item]], best: i
     judged = "preferences" in epochs[0][0]
     figure, panels = new_figure(columns=1 + judged, width=7 + 2 * judged)
     panels[0].plot([s["epoch"] for s in steps], [s["loss"] for s in steps], linewidth=1, marker=".", label="training")
-    for axes, measure, label in zip(panels, [_loss, judging.win_rate], ["Loss a token", "Win rate (%)"], strict=False):
+    measures: list[Callable[[Sequence[Item]], Estimate]] = [_loss, judging.win_rate]
+    for axes, measure, label in zip(panels, measures, ["Loss a token", "Win rate (%)"], strict=False):
         value, low, high, _ = zip(*map(measure, epochs.values()), strict=True)
         axes.plot(list(epochs), value, marker="o", color=COLOURS[1], label="held out")
         axes.vlines(list(epochs), low, high, color=COLOURS[1])

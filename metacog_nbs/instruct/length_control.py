@@ -23,7 +23,7 @@ from ..core.statistics import Estimate, bootstrap
 from ..core.tables import read_json, read_rows
 from ..report.stage import Ledger
 
-# %% ../../nbs/instruct/07_length_control.ipynb #2cc8fdfb
+# %% ../../nbs/instruct/07_length_control.ipynb #c7611d2e
 _Array = NDArray[np.float64]
 
 
@@ -59,7 +59,7 @@ def _strength(rows: _Rows) -> float:
             total += float(held.weights @ (np.logaddexp(0, logits) - held.wins * logits))
         return total
 
-    return min(np.logspace(-4, 4, 10).tolist(), key=loss)
+    return float(min(np.logspace(-4, 4, 10), key=loss))
 
 # %% ../../nbs/instruct/07_length_control.ipynb #55fd1856
 def _at_equal_length(weights: _Array, difficulties: _Array) -> float:

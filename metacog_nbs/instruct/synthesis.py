@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #c26575b2
+# %% ../../nbs/instruct/05_synthesis.ipynb #fc3030a8
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Literal, Self
 
 import pandas as pd
@@ -16,6 +17,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
 from ..core.prompts import fill
+from ..core.settings import user_path
 from ..core.statistics import mean_estimate
 from .conversation import _Author, _plans, _sections, _Talk
 from .curation import _card, _data_files, _duplicates, _overlaps
@@ -25,9 +27,9 @@ from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.plots import count_plot, new_figure
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
+from ..report.stage import Item, Ledger, Report, _set_aside, run_stage, short_name
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #fabd6990
+# %% ../../nbs/instruct/05_synthesis.ipynb #6b4232ad
 class Params(ExtractionParams):
     """The parameters of `synthesis`."""
 
@@ -37,7 +39,7 @@ class Params(ExtractionParams):
     repair: Literal["always", "truncated"] = Field(default="always", description="Which replies get a repair turn")
     temperature: float = Field(default=1.0, ge=0, description="For writing examples")
     max_tokens: PositiveInt | Literal["auto"] = Field(
-        default="auto", description="Token cap for a turn. auto is 96 for the default teacher, or else 1024"
+        default="auto", description="Token cap for a turn. auto is 80 for the default teacher, or else 1024"
     )
     eval_prompts: list[str] = Field(default=[], description="Evaluation sets to check for overlap, such as alpaca_eval")
     ablations: list[Literal["brevity", "junk"]] = Field(default=[], description="Spoilt copies of the data to make")
@@ -46,7 +48,7 @@ class Params(ExtractionParams):
     @property
     def _cap(self) -> int:
         small = self.teacher == Params.model_fields["teacher"].default
-        return (96 if small else 1024) if self.max_tokens == "auto" else self.max_tokens
+        return (80 if small else 1024) if self.max_tokens == "auto" else self.max_tokens
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -54,7 +56,7 @@ class Params(ExtractionParams):
             raise MetacogError("Skills come from `dataset` or from `skills`. Set only one of them.")
         return self
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #f727b5da
+# %% ../../nbs/instruct/05_synthesis.ipynb #53dadf82
 def _item(talk: _Talk) -> Item:
     (instruction, response), replies = talk.example, {name: reply for name, (_, reply) in talk.turns.items()}
     failure = "truncated" if [*replies.values()][-1].truncated else "unparsed"
@@ -79,7 +81,7 @@ def _item(talk: _Talk) -> Item:
 def _curate(items: Sequence[Item], worked: str, exams: Mapping[str, str]) -> list[Item]:
     shown = ["### Instruction:" + part for part in worked.split("### Instruction:")[1:]]
     texts = {f"worked example {i}": _sections(part)[0] for i, part in enumerate(shown, 1)}
-    whole = sorted((item for item in items if item["status"] == "kept"), key=lambda item: item["split"] != "test")
+    whole = [item for item in items if item["status"] == "kept"]
     texts |= {item["id"]: item["text"]["instruction"] for item in whole}
     twins, close = _duplicates(texts), _overlaps(texts, exams)
     for item in whole:
@@ -100,7 +102,7 @@ def _spoil(params: Params, author: _Author, kept: Sequence[Item], ablation: str)
         item[ablation] = {"words": len(reply.text.split()), "truncated": reply.truncated}
         item["text"][ablation] = reply.text.strip()
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #85720cbb
+# %% ../../nbs/instruct/05_synthesis.ipynb #3d4cb76b
 def _note(params: Params, ledger: Ledger, author: _Author, found: _Found) -> None:
     ledger.deviate(
         f"{short_name(params.teacher)} attempted {params.n_examples} examples of {params.k} skills from a list of "
@@ -117,7 +119,7 @@ def _note(params: Params, ledger: Ledger, author: _Author, found: _Found) -> Non
 
 
 def _publish(params: Params, ledger: Ledger, found: _Found, items: Sequence[Item], kept: Sequence[Item]) -> None:
-    teacher, files = short_name(ledger.model(params.teacher).name), {}
+    teacher, files = short_name(ledger.model(params.teacher).name), dict[str, str]()
     for ablation in ["", *params.ablations]:
         files |= _data_files(kept, teacher, ablation)
     files["skills.txt"] = "".join(f"{skill}\n" for skill in found.skills)
@@ -133,6 +135,11 @@ def _publish(params: Params, ledger: Ledger, found: _Found, items: Sequence[Item
         "Left out": ", ".join(f"{left[status]} {status}" for status in ("duplicate", "truncated", "unparsed")),
         "Overlaps": flagged if params.eval_prompts else "not checked",
     }
+    out = user_path(params.out or "runs/synthesis")
+    for suffix, split in product(["", "_brevity", "_junk"], ["train", "test"]):
+        for name in {f"alpaca{suffix}/{split}.json", f"messages{suffix}/{split}.jsonl"} - files.keys():
+            if (out / name).exists():  # an earlier run's split must not pass for part of this data set
+                _set_aside(out / name)
     ledger.outputs |= files | {"DATA_CARD.md": _card(facts, list(files), ledger.deviations)}
 
 
@@ -148,8 +155,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         remedy = "Lengthen the list" if params.skills else "Use a stronger teacher, or ask for more skills"
         raise MetacogError(f"An example needs {params.k} skills, but there are {len(found.skills)}. {remedy}.")
     author = _Author(teacher, prompts, params.temperature, params._cap, params.prefill and teacher.can_prefill)
-    counts = {"train": params.n_examples, "test": params.n_heldout}
-    plans = [p for s, n in counts.items() for p in _plans(found.skills, found.query_types, params.k, n, s, params.seed)]
+    counts = {"test": params.n_heldout, "train": params.n_examples}
+    plans = _plans(found.skills, found.query_types, params.k, counts, params.seed)
     items = [_item(talk) for talk in author.write(plans, params.repair)]
     kept = _curate(items, prompts["worked_examples"], exams)
     for ablation in params.ablations:
@@ -162,8 +169,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     lists = {"topics": found.topics, "skills": found.skills, "query_types": [kind.name for kind in found.query_types]}
     return [{"kind": "lists", **lists, "counts": dict(found.counts)}, *items]
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #e881658a
-def _figures(params: Params, lists: Item, own: Sequence[Item], results: Results, *names: str) -> None:
+# %% ../../nbs/instruct/05_synthesis.ipynb #540e344c
+def _figures(params: Params, lists: Item, own: Sequence[Item], results: Results, names: tuple[str, str, str]) -> None:
     kept, statuses = [item for item in own if item["status"] == "kept"], Counter(item["status"] for item in own)
     counts = {status: statuses[status] for status in ("kept", "duplicate", "truncated", "unparsed")}
     flags = ["overlaps"] * bool(params.eval_prompts) + ["redone", "headless"]
@@ -179,7 +186,7 @@ def _figures(params: Params, lists: Item, own: Sequence[Item], results: Results,
     results.add("content", *names, "cut_turns", cut, turns)
 
 
-def _ablations(params: Params, kept: Sequence[Item], results: Results, *names: str) -> list[Section]:
+def _ablations(params: Params, kept: Sequence[Item], results: Results, names: tuple[str, str]) -> list[Section]:
     for name in params.ablations:
         spoilt = [item for item in kept if name in item]
         replaced = [item for item in spoilt if item[name]["words"]]
@@ -221,7 +228,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     results, names = Results(), (short_name(params.teacher), short_name(params.skills or params.dataset) or "agnostic")
     for split, method in [("train", "train"), ("test", "heldout")]:
         if own := [item for item in examples if item["split"] == split]:
-            _figures(params, lists, own, results, *names, method)
+            _figures(params, lists, own, results, (*names, method))
     for metric, count in ({n: len(lists[n]) for n in ("topics", "skills", "query_types")} | lists["counts"]).items():
         results.add("lists", *names, "extraction", metric, count)
     kept = [item for item in examples if item["status"] == "kept"]
@@ -237,7 +244,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         Section("Examples made", fates, results.wide("examples")),
         Section("Coverage and lengths", content, results.wide("content", "metric", "method")),
         Section("Lists", table=results.wide("lists")),
-        *_ablations(params, kept, results, *names),
+        *_ablations(params, kept, results, names),
         *(_views(kept) if kept else []),
     ]
     return Findings(results, sections)

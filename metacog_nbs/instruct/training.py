@@ -150,7 +150,7 @@ def _keep_epoch(folder: Path, recipe: _Recipe, state: Any) -> None:
     for earlier in set(checkpoint.parent.glob("checkpoint-*")) - {checkpoint}:
         shutil.rmtree(earlier)
 
-# %% ../../nbs/instruct/09_training.ipynb #21f4b632
+# %% ../../nbs/instruct/09_training.ipynb #670c277e
 def _arguments(folder: Path, recipe: _Recipe) -> Any:
     from trl import SFTConfig
 
@@ -168,7 +168,7 @@ def _arguments(folder: Path, recipe: _Recipe) -> Any:
         weight_decay=recipe.weight_decay,
         bf16=recipe.dtype == "bfloat16",
         use_cpu=pick_device() == "cpu",
-        gradient_checkpointing=recipe.gradient_checkpointing,
+        activation_checkpointing=recipe.gradient_checkpointing,
         seed=recipe.seed % 2**32,
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},

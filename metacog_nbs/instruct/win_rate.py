@@ -212,8 +212,11 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         items += _judged(params, ledger, outputs)
     return [*items, *_fits(params, ledger, items)]
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #9fd619ff
-def _main(own: Sequence[Item], fit: Item) -> dict[str, tuple[Estimate | float, int]]:
+# %% ../../nbs/instruct/12_win_rate.ipynb #03eb084c
+_Figures = dict[str, tuple[Estimate | float, int | None]]
+
+
+def _main(own: Sequence[Item], fit: Item) -> _Figures:
     rate = judging.win_rate(own)
     figures: dict[str, Estimate | float] = {"win_rate": rate, "standard_error": judging.standard_error(own)}
     figures |= {name: Estimate(*fit[name]) for name in ("lc_win_rate", "lc_win_rate_refit") if name in fit}
@@ -221,7 +224,7 @@ def _main(own: Sequence[Item], fit: Item) -> dict[str, tuple[Estimate | float, i
     return {name: (figure, rate.n) for name, figure in (figures | {"comparable": int(fit["comparable"])}).items()}
 
 
-def _verdicts(own: Sequence[Item]) -> dict[str, tuple[Estimate | float, int | None]]:
+def _verdicts(own: Sequence[Item]) -> _Figures:
     wins, count = judging._wins(own), len(own)
     sides = [(win > 0.5) - (win < 0.5) for win in wins]
     figures: dict[str, Estimate | float] = {"wins": sides.count(1), "losses": sides.count(-1), "draws": sides.count(0)}
@@ -242,8 +245,8 @@ def _verdicts(own: Sequence[Item]) -> dict[str, tuple[Estimate | float, int | No
     return {name: (figure, None if isinstance(figure, Estimate) else count) for name, figure in figures.items()}
 
 
-def _lengths(own: Sequence[Item]) -> dict[str, tuple[Estimate | float, int]]:
-    figures: dict[str, tuple[Estimate | float, int]] = {}
+def _lengths(own: Sequence[Item]) -> _Figures:
+    figures: _Figures = {}
     whole = [item for item in own if "lengths" in item]
     for place, side in [(1, "model"), (0, "baseline")]:
         figures[f"{side}_characters"] = (

@@ -152,7 +152,7 @@ def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
         "seconds": round(seconds, 1),
     }
 
-# %% ../../nbs/report/05_stage.ipynb #3aa7ed93
+# %% ../../nbs/report/05_stage.ipynb #1c11aa15
 @dataclass
 class Report:
     """What `run` returns. In a notebook it shows as its sections."""
@@ -171,9 +171,13 @@ class Report:
         return "\n".join(section._repr_html_() for section in [*self.sections, notes])
 
 
+def _set_aside(path: Path) -> None:
+    path.replace(path.with_name(f"{path.stem}.earlier-{file_sha256(path)[:8]}{path.suffix}"))
+
+
 def _save_output(path: Path, content: bytes) -> None:
     if path.exists() and path.read_bytes() != content:
-        path.replace(path.with_name(f"{path.stem}.earlier-{file_sha256(path)[:8]}{path.suffix}"))
+        _set_aside(path)
     write_whole(path, content)
 
 

@@ -1,0 +1,148 @@
+"""Real training of tiny networks: labels, checkpoints, resuming, LoRA and several processes."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import byte_tokenizer, save_tiny
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from writing import teach
+
+from metacog_nbs import MetacogError, load_model
+from metacog_nbs.instruct import finetuning, synthesis, training, win_rate
+from metacog_nbs.instruct.encoding import encode_examples, set_template
+from metacog_nbs.models.scripted import ScriptedModel
+
+
+@pytest.fixture
+def run(tmp_path):
+    save_tiny(tmp_path / "base", template=None)
+    rows = [{"instruction": f"Say {i}.", "output": "ok" + "!" * (i % 3)} for i in range(11)]
+    (tmp_path / "data.json").write_text(json.dumps(rows))
+
+    def go(out="out", models=None, **values):
+        usual = {"model": tmp_path / "base", "dataset": tmp_path / "data.json", "out": tmp_path / out, "limit": 3}
+        usual |= {"epochs": 2, "batch_size": 4, "learning_rate": 0.01, "max_tokens": 16, "temperature": 0}
+        return finetuning.run(finetuning.Params(**usual | values), models)
+
+    return go
+
+
+def figure(report, metric, method="tuned"):
+    return report.results.query("metric == @metric and method == @method")["value"].item()
+
+
+def losses(report):
+    return [item["loss"] for item in report.items if item["kind"] == "step"]
+
+
+def weights(report, name="model"):
+    return load_file(report.out / name / "model.safetensors")
+
+
+def likes_done(text, seed):
+    return "A" if "<answer A>\nrepair done." in text else "B"
+
+
+def test_labels_cover_the_response_and_a_stop_token_that_is_also_padding(run, tmp_path):
+    tokenizer = byte_tokenizer(None)
+    tokenizer.pad_token = tokenizer.eos_token
+    set_template(tokenizer)
+    short, long = encode_examples(tokenizer, [("a", "b"), ("a", "bcd")], 200)
+    assert short.input_ids.count(tokenizer.bos_token_id) == 1
+    assert tokenizer.decode([label for label in short.labels if label != -100]) == "b</s>"
+    tokenizer.save_pretrained(tmp_path / "base")
+    [folder] = (run(epochs=1).out / "checkpoints").iterdir()
+    rows = [{"input_ids": each.input_ids, "labels": each.labels} for each in (short, long)]
+    batch = training._trainer(folder).data_collator(rows)
+    assert batch["labels"][0, -5:].tolist() == [-100, short.labels[-2], 2, -100, -100]
+
+
+def test_a_scripted_teacher_through_synthesis_training_and_judging(run, tmp_path):
+    params = synthesis.Params(teacher="t", n_examples=32, n_heldout=4, out=tmp_path / "made")
+    made = synthesis.run(params, {"t": ScriptedModel(teach)})
+    judge = {"j": ScriptedModel(likes_done)}
+    report = run(dataset=made.out / "alpaca", epochs=8, judge="j", models=judge, limit=None)
+    assert figure(report, "heldout_loss") < figure(report, "heldout_loss", "untuned") / 5
+    assert (figure(report, "stop_rate", "untuned"), figure(report, "stop_rate")) == (0, 100)
+    assert (figure(report, "win_rate", "untuned"), figure(report, "win_rate")) == (0, 50)
+    tuned, untuned = report.out / "model", report.out / "untuned"
+    params = win_rate.Params(
+        model=tuned, baseline=untuned, judge="j", dataset=made.out / "messages", temperature=0, max_tokens=16
+    ).model_copy(update={"out": str(tmp_path / "rate")})
+    assert win_rate.run(params, judge).results.query("metric == 'win_rate'")["value"].item() == 100
+
+    asked = [{"role": "user", "content": "refine of 123abc?"}]
+    tokenizer, network = AutoTokenizer.from_pretrained(tuned), AutoModelForCausalLM.from_pretrained(tuned)
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    plain = tokenizer.decode(network.generate(**prompt, max_new_tokens=30)[0, prompt["input_ids"].shape[1] :])
+    [[reply]] = load_model(tuned).generate([asked])
+    assert plain == reply.text + "</s>" == "repair done.</s>"
+
+
+def test_the_heldout_loss_is_transformers_own(run):
+    report = run(limit=1)
+    [text] = [item["text"] for item in report.items if item["kind"] == "heldout" and item["epoch"] == 0]
+    folder = report.out / "model"
+    [each] = encode_examples(AutoTokenizer.from_pretrained(folder), [(text["instruction"], text["reference"])], 200)
+    tensors = {"input_ids": torch.tensor([each.input_ids]), "labels": torch.tensor([each.labels])}
+    expected = AutoModelForCausalLM.from_pretrained(folder)(**tensors).loss.item()
+    assert figure(report, "heldout_loss") == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_killed_run_resumes_to_the_same_weights(run, monkeypatch, lora_rank):
+    whole, keep, kept = run("whole", lora_rank=lora_rank), training._keep_epoch, []
+
+    def die_once(folder, recipe, state):
+        kept.append(round(state.epoch))
+        if kept == [1, 2]:
+            raise KeyboardInterrupt
+        keep(folder, recipe, state)
+
+    monkeypatch.setattr(training, "_keep_epoch", die_once)
+    with pytest.raises(KeyboardInterrupt):
+        run(lora_rank=lora_rank)
+    resumed = run(lora_rank=lora_rank)
+    run(lora_rank=lora_rank, offline=True)
+    assert kept == [1, 2, 2] and losses(resumed) == pytest.approx(losses(whole))
+    torch.testing.assert_close(weights(resumed), weights(whole))
+    before = weights(resumed, "untuned")
+    same = {name for name, tensor in weights(resumed).items() if torch.equal(tensor, before[name])}
+    assert ("model.embed_tokens.weight" in same) == bool(lora_rank) and not any("proj" in name for name in same)
+
+
+def test_passes_and_processes_do_not_change_the_result(run):
+    one, passes = run("one", micro_batch=4), run("passes", micro_batch=1)
+    two = run("two", processes=2)
+    assert losses(passes) == pytest.approx(losses(one), abs=1e-3)
+    assert losses(two) == pytest.approx(losses(one), abs=1e-3)
+    assert figure(two, "heldout_loss") == pytest.approx(figure(one, "heldout_loss"), abs=1e-2)
+
+
+def test_long_examples_are_counted(run, tmp_path):
+    rows = [{"instruction": f"{i}" + "?" * q, "output": "a" * a} for i, (q, a) in enumerate([(1, 1), (1, 99), (99, 1)])]
+    (tmp_path / "long.json").write_text(json.dumps(rows))
+    values = {"dataset": tmp_path / "long.json", "heldout": tmp_path / "data.json", "epochs": 1}
+    for overlong, expected in [("truncate", [1, 1, 1]), ("drop", [1, 0, 2])]:
+        report = run(**values, max_length=100, overlong=overlong)
+        assert [figure(report, status, "full") for status in ("whole", "truncated", "dropped")] == expected
+    assert (report.out / "model.earlier-1/model.safetensors").exists()
+    with pytest.raises(MetacogError, match="none of the 3 examples has anything to learn"):
+        run(**values, max_length=16)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"model": "openai:toy"}, "no weights to train"),
+        ({"processes": 3}, "cannot be shared"),
+        ({"template": "chat"}, "no chat template"),
+        ({"limit": 11}, "leaves none"),
+        ({"offline": True}, "no finished training"),
+    ],
+)
+def test_bad_input_is_named(run, values, cause):
+    with pytest.raises(MetacogError, match=cause):
+        run(**values)

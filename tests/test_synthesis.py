@@ -1,0 +1,193 @@
+"""The synthesis stage, with a scripted teacher and on the authors' lists."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+from fake_server import completion, fake_server
+from writing import teach
+
+from metacog_nbs import MetacogError, load_model
+from metacog_nbs.core.catalogue import locate
+from metacog_nbs.core.instructions import load_instructions
+from metacog_nbs.instruct import synthesis
+from metacog_nbs.instruct.conversation import _sections
+from metacog_nbs.instruct.lists import Entry, parse_list, read_list
+from metacog_nbs.models.scripted import ScriptedModel
+
+
+@pytest.fixture
+def run(tmp_path):
+    def go(script=teach, teacher=None, **values):
+        teacher = teacher or ScriptedModel(script, store=tmp_path / "store")
+        values = {"teacher": "t", "n_examples": 10, "n_heldout": 4, "out": tmp_path / "out"} | values
+        return synthesis.run(synthesis.Params(**values), {"t": teacher}), teacher
+
+    return go
+
+
+def figure(report, metric, method="train"):
+    return report.results.query("metric == @metric and method == @method")["value"].item()
+
+
+def examples(report, split="train"):
+    return [item for item in report.items if item.get("split") == split]
+
+
+def test_five_turns_make_data_sets_that_load_again(run):
+    report, _ = run()
+    assert [figure(report, name, "extraction") for name in ("topics", "skills", "query_types")] == [2, 6, 2]
+    assert Counter(item["query_type"] for item in examples(report)) == {"Planning": 5, "Feedback": 5}
+    assert all(item["turns"] == 5 and len(set(item["skills"])) == 2 for item in examples(report))
+    for split, count in [("train", 10), ("test", 4)]:
+        alpaca, chats = (load_instructions(report.out / form, split) for form in ("alpaca", "messages"))
+        assert [(p.question, p.solution) for p in alpaca] == [(p.question, p.solution) for p in chats]
+        assert len(alpaca) == count
+        assert all(p.question.startswith("refine") and p.solution.startswith("repair") for p in alpaca)
+    assert "10 for training and 4 held out" in (report.out / "DATA_CARD.md").read_text()
+    used = {skill for item in examples(report) for skill in item["skills"]}
+    assert figure(report, "skill_coverage") == pytest.approx(100 * len(used) / 6)
+
+
+def test_growing_pays_only_for_the_new_examples(run):
+    small, _ = run()
+    large, teacher = run(n_examples=40)
+    assert teacher.usage["new"] == 30 * 5
+    assert examples(large)[:10] == examples(small) and examples(large, "test") == examples(small, "test")
+    assert figure(large, "kept") == 40 > figure(large, "skill_combinations")
+    assert run(n_examples=40)[1].usage["new"] == 0
+
+
+def test_the_saved_lists_give_the_same_examples(run, tmp_path):
+    first, _ = run()
+    lists = {"skills": first.out / "skills.txt", "query_types": first.out / "query_types.json"}
+    again, teacher = run(**lists, out=tmp_path / "again")
+    assert examples(again) == examples(first) and teacher.usage["new"] == 0
+
+
+def test_only_truncated_replies_are_repaired_and_none_is_kept(run, tmp_path):
+    def handler(call):
+        text = "\n\n".join(turn["content"] for turn in call.body["messages"])
+        reply = teach(text, call.body["seed"])
+        cut = "request: Planning" in text and ("Feedback" in text or reply.count("refine"))
+        hopeless = "request: Feedback" in text and len(call.body["messages"]) > 4 and "doomed" in text
+        return completion(reply, "length" if cut or hopeless else "stop")
+
+    (skills := tmp_path / "skills.txt").write_text("doomed\nb_one\nc_two\nd_three\n")
+    with fake_server(handler) as server:
+        teacher = load_model("openai:toy", base_url=server.url)
+        report, _ = run(teacher=teacher, repair="truncated", skills=skills, n_examples=16)
+    found = Counter()
+    for item in examples(report):
+        if item["query_type"] == "Planning":
+            expected = "kept", ["draft", "critique", "refine", "repair again"]
+        elif "doomed" in item["skills"]:
+            expected = "truncated", ["draft", "critique", "refine", "repair again"]
+        else:
+            expected = "kept", ["draft", "critique", "refine"]
+        assert (item["status"], list(item["text"]["turns"])) == expected
+        found[expected[0], len(expected[1])] += 1
+    assert len(found) == 3 and figure(report, "truncated") == found["truncated", 4]
+
+
+def test_unreadable_replies_are_redone_and_counted(run):
+    def mumble(text, seed):
+        return "Hmm." if "Write one new example" in text and "request: Planning" in text else teach(text, seed)
+
+    report, _ = run(mumble)
+    assert [figure(report, name) for name in ("kept", "unparsed", "redone")] == [5, 5, 5]
+
+
+def test_duplicates_go_and_overlaps_are_flagged(run, tmp_path):
+    def repeat(text, seed):
+        asked = "How do I boil an egg?" if "request: Planning" in text else "Why is the sky so very blue today?"
+        return f"### Instruction:\n{asked}\n### Response:\nLike so." if "new example" in text else teach(text, seed)
+
+    (exam := tmp_path / "exam.jsonl").write_text(json.dumps({"id": "q7", "instruction": "how do I boil an egg"}))
+    report, _ = run(repeat, n_heldout=0, eval_prompts=exam)
+    assert [figure(report, name) for name in ("kept", "duplicate", "overlaps")] == [2, 8, 1]
+    saved = json.loads((report.out / "alpaca/train.json").read_text())
+    assert sorted(row["overlaps"][-2:] for row in saved) == ["", "q7"]
+    report, _ = run(repeat)
+    assert (figure(report, "kept"), figure(report, "kept", "heldout")) == (0, 2)
+    assert (report.out / "alpaca/test.json").exists() and not (report.out / "alpaca/train.json").exists()
+
+
+def test_ablations_replace_the_first_fifth_of_the_training_responses(run):
+    report, _ = run(ablations="brevity,junk")
+    good = load_instructions(report.out / "alpaca")
+    for name, reply in [("brevity", "Briefly."), ("junk", "Well, it depends.")]:
+        spoilt = load_instructions(report.out / f"alpaca_{name}")
+        assert [p.question for p in spoilt] == [p.question for p in good]
+        assert [p.solution for p in spoilt] == [reply] * 2 + [p.solution for p in good[2:]]
+        assert load_instructions(report.out / f"alpaca_{name}", "test") == load_instructions(
+            report.out / "alpaca", "test"
+        )
+        assert figure(report, "replaced", name) == 2
+
+
+def test_skills_from_existing_instructions(run):
+    def label(text, seed):
+        if request := re.search(r"Request: (.*)", text):
+            return json.dumps({"skill": "skill_" + "abcd"[len(request[1]) % 4] * 2, "reason": "It does."})
+        if "Merge them" in text:
+            return json.dumps({"early": ["skill_aa", "skill_bb"], "late": ["skill_cc", "skill_dd"]})
+        return teach(text, seed)
+
+    report, _ = run(label, dataset="bundled", grouping="model")
+    assert report.items[0]["skills"] == ["early", "late"] and figure(report, "labelled", "extraction") == 40
+    assert {item["query_type"] for item in examples(report)} == {""} and figure(report, "kept") == 10
+
+
+def test_no_text_is_left_without_keep_text(run):
+    report, _ = run(keep_text=False)
+    assert not (report.out / "alpaca").exists()
+    assert not any("refine of" in path.read_text() for path in report.out.glob("*.*"))
+
+
+def test_bad_input_is_named(run):
+    with pytest.raises(MetacogError, match="needs 7 skills, but there are 6"):
+        run(k=7)
+    with pytest.raises(MetacogError, match="only one"):
+        run(dataset="bundled", skills="x.txt")
+    with pytest.raises(MetacogError, match="alpaca_eval"):
+        run(eval_prompts="alpaca_evl")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "### Instruction:\nAsk.\n### Response:\nSay.",
+        'Sure!\n\n**Instruction:** "Ask."\n\n---\n\n**Response**:\nSay.',
+        "## Refined Query\nAsk.\n## Refined Response\nSay.",
+        "```markdown\n### Instruction:\nAsk.\n### Response:\nSay.\n```",
+        "### Instruction:\nAsk.\n### Response:\nSay.\n### Instruction:\nMore.",
+    ],
+)
+def test_headings(reply):
+    assert _sections(reply) == ("Ask.", "Say.")
+
+
+def test_headings_inside_an_example_do_not_split_it():
+    parts = "Why this?\nResponse: 404", "Do so.\n### Instructions:\n1. Retry."
+    assert _sections("### Instruction:\n{}\n### Response:\n{}".format(*parts)) == parts
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1. One\n2. Two", "Here:\n\n- One\n- Two\n\nEnjoy it.", "One\nTwo\n", "**1. One**\n  1. deep\n**2. Two**: more"],
+)
+def test_lists(text):
+    assert [entry.name for entry in parse_list(text)] == ["One", "Two"]
+
+
+def test_a_file_of_plain_lines_loses_none(tmp_path):
+    (path := tmp_path / "skills.txt").write_text("Skill\nOne\n- Two\nThree: a third\n", encoding="utf-16")
+    assert read_list(path) == [Entry("One"), Entry("Two"), Entry("Three", "a third")]
+
+
+def test_the_authors_lists(public_data):
+    skills, types = (read_list(locate(f"instruct_skillmix_{name}")[0]) for name in ("skills", "queries"))
+    assert (len(skills), len(set(skills)), len(types)) == (1143, 1132, 16)
+    assert all(len(kind.name) < 50 < len(kind.definition) for kind in types)
