@@ -121,6 +121,26 @@ def test_passes_and_processes_do_not_change_the_result(run):
     assert figure(two, "heldout_loss") == pytest.approx(figure(one, "heldout_loss"), abs=1e-2)
 
 
+def test_a_few_verdicts_do_not_choose_the_epoch():
+    def epoch(loss, *preferences):
+        return [{"loss": loss, "preferences": [p]} for p in preferences]
+
+    epochs = {0: epoch(9, 1, 1, 1, 1), 1: epoch(2, 2, None, None, None), 2: epoch(1, 2, 2, 2, 1)}
+    assert finetuning._chosen(epochs) == (2, "loss")
+    assert finetuning._chosen(epochs | {1: epoch(0, 2, 2, 1, None)}) == (2, "win rate")
+
+
+def test_one_step_learns_and_dropped_turns_are_counted(run, tmp_path):
+    roles = ["system", "user", "assistant"]
+    rows = [{"messages": [{"role": role, "content": f"{role} {i}"} for role in roles]} for i in range(5)]
+    (tmp_path / "chats.json").write_text(json.dumps(rows))
+    report = run(dataset=tmp_path / "chats.json", epochs=1)
+    assert figure(report, "steps", "full") == 1 and figure(report, "heldout_loss", "tuned-untuned") < 0
+    assert any(sentence.startswith("5 conversations") for sentence in report.record["deviations"])
+    with pytest.raises(MetacogError, match="which it starts from"):
+        run(model=report.out / "model")
+
+
 def test_long_examples_are_counted(run, tmp_path):
     rows = [{"instruction": f"{i}" + "?" * q, "output": "a" * a} for i, (q, a) in enumerate([(1, 1), (1, 99), (99, 1)])]
     (tmp_path / "long.json").write_text(json.dumps(rows))

@@ -141,8 +141,9 @@ def test_skills_from_existing_instructions(run):
 
 
 def test_no_text_is_left_without_keep_text(run):
+    run(seed=1)
     report, _ = run(keep_text=False)
-    assert not (report.out / "alpaca").exists()
+    assert not (report.out / "alpaca/train.json").exists() and list(report.out.glob("alpaca/train.earlier-*.json"))
     assert not any("refine of" in path.read_text() for path in report.out.glob("*.*"))
 
 
@@ -163,6 +164,9 @@ def test_bad_input_is_named(run):
         "## Refined Query\nAsk.\n## Refined Response\nSay.",
         "```markdown\n### Instruction:\nAsk.\n### Response:\nSay.\n```",
         "### Instruction:\nAsk.\n### Response:\nSay.\n### Instruction:\nMore.",
+        "### Instruction:\nAsk.\n### Response:\nSay.\n\nKind of request: x\nSkills: a, b",
+        "**### Instruction:**\nAsk.\n### Response (revised):\nSay.\n\n---\n\nThis revised version fits the limit.",
+        "Here it is:\n```\n### Instruction:\nAsk.\n### Response:\nSay.\n```\nEnjoy.",
     ],
 )
 def test_headings(reply):
@@ -170,13 +174,24 @@ def test_headings(reply):
 
 
 def test_headings_inside_an_example_do_not_split_it():
-    parts = "Why this?\nResponse: 404", "Do so.\n### Instructions:\n1. Retry."
+    parts = (
+        "Why this?\nResponse: 404",
+        "Do so.\n### Instructions:\n```\n### Instruction:\n```\nThis revised version is short.",
+    )
+    assert _sections("### Instruction\n{}\n### Response\n{}".format(*parts)) == parts
     assert _sections("### Instruction:\n{}\n### Response:\n{}".format(*parts)) == parts
 
 
 @pytest.mark.parametrize(
     "text",
-    ["1. One\n2. Two", "Here:\n\n- One\n- Two\n\nEnjoy it.", "One\nTwo\n", "**1. One**\n  1. deep\n**2. Two**: more"],
+    [
+        "1. One\n2. Two",
+        "Here:\n\n- One\n- Two\n\nEnjoy it.",
+        "One\nTwo\n",
+        "# Skills\n\n- One\n- Two",
+        "## A\n- One\n## B\n- Two",
+        "**1. One**\n  1. deep\n**2. Two**: more",
+    ],
 )
 def test_lists(text):
     assert [entry.name for entry in parse_list(text)] == ["One", "Two"]
@@ -184,10 +199,45 @@ def test_lists(text):
 
 def test_a_file_of_plain_lines_loses_none(tmp_path):
     (path := tmp_path / "skills.txt").write_text("Skill\nOne\n- Two\nThree: a third\n", encoding="utf-16")
-    assert read_list(path) == [Entry("One"), Entry("Two"), Entry("Three", "a third")]
+    assert read_list(path) == [Entry("One"), Entry("Two"), Entry("Three: a third")]
+    assert read_list(path, described=True)[1:] == [Entry("One"), Entry("Two"), Entry("Three", "a third")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.md", "# Mine\n\n## Code\n- .NET\n## Other\n1. 1.5x reading\n"),
+        ("a.txt", "# exported\nSkills:\n.NET\n1.5x reading"),
+        ("a.json", '[".NET", "1.5x reading"]'),
+        ("a.csv", "```csv\nskill,type\n.NET,code\n1.5x reading,other\n```\n"),
+    ],
+)
+def test_skills_are_read_as_written(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_list(tmp_path / name) == [Entry(".NET"), Entry("1.5x reading")]
+
+
+def test_query_types_may_have_a_heading_each():
+    text = "# Types\n## One\nThe first.\n- Say it\n## Two\nThe second."
+    assert parse_list(text, described=True) == [Entry("One", "The first. - Say it"), Entry("Two", "The second.")]
+
+
+def test_remarks_and_refusals_do_not_become_data(run):
+    def grudging(text, seed):
+        if text.count("out of room") == 2:
+            return "My last reply was complete, so there is no need to write it again."
+        refused = "poor training data" in text or ("subject: Travel" in text and "distinct skills" in text)
+        return "I'm sorry, but I can't help with that." if refused else teach(text, seed)
+
+    report, _ = run(grudging, ablations="junk")
+    assert (figure(report, "skills", "extraction"), figure(report, "failed_lists", "extraction")) == (3, 1)
+    assert {p.solution for p in load_instructions(report.out / "alpaca_junk")} == {"refine done."}
+    assert figure(report, "replaced", "junk") == 0
 
 
 def test_the_authors_lists(public_data):
-    skills, types = (read_list(locate(f"instruct_skillmix_{name}")[0]) for name in ("skills", "queries"))
+    skills, types = (
+        read_list(locate(f"instruct_skillmix_{name}")[0], name == "queries") for name in ("skills", "queries")
+    )
     assert (len(skills), len(set(skills)), len(types)) == (1143, 1132, 16)
     assert all(len(kind.name) < 50 < len(kind.definition) for kind in types)

@@ -63,6 +63,19 @@ def test_a_judge_that_always_picks_the_first(run):
     assert (found["win_rate"], found["position_consistency"], found["first_position"]) == (50, 0, 100)
 
 
+@pytest.mark.parametrize("form", ["**Answer {}**", "The better one is answer {}.", "Answer {} is better."])
+def test_a_judge_may_name_the_answer_in_words(run, form):
+    assert figures(run(lambda text, seed: form.format(likes_good(text, seed))))["win_rate"] == 100
+
+
+def test_outputs_match_with_their_input_and_a_null_one_is_unjudged(run, tmp_path):
+    rows = [{"instruction": "Echo.", "input": str(i), "output": "good" if i else None} for i in range(30)]
+    asked, outputs = saved(tmp_path / "asked.json", rows * 2), saved(tmp_path / "outputs.json", rows[:3])
+    found = figures(run(dataset=asked, responses=outputs, limit=3))
+    assert [found[name] for name in ("wins", "losses", "unjudged")] == [2, 0, 1]
+    assert not (run(model="good,bad").out / "model_outputs.json").exists()
+
+
 def test_the_verdict_is_weighted_by_the_two_labels_alone(run):
     def handler(call):
         better, worse = ("A", "B") if likes_good(call.text, 0) == "A" else ("B", "A")
@@ -76,6 +89,7 @@ def test_the_verdict_is_weighted_by_the_two_labels_alone(run):
 
 
 def test_unjudged_pairs_stay_in_sight(run, tmp_path):
+    assert figures(run(responses=saved(tmp_path / "a.json", annotations(2, 0))))["win_rate"] == 75
     report = run(responses=saved(tmp_path / "a.json", annotations(2, 1, None, None)))
     found = figures(report)
     assert [found[name] for name in ("win_rate", "unjudged", "if_unjudged_lost", "if_unjudged_won")] == [50, 2, 25, 75]
@@ -102,6 +116,7 @@ def test_written_outputs_are_read_back(run, tmp_path):
         (annotations(0.3), "runs from 1 to 2"),
         (annotations("win"), "runs from 1 to 2"),
         (annotations(1) * 2, "twice"),
+        (annotations(1, 1, 0), "0 and 1 only"),
         ([{"instruction": "q", "output_2": "b", "preference": 1}], "output_1"),
     ],
 )

@@ -243,7 +243,7 @@ def read_json(path: Path) -> Any:
         raise MetacogError(f"{path}, line {values[1][0]}: more text follows the JSON value.")
     return values[0][1]
 
-# %% ../../nbs/core/03_tables.ipynb #ea934bbb
+# %% ../../nbs/core/03_tables.ipynb #c5c4ac38
 def read_rows(path: Path, expect: Iterable[str] = ()) -> list[Row]:
     """Every record in a file; there is at least one. Column names in `expect` help to find the header."""
     data, name, keys = read_bytes(path), str(path), set(map(_key, expect))
@@ -258,7 +258,7 @@ def read_rows(path: Path, expect: Iterable[str] = ()) -> list[Row]:
         except Exception as error:  # both libraries raise many kinds of error for a damaged file
             raise MetacogError(f"{name} is not a sound {'xlsx' if zipped else 'Parquet'} file: {error}") from None
     else:
-        text = decode(data, name)
+        text = re.sub(r"\A\s*```\w*(\n.*\n)```\s*\Z", r"\1", decode(data, name), flags=re.DOTALL)  # pasted from a chat
         if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
             rows = _json_rows(text, name, keys, may_wrap=suffix not in (".jsonl", ".ndjson"))
         else:

@@ -16,9 +16,9 @@ from ..core.errors import MetacogError
 from ..core.tables import Row, find_column, read_rows
 from .judging import is_swapped
 
-# %% ../../nbs/instruct/11_annotations.ipynb #a26c5601
+# %% ../../nbs/instruct/11_annotations.ipynb #498d943b
 def _preference(row: Row, column: str | None) -> float | None:
-    if (said := row.text(column)).casefold() in ("", "nan", "none", "null"):
+    if (said := row.text(column)).casefold() in ("", "nan", "none", "null", "n/a"):
         return None
     try:
         value = float(said.replace(",", ".")) or 1.5
@@ -28,11 +28,12 @@ def _preference(row: Row, column: str | None) -> float | None:
         raise MetacogError(f"{row.where}: a preference runs from 1 to 2, or is 0 for a draw, not {said[:40]!r}.")
     return value
 
-# %% ../../nbs/instruct/11_annotations.ipynb #6d8f5866
+# %% ../../nbs/instruct/11_annotations.ipynb #51ce4015
 _JUDGE, _BASELINE = "weighted_alpaca_eval_gpt4_turbo", "gpt4_1106_preview"
 _COLUMNS = {
     "instruction": ["instruction", "prompt"],
     "reply": ["output_2", "output", "response"],
+    "input": ["input"],
     "reference": ["output_1"],
     "preference": ["preference"],
     "model": ["generator_2", "generator"],
@@ -54,7 +55,9 @@ def _record(row: Row, columns: Mapping[str, str | None], name: str) -> dict[str,
             raise MetacogError(f"{row.where}: {columns[part]!r} is missing.")
     record: dict[str, Any] = {"model": row.text(columns["model"]) or name, "text": text}
     if not columns["preference"]:
-        return record
+        text["instruction"] += f"\n\n{extra}" if (extra := row.text(columns["input"])) else ""
+        missing = not row.delimiter and row[columns["reply"] or ""] is None
+        return record | {"text": text | {"reply": None}} if missing else record
     judge = row.text(columns["judge"]) or "unnamed"
     return record | {
         "baseline": row.text(columns["baseline"]) or "unnamed",
@@ -72,6 +75,11 @@ def _read_records(path: Path, name: str) -> list[dict[str, Any]]:
     judged = bool(find_column(rows, "preference", ["preference"], required=False))
     needed = ["instruction", "reply", *["reference"] * judged]
     columns = {role: find_column(rows, role, names, required=role in needed) for role, names in _COLUMNS.items()}
+    said = {row.text(columns["preference"]).removesuffix(".0") for row in rows}
+    if "0" in said and not any((_preference(Row({"p": p}, str(path)), "p") or 1) > 1 for p in said - {"0"}):
+        raise MetacogError(
+            f"{path} has preferences of 0 and 1 only. Write 1 if output_1 wins, 2 if output_2 wins and 1.5 for a draw."
+        )
     records, seen = [_record(row, columns, name) for row in rows], set()
     for row, record in zip(rows, records, strict=True):
         key = (*map(record.get, ("model", "baseline", "judge")), record["text"]["instruction"].strip())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/instruct/03_conversation.ipynb #de176315
+# %% ../../nbs/instruct/03_conversation.ipynb #68851b15
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from ..core.prompts import fill
 from ..core.records import digest, seeded
-from .lists import Entry
+from .lists import Entry, _refuses
 from ..models.interface import Model, phase
 from ..models.records import Prompt, Reply
 
@@ -38,25 +38,38 @@ def _plans(skills: Sequence[str], types: Sequence[Entry], k: int, counts: Mappin
         plans.append(_Plan(f"{split}-{number + 1}", drawn, kind, digest(seed, seen[drawn, kind])))
     return plans
 
-# %% ../../nbs/instruct/03_conversation.ipynb #6df4c47e
+# %% ../../nbs/instruct/03_conversation.ipynb #8328281b
+def _outside_code(pattern: str, text: str) -> re.Match[str] | None:
+    found = re.finditer(pattern, text, re.MULTILINE | re.IGNORECASE)
+    return next((m for m in found if len(re.findall(r"^ *```", text[: m.start()], re.MULTILINE)) % 2 == 0), None)
+
+
 def _heading(text: str, names: str) -> re.Match[str] | None:
-    better = r"(?:(?:refined|improved|revised|better|updated|new|final) +)?"
-    exact = re.search(rf"^### ?(?:{names}):", text, re.MULTILINE | re.IGNORECASE)
-    loose = rf"^[ #]*\**{better}(?:{names})(?: *:\*+|\** *:|\** *$)"
-    return exact or re.search(loose, text, re.MULTILINE | re.IGNORECASE)
+    name = rf"(?:(?:refined|improved|revised|better|updated|new|final) +)?(?:{names})(?: \(\w+\))?"
+    end = r"(?: *:\*+|\** *:|\** *$)"
+    patterns = [rf"^### ?(?:{names}):(?!\*)", rf"^ *\**#+ *\**{name}{end}", rf"^ *\**{name}{end}"]
+    return next(filter(None, (_outside_code(pattern, text) for pattern in patterns)), None)
+
+
+def _trimmed(response: str) -> str:
+    if more := _outside_code(r"^(?:### Instruction:|Kind of request:)", response):
+        response = response[: more.start()]
+    rewritten = r"This (?:revised|refined|improved|rewritten)"
+    remark = rf"\n(?:\s*---\s*{rewritten} version|\s*(?:---\s*)?{rewritten} (?:response|answer|example)).*\Z"
+    return re.sub(remark, "", response.strip()).removesuffix("\n---").strip()
 
 
 def _sections(reply: str) -> tuple[str, str]:
     """The instruction and the response. A part without its heading is empty."""
-    text = re.sub(r"\A```\w*\n(.*)\n```\Z", r"\1", reply.strip(), flags=re.DOTALL)
+    text = re.sub(r"\A(?:[^\n#]*\n+)?```\w*\n(\W*Instruction.*)\n```[^`]*\Z", r"\1", reply.strip(), flags=re.DOTALL)
     if not (second := _heading(text, "response") or _heading(text, "answer")):
         return "", ""
-    before, response = text[: second.start()], re.split(r"\n### Instruction:", text[second.end() :])[0]
+    before = text[: second.start()]
     first = _heading(before, "instruction") or _heading(before, "query|request")
     instruction = before[first.end() :].strip().removesuffix("---").strip() if first else ""
-    return re.sub(r'\A["“]([^"“”]*)["”]\Z', r"\1", instruction).strip(), response.strip()
+    return re.sub(r'\A["“]([^"“”]*)["”]\Z', r"\1", instruction).strip(), _trimmed(text[second.end() :])
 
-# %% ../../nbs/instruct/03_conversation.ipynb #2bd5b173
+# %% ../../nbs/instruct/03_conversation.ipynb #3e2fdb21
 @dataclass
 class _Talk:
     plan: _Plan
@@ -65,17 +78,20 @@ class _Talk:
 
     @property
     def headless(self) -> bool:
-        """Whether the last repair came whole, but with neither heading."""
-        last = self.turns.get("repair again")
-        headed = last and _heading(last[1].text, "instruction|query|request|response|answer")
-        return bool(last and last[1].text.strip() and not last[1].truncated and not headed)
+        """Whether the last repair has neither heading, and is taken as the response."""
+        if "repair again" not in self.turns:
+            return False
+        refined, repaired = (self.turns[name][1] for name in ("refine", "repair again"))
+        bare = not _heading(repaired.text, "instruction|query|request|response|answer") and not _refuses(repaired.text)
+        long = 2 * len(repaired.text.strip()) >= len(_sections(refined.text)[1]) > 0
+        return refined.truncated and not repaired.truncated and bare and long
 
     @property
     def example(self) -> tuple[str, str]:
         replies = [self.turns[name][1] for name in ("refine", "repair again") if name in self.turns]
         instructions = [_sections(reply.text)[0] for reply in replies]
         responses = [_sections(reply.text)[1] for reply in replies if not reply.truncated]
-        responses += [replies[-1].text.strip()] if self.headless else []
+        responses += [_trimmed(replies[-1].text)] if self.headless else []
         return next(filter(None, instructions), ""), next(filter(None, reversed(responses)), "")
 
 # %% ../../nbs/instruct/03_conversation.ipynb #975fc278

@@ -50,40 +50,42 @@ class _Found:
     topics: list[str] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
 
-# %% ../../nbs/instruct/02_extraction.ipynb #8ed29120
+# %% ../../nbs/instruct/02_extraction.ipynb #37fed4d6
 def _ask(
-    params: ExtractionParams, teacher: Model, asked: Sequence[str], count: int, tokens: int, found: _Found
+    params: ExtractionParams, teacher: Model, asked: Sequence[str], count: int, found: _Found, described: bool = False
 ) -> list[list[Entry]]:
-    """Up to `count` different entries for each prompt, allowing `tokens` for each entry."""
+    """Up to `count` different entries for each prompt."""
     lists: list[dict[str, Entry]] = [{} for _ in asked]
     prefill = "1." if params.prefill and teacher.can_prefill else ""
-    cap = min(count * tokens + (0 if prefill else 512), 4096)
+    cap = min(count * (60 if described else 30) + (0 if prefill else 512), 4096)
     for temperature in (0.0, 0.7, 1.0):
         open_ = [i for i, entries in enumerate(lists) if len(entries) < count]
         prompts = [fill(asked[i], count=count) for i in open_]
         replies = teacher.generate(prompts, 1, temperature, cap, params.seed, prefill=prefill)
         for i, [reply] in zip(open_, replies, strict=True):
-            for entry in parse_list(reply.text.rpartition("\n")[0] if reply.truncated else reply.text):
+            for entry in parse_list(reply.text.rpartition("\n")[0] if reply.truncated else reply.text, described):
                 if name := _as_skill(entry.name):
                     lists[i].setdefault(name, entry)
     found.counts["failed_lists"] += sum(not entries for entries in lists)
     return [list(entries.values())[:count] for entries in lists]
 
-# %% ../../nbs/instruct/02_extraction.ipynb #549572cf
+# %% ../../nbs/instruct/02_extraction.ipynb #1b6fd3e0
 def _from_nothing(params: ExtractionParams, teacher: Model, prompts: Mapping[str, str], found: _Found) -> None:
     with phase("topics"):
-        [topics] = _ask(params, teacher, [prompts["topics"]], params.n_topics, 20, found)
+        [topics] = _ask(params, teacher, [prompts["topics"]], params.n_topics, found)
     found.topics = [topic.name for topic in topics]
     if not params.skills:
         with phase("skills"):
             asked = [fill(prompts["skills"], topic=topic) for topic in found.topics]
-            lists = _ask(params, teacher, asked, params.skills_per_topic, 30, found)
+            lists = _ask(params, teacher, asked, params.skills_per_topic, found)
         found.skills = list(dict.fromkeys(_as_skill(entry.name) for entries in lists for entry in entries))
     if params.n_query_types and not params.query_types:
         with phase("query types"):
             asked = [fill(prompts["query_types"], topic=topic) for topic in found.topics]
             count = min(params.n_query_types, max(3, -(-2 * params.n_query_types // params.n_topics)))
-            named = [entry for entries in _ask(params, teacher, asked, count, 60, found) for entry in entries]
+            named = [
+                entry for entries in _ask(params, teacher, asked, count, found, described=True) for entry in entries
+            ]
         first = {_as_skill(entry.name): entry for entry in reversed(named)}
         ranked = Counter(_as_skill(entry.name) for entry in named).most_common(params.n_query_types)
         found.query_types = [first[name] for name, _ in ranked]
@@ -104,11 +106,11 @@ def _from_instructions(params: ExtractionParams, ledger: Ledger, prompts: Mappin
         raise MetacogError(str(fault)) from None
     found.skills = sorted(set(groups.skill_of.values()))
 
-# %% ../../nbs/instruct/02_extraction.ipynb #1f3c443d
-def _ready(ledger: Ledger, source: str) -> list[Entry]:
+# %% ../../nbs/instruct/02_extraction.ipynb #7982f053
+def _ready(ledger: Ledger, source: str, described: bool = False) -> list[Entry]:
     entries: dict[str, Entry] = {}
     for path in ledger.files(source):
-        for entry in read_list(path):
+        for entry in read_list(path, described):
             entries.setdefault(entry.name, entry)
     return list(entries.values())
 
@@ -119,7 +121,7 @@ def _find(params: ExtractionParams, ledger: Ledger, prompts: Mapping[str, str]) 
         found.skills = [entry.name for entry in _ready(ledger, params.skills)]
         ledger.deviate(f"The skills were read from {short_name(params.skills)}.")
     if params.query_types:
-        found.query_types = _ready(ledger, params.query_types)
+        found.query_types = _ready(ledger, params.query_types, described=True)
         ledger.deviate(f"The query types were read from {short_name(params.query_types)}.")
     if params.dataset:
         _from_instructions(params, ledger, prompts, found)

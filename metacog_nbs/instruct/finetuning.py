@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #a8b24b79
+# %% ../../nbs/instruct/10_finetuning.ipynb #7bc63977
 import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -85,7 +85,7 @@ class Params(StageParams):
             raise MetacogError("Parameter lora_alpha has no effect without lora_rank.")
         return self
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #c214bee8
+# %% ../../nbs/instruct/10_finetuning.ipynb #6422d939
 def _answered(ledger: Ledger, source: str, split: str, columns: Mapping[str, str]) -> list[Problem]:
     found = ledger.instructions(source, split, None, columns)
     if not (kept := [example for example in found if example.solution]):
@@ -93,6 +93,11 @@ def _answered(ledger: Ledger, source: str, split: str, columns: Mapping[str, str
     if len(kept) < len(found):
         ledger.deviate(
             f"{len(found) - len(kept)} examples of {short_name(source)} have no response, and were left out."
+        )
+    talks = [[value for value in example.extra.values() if isinstance(value, list)] for example in kept]
+    if longer := sum(any(len(turns) > 2 and isinstance(turns[0], dict) for turns in own) for own in talks):
+        ledger.deviate(
+            f"{longer} conversations of {short_name(source)} have a system prompt or later turns, which were left out."
         )
     return kept
 
@@ -222,7 +227,7 @@ def _judge(params: Params, ledger: Ledger, items: Sequence[Item]) -> None:
     for item, verdict in zip(items, verdicts, strict=True):
         item |= verdict
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #cb6c878f
+# %% ../../nbs/instruct/10_finetuning.ipynb #4db2bb3c
 def _by_epoch(items: Sequence[Item]) -> dict[int, list[Item]]:
     held = [item for item in items if item["kind"] == "heldout"]
     return {epoch: [item for item in held if item["epoch"] == epoch] for epoch in sorted({i["epoch"] for i in held})}
@@ -230,12 +235,14 @@ def _by_epoch(items: Sequence[Item]) -> dict[int, list[Item]]:
 
 def _chosen(epochs: Mapping[int, Sequence[Item]]) -> tuple[int, str]:
     tuned = {epoch: own for epoch, own in epochs.items() if epoch}
-    rates = {epoch: judging.win_rate(own) for epoch, own in tuned.items() if "preferences" in own[0]}
-    judged = {epoch: rate.value for epoch, rate in rates.items() if rate.n}
+    seen = [{i for i, item in enumerate(own) if None not in item.get("preferences", [None])} for own in tuned.values()]
+    common = sorted(set.intersection(*seen))
+    enough = 2 * len(common) >= len(epochs[0])
+    judged = {epoch: judging.win_rate([own[i] for i in common]).value for epoch, own in tuned.items() if enough}
     best = min(judged or tuned, key=lambda epoch: (-judged.get(epoch, 0), sum(item["loss"] for item in tuned[epoch])))
     return best, "win rate" if judged else "loss"
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #7847eb8e
+# %% ../../nbs/instruct/10_finetuning.ipynb #de12fe2a
 def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: list[Problem], stop: str) -> list[Item]:
     epochs = {}
     for epoch in range(params.epochs + 1):
@@ -265,6 +272,11 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     base, config = ledger.model(params.model), _config(params)
     if not isinstance(base, Weights):
         raise MetacogError(f"{params.model} has no weights to train. Name a hub model or a folder.")
+    home = user_path(params.weights or params.out or "runs/finetuning")
+    if Path(base.source).resolve() in {(home / name).resolve() for name in ("model", "untuned")}:
+        raise MetacogError(
+            f"This run would replace {base.source}, which it starts from. Name another folder in weights."
+        )
     if params.judge:  # a wrong name or prompt should fail before the training, not after it
         ledger.model(params.judge)
         ledger.prompts(JUDGE_PROMPTS, params.dataset)
@@ -277,11 +289,13 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
             f"At max_length {params.max_length}, none of the {len(train)} examples has anything to learn."
         )
     held = _fitting(ledger, base, tokenizer, held, max(len(example.input_ids) for example in kept))
+    if params.epochs == 1 and len(kept) <= params.batch_size:
+        recipe = replace(recipe, warmup=0)  # a warm-up starts at a rate of 0, so the only step would learn nothing
     _note(params, ledger, recipe, template)
     if cut := sum(example.status != "whole" for example in encoded):
         ledger.deviate(f"{cut} training examples exceed max_length; {len(encoded) - len(kept)} of them were dropped.")
     name = digest(base.identity, asdict(recipe) | {"source": ""}, tokenizer.chat_template, kept)[:12]
-    folder = user_path(params.weights or params.out or "runs/finetuning") / "checkpoints" / name
+    folder = home / "checkpoints" / name
     if params.offline and training._progress(folder)["epoch"] < params.epochs:
         raise MetacogError(f"Offline, and {folder} holds no finished training. Check weights, or turn offline off.")
     training._train(folder, recipe, tokenizer, kept, config)

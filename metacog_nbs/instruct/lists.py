@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['Entry', 'parse_list', 'read_list']
 
-# %% ../../nbs/instruct/01_lists.ipynb #e79e45ec
+# %% ../../nbs/instruct/01_lists.ipynb #11db5c82
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from ..core.decoding import decode, read_bytes
 from ..core.errors import MetacogError
-from ..core.tables import find_column, read_rows
+from ..core.tables import find_column, read_json, read_rows
 from ..skills.labelling import skill_name
 
-# %% ../../nbs/instruct/01_lists.ipynb #3022d7d9
+# %% ../../nbs/instruct/01_lists.ipynb #bc45c21a
 class Entry(NamedTuple):
     """A name in a list, and what the list says about it."""
 
@@ -23,22 +23,36 @@ class Entry(NamedTuple):
     definition: str = ""
 
 
-def _blocks(text: str) -> list[str]:
-    for mark in (r"#+ *\**\d+[.)]", r"\**\d+[.)]", r"#+ ", r"[-*•] "):
+_NUMBER, _BULLET = r"\**\d+[.)](?!\d)", r"[-*•] "
+
+
+def _refuses(reply: str) -> bool:
+    said = re.search(r"\bI(?: can['’]?t| cannot| won['’]t| will not|(?: am|['’]m) (?:unable|not able))\b", reply[:100])
+    return bool(said) and len(reply.split()) < 60
+
+
+def _lines(text: str) -> list[str]:
+    lines = (re.sub(rf"^\s*(?:{_NUMBER}|{_BULLET})", "", line).strip() for line in text.split("\n"))
+    return [line for line in lines if re.search(r"\w", line) and not re.match(r"#+ |```|.*:\**$", line)]
+
+
+def _blocks(text: str, described: bool) -> list[str]:
+    headings = re.findall(r"^#+ ", text, re.MULTILINE)
+    level = [mark for mark in dict.fromkeys(headings) if headings.count(mark) > 1][-1:]
+    marks = [rf"#+ *{_NUMBER}", _NUMBER, *([*level, _BULLET] if described else [_BULLET, *level])]
+    for mark in marks:
         if first := re.search(rf"^([ \t]*){mark}", text, re.MULTILINE):
-            blocks = re.split(rf"^ {{0,{len(first[1]) + 1}}}\t{{0,{first[1].count(chr(9))}}}{mark}", text, flags=re.M)
-            return [
-                re.split(r"\n\n(?=[^\W\d])", b)[0] if b is blocks[-1] and "#" not in mark else b for b in blocks[1:]
-            ]
-    return [line for line in text.split("\n") if not line.rstrip().endswith(":")]
+            _, *blocks = re.split(rf"^[ \t]{{0,{len(first[1])}}}{mark}", text, flags=re.M)
+            return blocks if "#" in mark else [*blocks[:-1], re.split(r"\n\n(?=[^\W\d])", blocks[-1])[0]]
+    return [] if _refuses(text) else _lines(text)
 
 
-def parse_list(text: str) -> list[Entry]:
+def parse_list(text: str, described: bool = False) -> list[Entry]:
     """The entries of a list. A name ends at a colon, a dash between spaces, or the end of its line."""
     entries = []
-    for block in _blocks(text):
-        name, *rest = re.split(r":|\s[-–—]\s|\n", re.sub(r"\*\*|`", "", block).strip(), maxsplit=1)
-        if name := name.strip(' \t."“”*'):
+    for block in _blocks(text, described):
+        name, *rest = re.split(r":(?:\s|$)|\s[-–—]\s|\n", re.sub(r"\*\*|`", "", block).strip(), maxsplit=1)
+        if name := name.strip(' \t"“”*').removesuffix("."):
             entries.append(Entry(name, " ".join("".join(rest).split())))
     return entries
 
@@ -47,25 +61,43 @@ def _as_skill(name: str) -> str:
     spelt = re.sub(r"(?<=\w)#", " sharp ", name.replace("++", " plus plus "))
     return name if re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", name) else skill_name(spelt)
 
-# %% ../../nbs/instruct/01_lists.ipynb #3486f129
-_NAMES = ["skill", "skills", "skill name", "query type", "query types", "type", "name"]
+# %% ../../nbs/instruct/01_lists.ipynb #8d5efe04
+def _text_entries(text: str, described: bool) -> list[Entry]:
+    if not described:
+        return [Entry(line.replace("**", "").strip()) for line in _lines(text)]
+    # Unless the list opens with a mark, one marked line must not hide the plain ones.
+    body = re.sub(r"\A(?:\s*(?:# .*|[^\n#]*:)\n)*", "", text)
+    if re.match(rf"\s*(?:#|{_NUMBER}|{_BULLET})", body) and (entries := parse_list(text, described)):
+        return entries
+    return [entry for line in _lines(text) for entry in parse_list(f"- {line}")]
 
 
-def read_list(path: Path) -> list[Entry]:
-    """The entries in a file; there is at least one."""
-    if path.name.lower().removesuffix(".gz").endswith((".txt", ".md")):
-        text = decode(read_bytes(path), str(path))
-        entries = parse_list(text)
-        if not re.match(r"\s*(#|\**\d+[.)]|[-*•] |.*:\s*\n)", text):  # so one marked line does not hide the others
-            entries = [entry for line in text.split("\n") for entry in parse_list(line)]
-        entries = entries[1:] if entries and entries[0].name.casefold().replace("_", " ") in _NAMES else entries
+def _table_entries(path: Path, names: list[str]) -> list[Entry]:
+    rows = read_rows(path, names)
+    columns = (find_column(rows, "name", [name], required=False) for name in names)
+    if not (name := next(filter(None, columns), None)):
+        raise MetacogError(f"{path} needs a column called {names[0]!r} or 'name'.")
+    definition = find_column(rows, "definition", ["definition", "description"], required=False)
+    for row in rows:
+        if not row.text(name):
+            raise MetacogError(f"{row.where}: {name!r} is empty.")
+    return [Entry(*(" ".join(row.text(column).split()) for column in (name, definition))) for row in rows]
+
+
+def read_list(path: Path, described: bool = False) -> list[Entry]:
+    """The skills in a file, or if `described` its query types. There is at least one."""
+    names = ["query type", "query types", "type", "name"] if described else ["skill", "skills", "skill name", "name"]
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    text = decode(read_bytes(path), str(path)) if suffix in (".txt", ".md", ".json") else ""
+    if suffix in (".txt", ".md"):
+        entries = _text_entries(text, described)
+        entries = entries[1:] if entries and entries[0].name.casefold().replace("_", " ") in names else entries
+    elif re.match(r'\s*\[\s*"', text):
+        if not all(isinstance(name, str) and name.strip() for name in read_json(path)):
+            raise MetacogError(f"{path} must list names, none of them empty.")
+        entries = [Entry(" ".join(name.split())) for name in read_json(path)]
     else:
-        rows, about = read_rows(path, _NAMES), ["definition", "description"]
-        name, definition = find_column(rows, "name", _NAMES), find_column(rows, "definition", about, required=False)
-        for row in rows:
-            if not row.text(name):
-                raise MetacogError(f"{row.where}: {name!r} is empty.")
-        entries = [Entry(*(" ".join(row.text(column).split()) for column in (name, definition))) for row in rows]
+        entries = _table_entries(path, names)
     if not entries:
         raise MetacogError(f"{path} lists nothing.")
     return entries

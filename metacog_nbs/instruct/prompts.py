@@ -75,11 +75,11 @@ The answer must be thorough and concrete, with no padding. Use the headings "###
 {query_type}Skills: {skills}""",
 }
 
-# %% ../../nbs/instruct/00_prompts.ipynb #dab33517
+# %% ../../nbs/instruct/00_prompts.ipynb #1d11003a
 _REVISING = {
     "repair": """\
 Your last reply may have run out of room. Write the whole example again so that it ends properly, in at most {words} \
-words. Use the headings "### Instruction:" and "### Response:".""",
+words. Use the headings "### Instruction:" and "### Response:", and add no remarks.""",
     "critique": """\
 Suppose that you are the person who sent this request. Say briefly what is good in the answer and what is weak. \
 Look hardest for places where it stays general and you needed particulars.""",

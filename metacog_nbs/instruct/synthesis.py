@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #fc3030a8
+# %% ../../nbs/instruct/05_synthesis.ipynb #377fcb48
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import product
 from typing import Literal, Self
 
 import pandas as pd
@@ -17,17 +16,17 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
 from ..core.prompts import fill
-from ..core.settings import user_path
 from ..core.statistics import mean_estimate
 from .conversation import _Author, _plans, _sections, _Talk
 from .curation import _card, _data_files, _duplicates, _overlaps
 from .extraction import ExtractionParams, _find, _Found
+from .lists import _refuses
 from .prompts import SYNTHESIS_PROMPTS
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.plots import count_plot, new_figure
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, _set_aside, run_stage, short_name
+from ..report.stage import Item, Ledger, Report, run_stage, short_name
 
 # %% ../../nbs/instruct/05_synthesis.ipynb #6b4232ad
 class Params(ExtractionParams):
@@ -91,25 +90,29 @@ def _curate(items: Sequence[Item], worked: str, exams: Mapping[str, str]) -> lis
             item["overlaps"] = close.get(item["id"], "")
     return [item for item in items if item["status"] == "kept"]
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #b5f85b2a
+# %% ../../nbs/instruct/05_synthesis.ipynb #86b19854
 def _spoil(params: Params, author: _Author, kept: Sequence[Item], ablation: str) -> None:
     train = [item for item in kept if item["split"] == "train"]
     chosen = train[: max(round(params.ablation_share * len(train)), 1)]
     asked = [fill(author.prompts[ablation], instruction=item["text"]["instruction"]) for item in chosen]
-    with phase(ablation):
-        replies = author.teacher.generate(asked, 1, params.temperature, params._cap, params.seed)
-    for item, [reply] in zip(chosen, replies, strict=True):
-        item[ablation] = {"words": len(reply.text.split()), "truncated": reply.truncated}
-        item["text"][ablation] = reply.text.strip()
+    for seed in range(params.seed, params.seed + 3):
+        open_ = [i for i, item in enumerate(chosen) if not item["text"].get(ablation)]
+        with phase(ablation):
+            replies = author.teacher.generate([asked[i] for i in open_], 1, params.temperature, params._cap, seed)
+        for i, [reply] in zip(open_, replies, strict=True):
+            chosen[i]["text"][ablation] = text = "" if _refuses(reply.text) else reply.text.strip()
+            chosen[i][ablation] = {"words": len(text.split()), "truncated": reply.truncated}
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #3d4cb76b
+# %% ../../nbs/instruct/05_synthesis.ipynb #42544c99
 def _note(params: Params, ledger: Ledger, author: _Author, found: _Found) -> None:
     ledger.deviate(
         f"{short_name(params.teacher)} attempted {params.n_examples} examples of {params.k} skills from a list of "
         f"{len(found.skills)}, with turns of at most {params._cap} tokens at temperature {params.temperature:g}. "
         "In the paper GPT-4-Turbo writes 1,000 to 4,000 of 2 skills, with turns of 4,096 at 1."
     )
-    ledger.deviate("Cut-off responses and duplicate instructions were left out; the authors' code keeps them.")
+    ledger.deviate(
+        "Cut-off responses, the teacher's closing remarks and duplicates were left out, unlike in the authors' code."
+    )
     if params.repair == "truncated":
         ledger.deviate("Only replies that hit the cap were repaired; the paper repairs all.")
     if author.prefill:
@@ -135,11 +138,6 @@ def _publish(params: Params, ledger: Ledger, found: _Found, items: Sequence[Item
         "Left out": ", ".join(f"{left[status]} {status}" for status in ("duplicate", "truncated", "unparsed")),
         "Overlaps": flagged if params.eval_prompts else "not checked",
     }
-    out = user_path(params.out or "runs/synthesis")
-    for suffix, split in product(["", "_brevity", "_junk"], ["train", "test"]):
-        for name in {f"alpaca{suffix}/{split}.json", f"messages{suffix}/{split}.jsonl"} - files.keys():
-            if (out / name).exists():  # an earlier run's split must not pass for part of this data set
-                _set_aside(out / name)
     ledger.outputs |= files | {"DATA_CARD.md": _card(facts, list(files), ledger.deviations)}
 
 
@@ -164,6 +162,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     _note(params, ledger, author, found)
     if not any(item["split"] == "train" for item in kept):
         ledger.deviate("No training example was usable. Use a stronger teacher, or raise max_tokens.")
+    forms = ["alpaca*/{}.json", "messages*/{}.jsonl"]
+    ledger.supersedes += [form.format(split) for form in forms for split in counts] + ["DATA_CARD.md"]
     if params.keep_text:
         _publish(params, ledger, found, items, kept)
     lists = {"topics": found.topics, "skills": found.skills, "query_types": [kind.name for kind in found.query_types]}

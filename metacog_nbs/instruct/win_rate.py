@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #bc7cb494
+# %% ../../nbs/instruct/12_win_rate.ipynb #13a0752b
 import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pydantic import Field, PositiveInt
 
+from ..core.catalogue import locate
 from ..core.errors import MetacogError
 from ..core.records import Problem, digest, subset
+from ..core.settings import user_path
 from ..core.statistics import Estimate, mean_estimate
 from . import judging, length_control
 from .annotations import _BASELINE, _JUDGE, _outputs_file, _read_records
@@ -52,11 +54,20 @@ class Params(StageParams):
     def _cap(self) -> int:
         return (48 if self.dataset == "bundled" else 2048) if self.max_tokens == "auto" else self.max_tokens
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #19c496a6
-def _instructions(params: Params, ledger: Ledger) -> list[Problem]:
-    bundled = params.dataset == "bundled"
-    limit = (4 if bundled else None) if params.limit == "auto" else params.limit
-    asked = ledger.instructions(params.dataset, "train" if bundled else "test", limit, params.columns)
+# %% ../../nbs/instruct/12_win_rate.ipynb #70f46b07
+def _instructions(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Problem]:
+    bundled, name = params.dataset == "bundled", short_name(params.dataset)
+    every = ledger.instructions(params.dataset, "train" if bundled else "test", None, params.columns)
+    asked = list({each.question: each for each in reversed(every)}.values())[::-1]
+    if len(asked) < len(every):
+        ledger.deviate(f"{len(every) - len(asked)} repeated instructions of {name} were left out.")
+    if (limit := (4 if bundled and not outputs else None) if params.limit == "auto" else params.limit) is not None:
+        answered = {record["text"]["instruction"].strip() for record in outputs}
+        pool = [each for each in asked if each.question in answered] or asked
+        if len(drawn := subset(pool, limit, params.seed)) < len(asked):
+            among = " from those with outputs" * (len(pool) < len(asked))
+            ledger.deviate(f"{len(drawn)} of the {len(asked)} instructions of {name} were drawn at random{among}.")
+        asked = drawn
     if not params.baseline and (bare := [each.id for each in asked if not each.solution]):
         raise MetacogError(f"{params.dataset} has no response to instruction {bare[0]}. Name a model as `baseline`.")
     return asked
@@ -79,7 +90,7 @@ def _given(
     ledger: Ledger, name: str, outputs: Sequence[Item], asked: Sequence[Problem]
 ) -> list[tuple[str, bool | None] | None]:
     replies = {record["text"]["instruction"].strip(): record["text"]["reply"] for record in outputs}
-    found = [(replies[each.question], None) if each.question in replies else None for each in asked]
+    found = [(replies[each.question], None) if replies.get(each.question) is not None else None for each in asked]
     if not any(found):
         raise MetacogError(f"The outputs of {name} answer none of the instructions. Name their set in `dataset`.")
     if None in found:
@@ -88,9 +99,9 @@ def _given(
         )
     return list(found)
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #77b2e4e1
+# %% ../../nbs/instruct/12_win_rate.ipynb #1fc7174c
 def _pairs(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item]:
-    asked = _instructions(params, ledger)
+    asked = _instructions(params, ledger, outputs)
     answers: dict[str, Sequence[tuple[str, bool | None] | None]] = {
         name: _given(ledger, name, [record for record in outputs if record["model"] == name], asked)
         for name in dict.fromkeys(record["model"] for record in outputs)
@@ -100,10 +111,10 @@ def _pairs(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item
         references = _answers(params, ledger, params.baseline, asked)
     else:
         references = [(each.solution, None) for each in asked]
-    items = []
+    authors = {str(each.extra.get("generator") or "") for each in asked}
+    items, baseline = [], short_name(params.baseline) or (authors.pop() if len(authors) == 1 else "") or "its responses"
     for name, own in answers.items():
         for each, answer, (reference, cut) in zip(asked, own, references, strict=True):
-            baseline = short_name(params.baseline) or str(asked[0].extra.get("generator") or "its responses")
             item = {"kind": "pair", "model": name, "baseline": baseline, "judge": short_name(params.judge)}
             item |= {
                 "dataset": short_name(params.dataset),
@@ -113,7 +124,7 @@ def _pairs(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item
             items.append({**item, "id": each.id, "truncated": [cut, answer and answer[1]], "text": text})
     return items
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #a8d64fa2
+# %% ../../nbs/instruct/12_win_rate.ipynb #6ae5ae6a
 def _judged(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item]:
     judge, prompts = ledger.model(params.judge), ledger.prompts(JUDGE_PROMPTS, params.dataset)
     for spec in filter(None, [params.baseline, *([] if outputs else params.model)]):
@@ -126,6 +137,9 @@ def _judged(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Ite
     for item, verdict in zip(whole, verdicts, strict=True):
         item |= verdict
     names = list(dict.fromkeys(item["model"] for item in whole))
+    read = {path.resolve() for source in params.responses for path in locate(source)}
+    if not any(path.is_relative_to(user_path(params.out or "runs/win_rate").resolve()) for path in read):
+        ledger.supersedes += ["model_outputs.json", "*-????/model_outputs.json"]
     for name in names if params.keep_text else []:
         folder = re.sub(r"\W+", "_", name) + f"-{digest(name)[:4]}/" if len(names) > 1 else ""
         ledger.outputs[f"{folder}model_outputs.json"] = _outputs_file([i for i in whole if i["model"] == name])
@@ -182,7 +196,7 @@ def _fits(params: Params, ledger: Ledger, items: Sequence[Item]) -> list[Item]:
         fits.append(fit)
     return fits
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #177a9a62
+# %% ../../nbs/instruct/12_win_rate.ipynb #eafc4db4
 def _imported(params: Params, ledger: Ledger) -> list[Item]:
     records, sources = [], dict[tuple[str | None, ...], str]()
     for source in params.responses:
@@ -200,6 +214,10 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each pair of answers, and one for each candidate's length control."""
     if len(set(map(short_name, params.model))) < len(params.model):
         raise MetacogError("Two models' paths end alike, so tables could not tell them apart. Rename one.")
+    if params.responses and params.model != Params().model:
+        ledger.deviate(
+            f"`responses` took the place of `model`, so {', '.join(map(short_name, params.model))} did not run."
+        )
     records = _imported(params, ledger)
     outputs, items = ([r for r in records if ("preferences" in r) == judged] for judged in (False, True))
     for item in items:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-# %% ../../nbs/models/02_options.ipynb #52b3bf64
+# %% ../../nbs/models/02_options.ipynb #4f85bc48
 def _words(text: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", text.casefold()))
 
@@ -27,6 +27,11 @@ def match_option(reply: str, options: Sequence[str]) -> tuple[str | None, bool]:
     said = _words(reply)
     if said in known:
         return known[said], False
+    labelled = re.fullmatch(
+        r"(?:the (?:better|best) (?:one )?is )?(?:answer|option) (\w)(?: is (?:better|best))?", said
+    )
+    if labelled and labelled[1] in known:
+        return known[labelled[1]], True
     opening = _words(re.split(r"[\n:;]|[,.](?!\d)", reply.strip())[0])
     if opening.isdigit() and any(word != opening and word in known for word in said.split()):
         opening = ""  # perhaps the number of a list's first entry

@@ -30,18 +30,22 @@ from ..models.loading import load_model
 from .page import Findings, Section, write_report
 from .params import StageParams
 
-# %% ../../nbs/report/05_stage.ipynb #d0bb65f7
+# %% ../../nbs/report/05_stage.ipynb #af1972d3
 Item = dict[str, Any]
 
 
 class Ledger:
-    """Hands a stage its inputs, and keeps account of them."""
+    """Hands a stage its inputs, and keeps account of them.
+
+    Files that match a pattern in `supersedes` and are not among the `outputs` are an earlier run's, and are renamed.
+    """
 
     def __init__(self, params: StageParams, models: Mapping[str, Model] | None = None) -> None:
         self.params, self.models = params, dict(models or {})
         self.data: dict[str, str] = {}
         self.deviations: list[str] = []
         self.outputs: dict[str, str | bytes] = {}
+        self.supersedes: list[str] = []
 
     def model(self, spec: str, load: Callable[..., Model] = load_model) -> Model:
         """The model that `spec` names, behind the run's store."""
@@ -190,7 +194,7 @@ def _without_text(value: Any) -> Any:
         else value
     )
 
-# %% ../../nbs/report/05_stage.ipynb #33df9ded
+# %% ../../nbs/report/05_stage.ipynb #1e149872
 _P = TypeVar("_P", bound=StageParams)
 
 
@@ -214,6 +218,9 @@ def run_stage(
             model.release()
     items = items if params.keep_text else _without_text(items)
     findings, record = analyse(items, params), _record(stage, ledger, time.monotonic() - started)
+    for path in {path for pattern in ledger.supersedes for path in out.glob(pattern)}:
+        if path.relative_to(out).as_posix() not in ledger.outputs:
+            _set_aside(path)
     for name, content in ledger.outputs.items():
         _save_output(out / name, content.encode() if isinstance(content, str) else content)
     write_report(out, title, findings, items, record)
