@@ -275,7 +275,7 @@ def _lengths(own: Sequence[Item]) -> _Figures:
             figures[f"{side}_truncated"] = sum(cut), len(cut)
     return figures
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #4be319a7
+# %% ../../nbs/instruct/12_win_rate.ipynb #b74836a6
 _ABOUT = {
     "main": "In percent; n counts the judged pairs. comparable is 1 only for the leaderboard's own judge, baseline and "
     "instructions. lc_win_rate_refit is never comparable with the leaderboard. lc_win_rate_published applies the "
@@ -303,12 +303,17 @@ def analyse(items: list[Item], params: Params) -> Findings:
     rates = results.frame.query("table == 'main' and metric in ('win_rate', 'lc_win_rate', 'lc_win_rate_refit')")
     rates = rates.assign(contest=[f"{n} {m}" if len(methods) > 1 else n for n, m in rates[["model", "method"]].values])
     plot = interval_plot(rates, "win rate (%)", 50, "contest", "metric")
-    paper = paper_figures("kaur2024", dataset="AlpacaEval 2.0")[["model", "method", "metric", "value", "source"]]
+    paper = paper_figures("kaur2024", dataset="AlpacaEval 2.0").query("metric == 'length_controlled_winrate'")
+    paper = paper[["model", "method", "value", "source"]].round(2)
     sections = [
         Section("Win rate", opening + _ABOUT["main"], results.wide("main", "metric", across, digits=3), plot),
         Section("Verdicts", _ABOUT["verdicts"], results.wide("verdicts", "metric", across)),
         Section("Lengths", _ABOUT["lengths"], results.wide("lengths", "metric", across, digits=0)),
-        Section("The paper's figures", "AlpacaEval 2.0, in percent.", paper.set_index("model")),
+        Section(
+            "The paper's figures",
+            "Length-controlled win rates on AlpacaEval 2.0, in percent.",
+            paper.set_index("model"),
+        ),
     ]
     return Findings(results, sections)
 
