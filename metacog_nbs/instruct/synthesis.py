@@ -28,17 +28,17 @@ from ..report.plots import count_plot, new_figure
 from ..report.results import Results
 from ..report.stage import Item, Ledger, Report, run_stage, short_name
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #6b4232ad
+# %% ../../nbs/instruct/05_synthesis.ipynb #b67fa01a
 class Params(ExtractionParams):
     """The parameters of `synthesis`."""
 
     k: PositiveInt = Field(default=2, description="Skills in one example")
-    n_examples: PositiveInt = Field(default=2, description="Training examples to attempt")
-    n_heldout: int = Field(default=1, ge=0, description="Held-out examples to attempt")
+    n_examples: PositiveInt = Field(default=1, description="Training examples to attempt")
+    n_heldout: int = Field(default=0, ge=0, description="Held-out examples to attempt")
     repair: Literal["always", "truncated"] = Field(default="always", description="Which replies get a repair turn")
     temperature: float = Field(default=1.0, ge=0, description="For writing examples")
     max_tokens: PositiveInt | Literal["auto"] = Field(
-        default="auto", description="Token cap for a turn. auto is 80 for the default teacher, or else 1024"
+        default="auto", description="Token cap for a turn. auto is 160 for the default teacher, or else 1024"
     )
     eval_prompts: list[str] = Field(default=[], description="Evaluation sets to check for overlap, such as alpaca_eval")
     ablations: list[Literal["brevity", "junk"]] = Field(default=[], description="Spoilt copies of the data to make")
@@ -47,7 +47,7 @@ class Params(ExtractionParams):
     @property
     def _cap(self) -> int:
         small = self.teacher == Params.model_fields["teacher"].default
-        return (80 if small else 1024) if self.max_tokens == "auto" else self.max_tokens
+        return (160 if small else 1024) if self.max_tokens == "auto" else self.max_tokens
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
