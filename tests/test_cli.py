@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from fake_server import failure, fake_server
+from nbclient.exceptions import DeadKernelError
 
 from metacog_nbs import MetacogError
 from metacog_nbs.launch.cli import main, stage_notebook, stage_params
@@ -74,9 +75,18 @@ def test_bad_arguments(arguments, message, capsys):
 
 def test_values_are_read_by_their_declared_type():
     params = stage_params("inference", given={"out": "007", "dataset": "3.10", "limit": "all", "offline": "false"})
-    assert (params.out, params.dataset, params.limit, params.offline) == ("007", "3.10", None, False)
+    assert (params.out, params.dataset, params.limit, params.offline) == ("007", ["3.10"], None, False)
     with pytest.raises(MetacogError, match="pass it by -r"):
         inference.Params(dataset=3.1)
+
+
+def test_a_killed_kernel_is_one_clear_message(monkeypatch, capsys):
+    def die(*arguments, **options):
+        raise DeadKernelError("Kernel died")
+
+    monkeypatch.setattr("papermill.execute_notebook", die)
+    assert main(["run", "emergence"]) == 2
+    assert "perhaps for lack of memory" in capsys.readouterr().err
 
 
 def test_importing_and_help_load_nothing_heavy():

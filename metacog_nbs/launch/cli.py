@@ -66,10 +66,11 @@ def stage_params(stage: str, preset: str = "", given: Mapping[str, Any] | None =
             values |= sections.get(f"preset.{layer}.{stage}", {})
     return kind(**values | dict(given or {}))
 
-# %% ../../nbs/launch/01_cli.ipynb #8a48543f
+# %% ../../nbs/launch/01_cli.ipynb #e82405c6
 def _run(arguments: argparse.Namespace) -> None:
     params = stage_params(arguments.stage, arguments.preset, dict(arguments.parameters))
     import papermill
+    from nbclient.exceptions import DeadKernelError
 
     out = user_path(params.out or f"runs/{arguments.stage}")
     logging.getLogger("papermill").setLevel(logging.ERROR)
@@ -86,6 +87,10 @@ def _run(arguments: argparse.Namespace) -> None:
                 stderr_file=sys.stderr,
                 extra_arguments=["--log-level=CRITICAL"],
             )
+        except DeadKernelError:
+            raise MetacogError(
+                "The run was killed, perhaps for lack of memory. Finished samples are stored; run it again to go on."
+            ) from None
         except papermill.PapermillExecutionError as error:
             if error.ename in ("MetacogError", "CapabilityError"):
                 raise MetacogError(error.evalue) from None

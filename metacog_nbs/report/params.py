@@ -16,7 +16,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from ..core.errors import MetacogError, unknown
 
-# %% ../../nbs/report/00_params.ipynb #c4ff7a6c
+# %% ../../nbs/report/00_params.ipynb #33800404
 def _split(text: str) -> list[Any]:
     bare = text.strip()
     bare = bare[1:-1] if bare.startswith("[") and bare.endswith("]") else bare
@@ -36,6 +36,8 @@ def _convert(name: str, value: Any, declared: Any) -> Any:
         values = _split(value) if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
         if len(set(map(str, values))) < len(values):
             raise MetacogError(f"Parameter {name} lists a value twice: {value!r}.")
+        if declared == list[str]:
+            return [_convert(name, part, str) for part in values]
         return [os.fspath(part) if isinstance(part, os.PathLike) else part for part in values]
     if dict in kinds and isinstance(value, str):
         if not all("=" in pair for pair in _split(value)):
