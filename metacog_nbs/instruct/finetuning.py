@@ -85,7 +85,7 @@ class Params(StageParams):
             raise MetacogError("Parameter lora_alpha has no effect without lora_rank.")
         return self
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #6422d939
+# %% ../../nbs/instruct/10_finetuning.ipynb #76b4c823
 def _answered(ledger: Ledger, source: str, split: str, columns: Mapping[str, str]) -> list[Problem]:
     found = ledger.instructions(source, split, None, columns)
     if not (kept := [example for example in found if example.solution]):
@@ -112,9 +112,9 @@ def _second_split(source: str) -> str:
 def _examples(params: Params, ledger: Ledger) -> tuple[list[Problem], list[Problem]]:
     bundled, train = params.dataset == "bundled", _answered(ledger, params.dataset, "train", params.columns)
     limit = (3 if bundled else 100) if params.limit == "auto" else params.limit
-    if params.heldout or _second_split(params.dataset):
-        source = params.heldout or params.dataset
-        held = _answered(ledger, source, _second_split(source) or "test", params.columns)
+    source = params.heldout or params.dataset
+    if (split := _second_split(source)) or params.heldout:
+        held = _answered(ledger, source, split or "test", params.columns)
     else:
         count = params.limit if isinstance(params.limit, int) else min(math.ceil(len(train) / 10), 100)
         if count >= len(train):
@@ -189,7 +189,7 @@ def _fitting(ledger: Ledger, base: Weights, tokenizer: Any, held: list[Problem],
         ledger.deviate(f"{len(held) - len(kept)} held-out examples exceed the model's context, and were left out.")
     return kept
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #8ab42e19
+# %% ../../nbs/instruct/10_finetuning.ipynb #1179222d
 def _epoch(params: Params, ledger: Ledger, folder: Path, epoch: int, dtype: str) -> Model:
     model = load_model(folder, params.store or None, offline=params.offline, dtype=dtype)
     model.name = f"epoch-{epoch}"
@@ -218,15 +218,6 @@ def _answer(params: Params, model: Model, held: Sequence[Problem], items: Sequen
         item |= {"stopped": not reply.truncated, "empty": not reply.text.strip(), "reply_tokens": reply.n_tokens}
         item["text"] = {"instruction": each.question, "reference": each.solution, "reply": reply.text.strip()}
 
-
-def _judge(params: Params, ledger: Ledger, items: Sequence[Item]) -> None:
-    pairs = [judging.Pair(*(item["text"][part] for part in ("instruction", "reference", "reply"))) for item in items]
-    prompts = ledger.prompts(JUDGE_PROMPTS, params.dataset)
-    with phase("judge"):
-        verdicts = judging.judge_pairs(ledger.model(params.judge), pairs, prompts, params.both_orders, params.seed)
-    for item, verdict in zip(items, verdicts, strict=True):
-        item |= verdict
-
 # %% ../../nbs/instruct/10_finetuning.ipynb #4db2bb3c
 def _by_epoch(items: Sequence[Item]) -> dict[int, list[Item]]:
     held = [item for item in items if item["kind"] == "heldout"]
@@ -242,7 +233,7 @@ def _chosen(epochs: Mapping[int, Sequence[Item]]) -> tuple[int, str]:
     best = min(judged or tuned, key=lambda epoch: (-judged.get(epoch, 0), sum(item["loss"] for item in tuned[epoch])))
     return best, "win rate" if judged else "loss"
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #de12fe2a
+# %% ../../nbs/instruct/10_finetuning.ipynb #1c49ba12
 def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: list[Problem], stop: str) -> list[Item]:
     epochs = {}
     for epoch in range(params.epochs + 1):
@@ -254,7 +245,8 @@ def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: lis
             model.release()
     items = [item for own in epochs.values() for item in own]
     if params.judge:
-        _judge(params, ledger, items)
+        prompts = ledger.prompts(JUDGE_PROMPTS, params.dataset)
+        judging._judge_items(ledger.model(params.judge), items, prompts, params.both_orders, params.seed)
     best, criterion = _chosen(epochs)
     ledger.deviate(
         f"The epoch was chosen by held-out {criterion}; the paper is understood to use the length-controlled win rate."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_swapped', 'Pair', 'judge_pairs', 'win_rate', 'standard_error', 'position_consistency']
 
-# %% ../../nbs/instruct/06_judging.ipynb #af195f93
+# %% ../../nbs/instruct/06_judging.ipynb #bfbbf437
 import math
 import random
 import statistics
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ..core.prompts import fill
 from ..core.statistics import Estimate, mean_estimate
 from .prompts import JUDGE_PROMPTS
-from ..models.interface import Model
+from ..models.interface import Model, phase
 from ..models.records import Choice
 
 # %% ../../nbs/instruct/06_judging.ipynb #eaa75639
@@ -68,6 +68,16 @@ def judge_pairs(
             }
         )
     return verdicts
+
+# %% ../../nbs/instruct/06_judging.ipynb #c2e5217b
+def _judge_items(
+    judge: Model, items: Sequence[dict[str, Any]], prompts: Mapping[str, str], both_orders: bool, seed: int
+) -> None:
+    pairs = [Pair(*(item["text"][part] for part in ("instruction", "reference", "reply"))) for item in items]
+    with phase("judge"):
+        verdicts = judge_pairs(judge, pairs, prompts, both_orders, seed)
+    for item, verdict in zip(items, verdicts, strict=True):
+        item |= verdict
 
 # %% ../../nbs/instruct/06_judging.ipynb #401c0c7c
 def _win(verdict: Mapping[str, Any]) -> float | None:

@@ -61,7 +61,7 @@ def _as_skill(name: str) -> str:
     spelt = re.sub(r"(?<=\w)#", " sharp ", name.replace("++", " plus plus "))
     return name if re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", name) else skill_name(spelt)
 
-# %% ../../nbs/instruct/01_lists.ipynb #8d5efe04
+# %% ../../nbs/instruct/01_lists.ipynb #dc8fa3ed
 def _text_entries(text: str, described: bool) -> list[Entry]:
     if not described:
         return [Entry(line.replace("**", "").strip()) for line in _lines(text)]
@@ -93,9 +93,10 @@ def read_list(path: Path, described: bool = False) -> list[Entry]:
         entries = _text_entries(text, described)
         entries = entries[1:] if entries and entries[0].name.casefold().replace("_", " ") in names else entries
     elif re.match(r'\s*\[\s*"', text):
-        if not all(isinstance(name, str) and name.strip() for name in read_json(path)):
+        listed = read_json(path)
+        if not all(isinstance(name, str) and name.strip() for name in listed):
             raise MetacogError(f"{path} must list names, none of them empty.")
-        entries = [Entry(" ".join(name.split())) for name in read_json(path)]
+        entries = [Entry(" ".join(name.split())) for name in listed]
     else:
         entries = _table_entries(path, names)
     if not entries:

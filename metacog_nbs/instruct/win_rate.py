@@ -124,18 +124,14 @@ def _pairs(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item
             items.append({**item, "id": each.id, "truncated": [cut, answer and answer[1]], "text": text})
     return items
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #6ae5ae6a
+# %% ../../nbs/instruct/12_win_rate.ipynb #00ad0b29
 def _judged(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item]:
     judge, prompts = ledger.model(params.judge), ledger.prompts(JUDGE_PROMPTS, params.dataset)
     for spec in filter(None, [params.baseline, *([] if outputs else params.model)]):
         ledger.model(spec)  # a wrong name should fail before the others' answers, not after them
     items = _pairs(params, ledger, outputs)
     whole = [item for item in items if item["text"]["reply"] is not None]
-    pairs = [judging.Pair(*(item["text"][part] for part in ("instruction", "reference", "reply"))) for item in whole]
-    with phase("judge"):
-        verdicts = judging.judge_pairs(judge, pairs, prompts, params.both_orders, params.seed)
-    for item, verdict in zip(whole, verdicts, strict=True):
-        item |= verdict
+    judging._judge_items(judge, whole, prompts, params.both_orders, params.seed)
     names = list(dict.fromkeys(item["model"] for item in whole))
     read = {path.resolve() for source in params.responses for path in locate(source)}
     if not any(path.is_relative_to(user_path(params.out or "runs/win_rate").resolve()) for path in read):
