@@ -9,7 +9,8 @@ from fake_server import failure, fake_server
 from nbclient.exceptions import DeadKernelError
 
 from metacog_nbs import MetacogError
-from metacog_nbs.launch.cli import main, stage_notebook, stage_params
+from metacog_nbs.launch.cli import main
+from metacog_nbs.launch.stages import stage_notebook, stage_params
 from metacog_nbs.skills import inference
 
 BIN = Path(sys.executable).parent

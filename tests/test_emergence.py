@@ -8,7 +8,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from metacog_nbs import MetacogError, competence_bound
-from metacog_nbs.launch.cli import stage_params
+from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.skillmix import emergence
 from metacog_nbs.skillmix.bound import competence_curve, tolerated_theta
 from metacog_nbs.skillmix.simulation import simulate

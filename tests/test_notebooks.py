@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-from metacog_nbs.launch.cli import STAGES, stage_notebook, stage_params
+from metacog_nbs.launch.stages import STAGES, stage_notebook, stage_params
 
 
 def modules(folder):

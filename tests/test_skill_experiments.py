@@ -12,7 +12,7 @@ from metacog_nbs.core.catalogue import locate
 from metacog_nbs.core.instructions import load_instructions
 from metacog_nbs.core.sandbox import sandbox_fault
 from metacog_nbs.core.settings import settings
-from metacog_nbs.launch.cli import stage_params
+from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.models.options import match_option
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skills import alignment, clustering, inference, labelling

@@ -69,9 +69,9 @@ def _ask(
     found.counts["failed_lists"] += sum(not entries for entries in lists)
     return [list(entries.values())[:count] for entries in lists]
 
-# %% ../../nbs/instruct/02_extraction.ipynb #1b6fd3e0
+# %% ../../nbs/instruct/02_extraction.ipynb #8b26bd81
 def _from_nothing(params: ExtractionParams, teacher: Model, prompts: Mapping[str, str], found: _Found) -> None:
-    with phase("topics"):
+    with phase("topics", once=True):
         [topics] = _ask(params, teacher, [prompts["topics"]], params.n_topics, found)
     found.topics = [topic.name for topic in topics]
     if not params.skills:
@@ -90,7 +90,7 @@ def _from_nothing(params: ExtractionParams, teacher: Model, prompts: Mapping[str
         ranked = Counter(_as_skill(entry.name) for entry in named).most_common(params.n_query_types)
         found.query_types = [first[name] for name, _ in ranked]
 
-# %% ../../nbs/instruct/02_extraction.ipynb #bb7395af
+# %% ../../nbs/instruct/02_extraction.ipynb #5fd0a9b6
 def _from_instructions(params: ExtractionParams, ledger: Ledger, prompts: Mapping[str, str], found: _Found) -> None:
     seeds = ledger.instructions(params.dataset, "train", params.train_limit, params.columns)
     with phase("label"):
@@ -100,7 +100,7 @@ def _from_instructions(params: ExtractionParams, ledger: Ledger, prompts: Mappin
     found.counts.update(labelled=sizes.total(), unlabelled=len(labels) - sizes.total(), fine_skills=len(sizes))
     merging = RepositoryParams(**params.model_dump(include={"grouping", "n_skills", "embedder", "seed"}))
     try:
-        with phase("cluster"):
+        with phase("cluster", once=True):
             groups = _group(merging, ledger, params.teacher, sizes, prompts, "")
     except _TeacherFailed as fault:
         raise MetacogError(str(fault)) from None

@@ -233,7 +233,7 @@ def _chosen(epochs: Mapping[int, Sequence[Item]]) -> tuple[int, str]:
     best = min(judged or tuned, key=lambda epoch: (-judged.get(epoch, 0), sum(item["loss"] for item in tuned[epoch])))
     return best, "win rate" if judged else "loss"
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #1c49ba12
+# %% ../../nbs/instruct/10_finetuning.ipynb #4c238092
 def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: list[Problem], stop: str) -> list[Item]:
     epochs = {}
     for epoch in range(params.epochs + 1):
@@ -264,7 +264,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     base, config = ledger.model(params.model), _config(params)
     if not isinstance(base, Weights):
         raise MetacogError(f"{params.model} has no weights to train. Name a hub model or a folder.")
-    home = user_path(params.weights or params.out or "runs/finetuning")
+    home = user_path(params.weights) if params.weights else params.folder("finetuning")
     if Path(base.source).resolve() in {(home / name).resolve() for name in ("model", "untuned")}:
         raise MetacogError(
             f"This run would replace {base.source}, which it starts from. Name another folder in weights."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #13a0752b
+# %% ../../nbs/instruct/12_win_rate.ipynb #7747b2c1
 import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -15,7 +15,6 @@ from pydantic import Field, PositiveInt
 from ..core.catalogue import locate
 from ..core.errors import MetacogError
 from ..core.records import Problem, digest, subset
-from ..core.settings import user_path
 from ..core.statistics import Estimate, mean_estimate
 from . import judging, length_control
 from .annotations import _BASELINE, _JUDGE, _outputs_file, _read_records
@@ -124,7 +123,7 @@ def _pairs(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item
             items.append({**item, "id": each.id, "truncated": [cut, answer and answer[1]], "text": text})
     return items
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #00ad0b29
+# %% ../../nbs/instruct/12_win_rate.ipynb #1a07a6c4
 def _judged(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item]:
     judge, prompts = ledger.model(params.judge), ledger.prompts(JUDGE_PROMPTS, params.dataset)
     for spec in filter(None, [params.baseline, *([] if outputs else params.model)]):
@@ -134,7 +133,7 @@ def _judged(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Ite
     judging._judge_items(judge, whole, prompts, params.both_orders, params.seed)
     names = list(dict.fromkeys(item["model"] for item in whole))
     read = {path.resolve() for source in params.responses for path in locate(source)}
-    if not any(path.is_relative_to(user_path(params.out or "runs/win_rate").resolve()) for path in read):
+    if not any(path.is_relative_to(params.folder("win_rate").resolve()) for path in read):
         ledger.supersedes += ["model_outputs.json", "*-????/model_outputs.json"]
     for name in names if params.keep_text else []:
         folder = re.sub(r"\W+", "_", name) + f"-{digest(name)[:4]}/" if len(names) > 1 else ""

@@ -30,7 +30,7 @@ from .options import match_option
 from .records import Choice, Job, Passage, Prompt, Question, Reading, Reply, Request, as_messages
 from .store import Shelf
 
-# %% ../../nbs/models/03_interface.ipynb #7a9f37b0
+# %% ../../nbs/models/03_interface.ipynb #4821626c
 warnings.filterwarnings(
     "ignore", "IProgress not found"
 )  # from other libraries' bars; ours are text and need no widgets
@@ -38,7 +38,7 @@ _PHASE: ContextVar[str] = ContextVar("phase", default="")
 
 
 @contextmanager
-def phase(name: str) -> Iterator[None]:
+def phase(name: str, once: bool = False) -> Iterator[None]:
     """Name the model calls made inside the block."""
     token = _PHASE.set(name)
     try:

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['assigned_names', 'StageParams', 'among']
 
-# %% ../../nbs/report/00_params.ipynb #41e5c3af
+# %% ../../nbs/report/00_params.ipynb #87063dc1
 import ast
 import os
 import types
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, Self, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from ..core.errors import MetacogError, unknown
+from ..core.settings import user_path
 
 # %% ../../nbs/report/00_params.ipynb #33800404
 def _split(text: str) -> list[Any]:
@@ -62,7 +64,7 @@ def assigned_names(source: str) -> list[str]:
     targets += [node.target for node in body if isinstance(node, ast.AnnAssign)]
     return [target.id for target in targets if isinstance(target, ast.Name)]
 
-# %% ../../nbs/report/00_params.ipynb #4edf22b3
+# %% ../../nbs/report/00_params.ipynb #d500b4af
 class StageParams(BaseModel):
     """The parameters that every stage has. A stage's `Params` adds its own."""
 
@@ -72,6 +74,8 @@ class StageParams(BaseModel):
     store: str = Field(default="", description="The sample store; by default the one in settings.ini")
     prompts: str = Field(default="", description="A TOML or JSON file that overrides prompts")
     offline: bool = Field(default=False, description="Replay the store; a miss is an error")
+    max_cost: float | None = Field(default=None, ge=0, description="The most dollars to spend on APIs in this run")
+    skip: list[str] = Field(default=[], description="Ids of questions to leave out, such as those a model refuses")
     keep_text: bool = Field(default=True, description="False leaves questions and replies out of the output")
     out: str = Field(default="", description="The output folder; by default runs/STAGE")
 
@@ -88,6 +92,10 @@ class StageParams(BaseModel):
             if not fault["loc"] or fault["type"] == "value_error":
                 raise MetacogError(f"{cause}.") from None
             raise MetacogError(f"Parameter {fault['loc'][0]}: {cause}, not {fault['input']!r}.") from None
+
+    def folder(self, stage: str) -> Path:
+        """Where `stage` writes."""
+        return user_path(self.out or f"runs/{stage}")
 
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:

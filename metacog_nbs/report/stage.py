@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Item', 'Ledger', 'short_name', 'price', 'Report', 'run_stage']
 
-# %% ../../nbs/report/05_stage.ipynb #cbc27e73
+# %% ../../nbs/report/05_stage.ipynb #236c5f86
 import platform
 import time
 import warnings
@@ -24,7 +24,7 @@ from ..core.instructions import load_instructions
 from ..core.problems import load_problems
 from ..core.prompts import load_prompts
 from ..core.records import Problem, digest, subset
-from ..core.settings import file_sha256, settings, user_path, write_whole
+from ..core.settings import file_sha256, settings, write_whole
 from ..models.interface import Model
 from ..models.loading import load_model
 from .page import Findings, Section, write_report
@@ -194,7 +194,7 @@ def _without_text(value: Any) -> Any:
         else value
     )
 
-# %% ../../nbs/report/05_stage.ipynb #1e149872
+# %% ../../nbs/report/05_stage.ipynb #de0a7408
 _P = TypeVar("_P", bound=StageParams)
 
 
@@ -207,7 +207,7 @@ def run_stage(
     models: Mapping[str, Model] | None = None,
 ) -> Report:
     """Run a stage and write its folder. `models` gives ready-made models for the names in `params`."""
-    out, ledger, started = user_path(params.out or f"runs/{stage}"), Ledger(params, models), time.monotonic()
+    out, ledger, started = params.folder(stage), Ledger(params, models), time.monotonic()
     write_whole(out / ".writable", "")  # find out now, and not after hours of sampling
     (out / ".writable").unlink()
     settings()

@@ -56,7 +56,7 @@ def _group(
     )
     return group_by_embedding(ledger.model(params.embedder), sizes, params.n_skills, params.seed)
 
-# %% ../../nbs/skills/02_building.ipynb #d64f63ba
+# %% ../../nbs/skills/02_building.ipynb #d049df6f
 def _cluster(
     params: RepositoryParams, ledger: Ledger, teacher: str, labelled: Sequence[Exemplar], prompts: Mapping[str, str]
 ) -> Repository:
@@ -66,7 +66,7 @@ def _cluster(
     for topic in sorted({exemplar.topic for exemplar in labelled}) if params.by_topic else [""]:
         members = [exemplar for exemplar in labelled if not params.by_topic or exemplar.topic == topic]
         sizes = Counter(name for exemplar in members for name in fine_skills(exemplar.fine_skill))
-        with phase("cluster"):
+        with phase("cluster", once=True):
             groups = _group(params, ledger, teacher, sizes, prompts, topic and f" in {topic}")
         listed = sorted(set(groups.skill_of.values())) or ["other"]
         with phase("relabel"):
