@@ -16,7 +16,7 @@ if os.environ.get("METACOG_DATA"):
 def private_cache(tmp_path, monkeypatch):
     """No test sees the user's store, downloads, settings or API account."""
     monkeypatch.setenv("METACOG_CACHE", str(tmp_path / "cache"))
-    for name in ("METACOG_STORE", "METACOG_SETTINGS", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
+    for name in ("METACOG_STORE", "METACOG_SETTINGS", "METACOG_ACCOUNT", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -39,3 +39,14 @@ def run_skills(tmp_path):
         return stage.run(params, {"m": model} | (models or {})), model
 
     return go
+
+
+@pytest.fixture
+def settings_file(tmp_path, monkeypatch):
+    """Writes the user's settings."""
+
+    def write(text):
+        (tmp_path / "settings.ini").write_text(text)
+        monkeypatch.setenv("METACOG_SETTINGS", str(tmp_path / "settings.ini"))
+
+    return write

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #7bc63977
+# %% ../../nbs/instruct/10_finetuning.ipynb #22fe907e
 import copy
 import math
 from collections import Counter
@@ -25,7 +25,7 @@ from ..core.statistics import Estimate, bootstrap, mean_estimate, paired_differe
 from . import judging, training
 from .encoding import _stop_token, encode_examples, set_template
 from .prompts import JUDGE_PROMPTS
-from ..models.interface import Model, phase
+from ..models.interface import Model, may_work_alone, phase
 from ..models.loading import load_model
 from ..models.local import Weights
 from ..report.page import Findings, Section
@@ -233,7 +233,7 @@ def _chosen(epochs: Mapping[int, Sequence[Item]]) -> tuple[int, str]:
     best = min(judged or tuned, key=lambda epoch: (-judged.get(epoch, 0), sum(item["loss"] for item in tuned[epoch])))
     return best, "win rate" if judged else "loss"
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #4c238092
+# %% ../../nbs/instruct/10_finetuning.ipynb #8b434859
 def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: list[Problem], stop: str) -> list[Item]:
     epochs = {}
     for epoch in range(params.epochs + 1):
@@ -256,6 +256,19 @@ def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: lis
             if "stopped" not in epochs[epoch][0]:
                 _answer(params, ledger.models[f"epoch-{epoch}"], held, epochs[epoch])
             training._publish(saved, folder.parent.parent / name, f"Epoch {epoch} of checkpoints/{folder.name}\n")
+    return items
+
+
+def _rehearse(params: Params, ledger: Ledger, base: Model, held: Sequence[Problem]) -> list[Item]:
+    """For a dry run, the judge's work, with the untuned model standing in for every epoch."""
+    items: list[Item] = []
+    for epoch in range(params.epochs + 1) if params.judge else ():
+        own: list[Item] = [{"epoch": epoch} for _ in held]
+        _answer(params.model_copy(update={"seed": params.seed + epoch}), base, held, own)
+        items += own
+    if items:
+        prompts = ledger.prompts(JUDGE_PROMPTS, params.dataset)
+        judging._judge_items(ledger.model(params.judge), items, prompts, params.both_orders, params.seed)
     return items
 
 
@@ -290,6 +303,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     folder = home / "checkpoints" / name
     if params.offline and training._progress(folder)["epoch"] < params.epochs:
         raise MetacogError(f"Offline, and {folder} holds no finished training. Check weights, or turn offline off.")
+    if not may_work_alone("train"):
+        return _rehearse(params, ledger, base, held)
     training._train(folder, recipe, tokenizer, kept, config)
     return [
         *(

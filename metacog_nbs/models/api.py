@@ -5,69 +5,44 @@
 # %% auto #0
 __all__ = ['ApiModel']
 
-# %% ../../nbs/models/11_api.ipynb #5e5cb68e
+# %% ../../nbs/models/11_api.ipynb #b11e7451
 import json
 import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any
 
-from ..core.errors import CapabilityError, MetacogError
+from pydantic import PositiveFloat, PositiveInt
+
+from ..core.errors import MetacogError
 from ..core.thinking import split_thinking
-from metacog_nbs.models.dialects import (
-    Dialect,
-    option_probabilities,
-    parse_answer,
-    refused_field,
-    request_body,
-    too_long,
-)
-from .interface import Keep, Model
+from .batches import run_batches
+from .dialects import Caller, Dialect, option_probabilities, too_long
+from .interface import Keep, Model, Work
+from .metering import Meter, Pace, Size
 from .options import match_option
 from .records import Choice, Job, Question, Request, as_messages
+from .spending import Budget, known_price
 from .transport import Endpoint, ServerError, run_concurrently
 
-# %% ../../nbs/models/11_api.ipynb #801c9e78
-def _overflow(job: Job, text: str, error: ServerError) -> MetacogError:
-    return MetacogError(
-        f"Prompt {job.item + 1} (ending {text[-60:]!r}) is too long for the model's context. "
-        f"Shorten it, or allow a shorter reply. {error}"
-    )
-
-
-def _complete(
-    endpoint: Endpoint, dialect: Dialect, fields: Mapping[str, Any], job: Job, halt: Event, alternatives: int = 0
-) -> dict[str, Any]:
-    request: Request = job.request
-    wanted = request_body(request, job.seed, alternatives)
-    path, parse = (
-        "/chat/completions" if request.chat else "/completions",
-        partial(parse_answer, request=request, alternatives=alternatives > 0),
-    )
-    no_logprobs = CapabilityError(
-        f"{fields['model']} at {endpoint.address} gives no log-probabilities. Use a local model, or another server."
-    )
-    while True:
-        body, notes = dialect.adapt(wanted)
+# %% ../../nbs/models/11_api.ipynb #f886469b
+def _complete(endpoint: Endpoint, caller: Caller, meter: Meter, job: Job, halt: Event) -> dict[str, Any] | None:
+    """The sample, or None if its prompt is refused."""
+    while job.item not in caller.refused:
+        path, body, notes = caller.ask(job)
+        guard = partial(meter.guard, Size.of(body), halt)
         try:
-            value = endpoint.post(path, {**fields, **body}, parse, halt)
-            break
+            return caller.finish(job, endpoint.post(path, body, partial(caller.parse, job), halt, guard), notes)
         except ServerError as error:
-            if too_long(error):
-                raise _overflow(job, request.messages[-1]["content"], error) from None
-            if (name := refused_field(error, body)) is None:
+            if not (caller.excuses(job, error) or caller.mends(job, error, body)):
                 raise
-            if name == "logprobs" and not alternatives:
-                raise no_logprobs from None
-            dialect.learn(name, wanted)
-    if request.logprobs and not alternatives and "logprobs" not in value:
-        raise no_logprobs
-    return value | {"notes": notes + value["notes"]}
+    return None
 
 # %% ../../nbs/models/11_api.ipynb #e5d0bad3
 _ALL_ALIKE = (
@@ -80,7 +55,7 @@ def _all_alike(values: Sequence[Mapping[str, Any]], n: int) -> bool:
     same = all(value.get(part) == first.get(part) for value, first in repeats for part in ("text", "reasoning"))
     return same and sum(value["n_tokens"] for value, _ in repeats) >= 100
 
-# %% ../../nbs/models/11_api.ipynb #1649d6b9
+# %% ../../nbs/models/11_api.ipynb #b11ecd27
 def _vectors(answer: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     by_index = {row.get("index", i): row["embedding"] for i, row in enumerate(answer["data"])}
     tokens, values = int((answer.get("usage") or {}).get("prompt_tokens") or 0), []
@@ -92,16 +67,20 @@ def _vectors(answer: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     return values
 
 
-def _embed_batch(endpoint: Endpoint, name: str, jobs: list[Job], halt: Event) -> list[dict[str, Any]]:
-    body = {"model": name, "input": [job.request for job in jobs], "encoding_format": "float"}
+def _embed_group(
+    endpoint: Endpoint, caller: Caller, meter: Meter, jobs: list[Job], halt: Event
+) -> list[tuple[Job, dict[str, Any]]]:
+    body = {**caller.fields, "input": [job.request for job in jobs], "encoding_format": "float"}
+    guard = partial(meter.guard, Size.of(body), halt)
     try:
-        return endpoint.post("/embeddings", body, partial(_vectors, count=len(jobs)), halt)
+        values = endpoint.post("/embeddings", body, partial(_vectors, count=len(jobs)), halt, guard)
+        return list(zip(jobs, values, strict=True))
     except ServerError as error:
+        if len(jobs) == 1 and caller.excuses(jobs[0], error):
+            return []
         if not too_long(error):
             raise
-        if len(jobs) == 1:
-            raise _overflow(jobs[0], jobs[0].request, error) from None
-    return [value for job in jobs for value in _embed_batch(endpoint, name, [job], halt)]
+    return [pair for job in jobs for pair in _embed_group(endpoint, caller, meter, [job], halt)]
 
 # %% ../../nbs/models/11_api.ipynb #77c17813
 _RESERVED = {
@@ -129,25 +108,29 @@ def _check_limits(timeout: float, max_retries: int, **counts: int) -> None:
         if count < least:
             raise MetacogError(f"{name} must be at least {least}, not {count!r}.")
 
-# %% ../../nbs/models/11_api.ipynb #fdfae4fb
-_T = TypeVar("_T")
-_R = TypeVar("_R")
-
-
-class _ApiWriter(Model):
-    """The connection to a server, and sampling from it."""
+# %% ../../nbs/models/11_api.ipynb #3e4b9897
+class _Served(Model):
+    """The connection to a server, and its limits."""
 
     def __init__(
         self, name: str, store: str | os.PathLike[str] | None = None, offline: bool = False, *,
         base_url: str | None = None, api_key_env: str = "OPENAI_API_KEY", concurrency: int = 16, timeout: float = 600.0,
         max_retries: int = 6, prefill: bool = False, thinking_tokens: int = 4096,
         extra_body: str | dict[str, Any] | None = None, revision: str = "",
+        requests_per_minute: PositiveInt | None = None, tokens_per_minute: PositiveInt | None = None,
+        batch: bool = False, batch_tokens: PositiveInt | None = None, poll_seconds: PositiveFloat = 30.0,
+        max_cost: float | None = None,
     ) -> None:  # fmt: skip
         super().__init__(f"openai:{name}", store, offline)
         _check_limits(timeout, max_retries, concurrency=concurrency, thinking_tokens=thinking_tokens)
         self.concurrency, self.can_prefill, self.thinking_tokens = concurrency, prefill, thinking_tokens
         self._served, self._extra, self._revision = name, _extra_fields(extra_body), revision
         self._endpoint, self._dialect = Endpoint(base_url, api_key_env, timeout, max_retries), Dialect()
+        self._pace = Pace(requests_per_minute, tokens_per_minute)
+        self.batch, self._queue, self._poll = batch, batch_tokens, poll_seconds
+        if max_cost is not None:
+            self.budget = Budget(max_cost)
+            known_price(self.name)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -155,35 +138,57 @@ class _ApiWriter(Model):
         given = {name: value for name, value in optional.items() if value}
         return {"kind": "openai", "name": self._served, "address": self._endpoint.address, **given}
 
+    @property
+    def _meter(self) -> Meter:
+        rates = known_price(self.name) if self.budget else (0.0, 0.0)
+        return Meter(self._pace, self.budget if any(rates) else None, rates)
+
+    @property
+    def metered(self) -> bool:
+        return bool(self.batch or self._pace.requests or self._pace.tokens or any(self._meter.rates))
+
     def release(self) -> None:
         self._endpoint.close()
 
-    def _run(self, work: Callable[[_T, Event], _R], items: Sequence[_T], keep: Callable[[_T, _R], None]) -> None:
+    @contextmanager
+    def _calling(self, caller: Caller) -> Iterator[Caller]:
         try:
-            run_concurrently(work, items, keep, self.concurrency)
+            yield caller
         except ServerError as error:
             raise MetacogError(f"{self.name}: {error} Finished samples are kept; run again to go on.") from None
+        caller.raise_refused()
+
+# %% ../../nbs/models/11_api.ipynb #b6b9a261
+class _ApiWriter(_Served):
+    """Sampling and embedding."""
 
     def _fulfil(
-        self, kind: str, requests: Sequence[Any], work: Callable[[list[Job], Keep], None], n: int = 1
+        self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, options: Sequence[str] = ()
     ) -> list[dict[str, Any]]:
-        values = super()._fulfil(kind, requests, work, n)
+        values = super()._fulfil(kind, requests, work, n, options)
         if n > 1 and _all_alike(values, n) and requests[0].temperature > 0:
             self.notes[_ALL_ALIKE] += len(values)
             warnings.warn(f"{self.name}: {_ALL_ALIKE}", stacklevel=3)
         return values
 
     def _sample(self, jobs: list[Job], keep: Keep, alternatives: int = 0) -> None:
-        fields = {"model": self._served, **self._extra}
-        self._run(partial(_complete, self._endpoint, self._dialect, fields, alternatives=alternatives), jobs, keep)
+        with self._calling(Caller({"model": self._served, **self._extra}, self._dialect, alternatives)) as caller:
+            way = self._endpoint, caller, self._meter
+            if self.batch:
+                self._shelf.prepare()
+                run_batches(*way, self._shelf.folder, jobs, keep, self._queue, self._poll)
+            else:
+                work = partial(_complete, *way)
+                run_concurrently(work, jobs, lambda job, value: keep(job, value) if value else None, self.concurrency)
 
     def _embed(self, jobs: list[Job], keep: Keep) -> None:
-        def keep_batch(batch: list[Job], values: list[dict[str, Any]]) -> None:
-            for job, value in zip(batch, values, strict=True):
+        def keep_group(_: list[Job], pairs: list[tuple[Job, dict[str, Any]]]) -> None:
+            for job, value in pairs:
                 keep(job, value)
 
-        batches = [jobs[i : i + 32] for i in range(0, len(jobs), 32)]
-        self._run(partial(_embed_batch, self._endpoint, self._served), batches, keep_batch)
+        with self._calling(Caller({"model": self._served}, self._dialect)) as caller:
+            work = partial(_embed_group, self._endpoint, caller, self._meter)
+            run_concurrently(work, [jobs[i : i + 32] for i in range(0, len(jobs), 32)], keep_group, self.concurrency)
 
 # %% ../../nbs/models/11_api.ipynb #ba540681
 _SHORT = 64
@@ -210,7 +215,7 @@ def _reminded(value: Mapping[str, Any], question: Question) -> Question:
     said = {"role": "assistant", "content": _said(value, question) or "..."}  # some servers refuse an empty turn
     return replace(question, messages=[*question.messages, said, *as_messages(again)])
 
-# %% ../../nbs/models/11_api.ipynb #f49ecbaa
+# %% ../../nbs/models/11_api.ipynb #182abd36
 class ApiModel(_ApiWriter):
     """A model behind an OpenAI-compatible server."""
 
@@ -218,7 +223,8 @@ class ApiModel(_ApiWriter):
         requests = [
             Request(q.messages, max_tokens=max_tokens, seed=q.seed, prefill=q.prefill, logprobs=True) for q in questions
         ]
-        return self._fulfil("choose", requests, partial(self._sample, alternatives=20))
+        options = questions[0].options if questions else ()
+        return self._fulfil("choose", requests, partial(self._sample, alternatives=20), options=options)
 
     def _choose(self, questions: list[Question]) -> list[Choice]:
         questions = questions if self.can_prefill else [replace(question, prefill="") for question in questions]

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Weights', 'LocalModel']
 
-# %% ../../nbs/models/16_local.ipynb #19a52656
+# %% ../../nbs/models/16_local.ipynb #ba68950b
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -18,7 +19,7 @@ from ..core.errors import CapabilityError, MetacogError
 from .chat import Chat
 from .checkpoints import find_checkpoint
 from .interface import Keep, Model
-from .records import Choice, Job, Question
+from .records import Choice, Job, Question, Refused
 
 # %% ../../nbs/models/16_local.ipynb #beb2f09f
 class Weights(Model):
@@ -91,7 +92,7 @@ class Weights(Model):
 
             free_memory()
 
-# %% ../../nbs/models/16_local.ipynb #34b6ce3f
+# %% ../../nbs/models/16_local.ipynb #59373979
 def _drive(
     model: Weights,
     sizes: dict[Job, int],
@@ -108,10 +109,10 @@ def _drive(
     batch = min(model.batch_size or batch, max(len(left), 1))
 
     dtype = model.runtime["dtype"]
-    rough = {} if dtype == "float32" else {"notes": [f"Computed in {dtype}, where a result can depend on its batch."]}
+    rough = [] if dtype == "float32" else [f"Computed in {dtype}, where a result can depend on its batch."]
 
     def kept(job: Job, value: dict[str, Any]) -> None:
-        keep(job, value | rough)
+        keep(job, value | ({"notes": [*value.get("notes", ()), *rough]} if rough else {}))
         del left[job]
 
     while left:
@@ -130,9 +131,10 @@ def _drive(
             devices.free_memory()
     if long := {job.item: size for job, size in sizes.items() if size > context}:
         listed = ", ".join(f"prompt {item + 1} needs {size}" for item, size in list(long.items())[:10])
-        raise MetacogError(f"{len(long)} prompt(s) exceed the {context} tokens that {model.name} can see: {listed}.")
+        message = f"{len(long)} prompt(s) exceed the {context} tokens that {model.name} can see: {listed}."
+        raise Refused(f"{message} The others are stored.", (job for job in sizes if job.item in long))
 
-# %% ../../nbs/models/16_local.ipynb #1aba1e28
+# %% ../../nbs/models/16_local.ipynb #b2e66d9a
 def _sample(model: Weights, jobs: list[Job], keep: Keep) -> None:
     from metacog_nbs.models.tokens import Row
 
@@ -154,8 +156,10 @@ def _sample(model: Weights, jobs: list[Job], keep: Keep) -> None:
         text = text[: min((text.find(stop) for stop in job.request.stop if stop in text), default=None)]
         opened = "<think>" if not job.request.prefill and texts[job.item].rstrip().endswith("<think>") else ""
         counts = {"n_tokens": len(row.tokens), "prompt_tokens": len(row.prompt)}
-        logprobs = {"logprobs": row.logprobs} if job.request.logprobs else {}
-        return {"text": opened + job.request.prefill + text, "finish_reason": row.finish_reason, **counts, **logprobs}
+        logprobs: dict[str, Any] = {"logprobs": row.logprobs} if job.request.logprobs else {}
+        full = row.finish_reason == "length" and len(row.tokens) < job.request.max_tokens
+        more = logprobs | ({"notes": ["The model's context filled up before a reply reached its cap."]} if full else {})
+        return {"text": opened + job.request.prefill + text, "finish_reason": row.finish_reason, **counts, **more}
 
     def work(path: Any, left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
         rows = {}
@@ -223,7 +227,7 @@ def _weigh_options(model: Weights, jobs: list[Job], keep: Keep) -> None:
 
     _drive(model, {job: max(map(len, sequences)) for job, sequences in options.items()}, keep, work)
 
-# %% ../../nbs/models/16_local.ipynb #25298613
+# %% ../../nbs/models/16_local.ipynb #845ba29c
 class LocalModel(Weights):
     """A model that runs in this process."""
 
@@ -259,4 +263,6 @@ class LocalModel(Weights):
             sums = (self._encoder(**inputs).last_hidden_state.float() * inputs.attention_mask[..., None]).sum(1)
             for job, vector, size in zip(batch, sums, inputs.attention_mask.sum(1).tolist(), strict=True):
                 notes = [f"A text was embedded by its first {limit} tokens."] if size == limit else []
+                if notes:
+                    warnings.warn(f"Text {job.item + 1} ({job.request[:40]!r}…): {notes[0]}", stacklevel=1)
                 keep(job, {"vector": (vector / vector.norm()).cpu().numpy(), "prompt_tokens": size, "notes": notes})

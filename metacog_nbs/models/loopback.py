@@ -15,14 +15,16 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-# %% ../../nbs/models/21_loopback.ipynb #1f11cd7d
+# %% ../../nbs/models/21_loopback.ipynb #dbe3f2c0
 @dataclass(frozen=True)
 class Call:
-    """A request that the server got. The names of its headers are in lower case."""
+    """A request that the server got. `body` is its `data` as JSON, and the names of its headers are in lower case."""
 
     path: str
     body: dict[str, Any]
     headers: dict[str, str]
+    method: str = "POST"
+    data: bytes = b""
 
     @property
     def text(self) -> str:
@@ -50,7 +52,7 @@ def completion(text: str | None, finish_reason: str = "stop", logprobs: Any = No
         {"choices": [choice], "usage": {"prompt_tokens": 1, "completion_tokens": len((text or "").split())}}
     )
 
-# %% ../../nbs/models/21_loopback.ipynb #7b702588
+# %% ../../nbs/models/21_loopback.ipynb #27db31f2
 class _Server(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
@@ -67,10 +69,10 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        response = self.server.script(
-            Call(self.path, body, {name.lower(): value for name, value in self.headers.items()})
-        )
+        if len(sent := self.rfile.read(size := int(self.headers.get("Content-Length", 0)))) < size:
+            raise ConnectionError
+        body, headers = json.loads(sent) if sent[:1] == b"{" else {}, {k.lower(): v for k, v in self.headers.items()}
+        response = self.server.script(Call(self.path, body, headers, self.command, sent))
         if not response.status:
             self.close_connection = True
             return
@@ -84,6 +86,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(data)
+
+    do_GET = do_POST
 
 # %% ../../nbs/models/21_loopback.ipynb #42702b14
 @contextmanager

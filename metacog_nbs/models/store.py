@@ -25,7 +25,7 @@ from ..core.errors import MetacogError
 from ..core.records import digest
 from ..core.settings import write_whole
 
-# %% ../../nbs/models/01_store.ipynb #908c7cd7
+# %% ../../nbs/models/01_store.ipynb #a8fd9856
 FORMAT = 1
 _HEAD = re.compile(rb'\{"crc":"([0-9a-f]{8})",("format":(\d+),"key":"([^"]+)","value":)')
 
@@ -35,13 +35,22 @@ def _line(key: str, value: Mapping[str, Any]) -> bytes:
     return b'{"crc":"%08x",%s\n' % (zlib.crc32(body), body)
 
 
+def _sound(line: bytes, path: Path) -> re.Match[bytes] | None:
+    """The head of a line whose checksum holds."""
+    head = _HEAD.match(line)
+    if not head or int(head[1], 16) != zlib.crc32(line[head.start(2) :].rstrip()):
+        return None
+    _check_format(int(head[3]), path)
+    return head
+
+
 def _check_format(version: int, where: Path) -> None:
     if version > FORMAT:
         raise MetacogError(
             f"{where} has store format {version}, and this release reads up to {FORMAT}. Upgrade metacog-nbs."
         )
 
-# %% ../../nbs/models/01_store.ipynb #72c0fa8f
+# %% ../../nbs/models/01_store.ipynb #3d12ad20
 def _check_store(store: Path) -> None:
     marker = store / "store.json"
     if store.exists() and not store.is_dir():
@@ -54,10 +63,18 @@ def _check_store(store: Path) -> None:
         _check_format(version, marker)
 
 
+def _card(shelf: Path) -> dict[str, Any] | None:
+    try:
+        card = json.loads((shelf / "model.json").read_bytes())
+        return {"name": str(card["name"]), "identity": dict(card["identity"])}
+    except (OSError, ValueError, KeyError, TypeError):  # the folder's name still finds its records
+        return None
+
+
 def stored_models(store: Path) -> list[dict[str, Any]]:
     """The name and identity of every model that has a shelf in `store`."""
     _check_store(store)
-    return [json.loads(path.read_bytes()) for path in sorted(store.glob("*/model.json"))]
+    return [card for shelf in sorted(store.glob("*/")) if (card := _card(shelf))]
 
 # %% ../../nbs/models/01_store.ipynb #d1c4b69c
 class _Writer:
@@ -94,7 +111,7 @@ def _with_arrays(value: dict[str, Any], path: Path) -> dict[str, Any] | None:
         return None
     return {**value, **np.load(io.BytesIO(data), allow_pickle=False)} if zlib.crc32(data) == place["crc"] else None
 
-# %% ../../nbs/models/01_store.ipynb #b4dee857
+# %% ../../nbs/models/01_store.ipynb #9702e4f2
 class Shelf:
     """The records of one model."""
 
@@ -108,17 +125,18 @@ class Shelf:
         self._writer: _Writer | None = None
         self._lock = threading.Lock()
 
+    def prepare(self) -> None:
+        """Make the shelf's folder, and mark the store."""
+        for path, content in [(self.store / "store.json", {"format": FORMAT}), (self.folder / "model.json", self.card)]:
+            if not path.exists():
+                write_whole(path, json.dumps(content) + "\n")
+
     def put(self, key: str, value: Mapping[str, Any]) -> None:
         """Keep `value`, whose fields are JSON values or NumPy arrays."""
         with self._lock:
             try:
                 if self._writer is None or self._writer.pid != os.getpid():
-                    for path, content in [
-                        (self.store / "store.json", {"format": FORMAT}),
-                        (self.folder / "model.json", self.card),
-                    ]:
-                        if not path.exists():
-                            write_whole(path, json.dumps(content) + "\n")
+                    self.prepare()
                     self._writer = _Writer(self.folder)
                 self._writer.write(key, value)
             except OSError as error:
@@ -145,12 +163,9 @@ class Shelf:
             for line in file:
                 if not line.endswith(b"\n"):  # torn, or still being written
                     break
-                head, end = _HEAD.match(line), len(line.rstrip())
-                if head and int(head[1], 16) == zlib.crc32(line[head.start(2) : end]):
-                    _check_format(int(head[3]), path)
-                    self._places.setdefault(head[4].decode(), []).append(
-                        (path, offset + head.end(), end - head.end() - 1)
-                    )
+                if head := _sound(line, path):
+                    place = path, offset + head.end(), len(line.rstrip()) - head.end() - 1
+                    self._places.setdefault(head[4].decode(), []).append(place)
                 else:
                     damaged += 1
                 offset += len(line)

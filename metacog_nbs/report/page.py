@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Section', 'Findings', 'render_page', 'write_report']
 
-# %% ../../nbs/report/03_page.ipynb #1be7bded
+# %% ../../nbs/report/03_page.ipynb #eb077b27
 import base64
 import hashlib
 import io
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
 from ..core.errors import MetacogError
-from ..core.settings import file_sha256, write_whole
+from ..core.settings import file_sha256, write_together
 from .plots import png
 from .results import Results, latex_table, safe_csv, table_cells
 
@@ -184,8 +184,8 @@ def _figure_files(sections: Sequence[Section]) -> dict[str, bytes]:
         files[f"{name}.pdf"] = pdf.getvalue()
     return files
 
-# %% ../../nbs/report/03_page.ipynb #19e4ed48
-def _replace_figures(folder: Path, files: dict[str, bytes]) -> None:
+# %% ../../nbs/report/03_page.ipynb #e7594846
+def _clear_figures(folder: Path, files: Mapping[str, bytes]) -> None:
     listing = folder / ".written"
     try:
         earlier = set(listing.read_text("utf-8", "replace").splitlines()) if listing.is_file() else set()
@@ -194,24 +194,33 @@ def _replace_figures(folder: Path, files: dict[str, bytes]) -> None:
                 path.unlink()
     except OSError as error:
         raise MetacogError(f"Cannot clear old figures from {folder}: {error.strerror}.") from None
-    if files or earlier:
-        write_whole(listing, "".join(f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in files.items()))
-    for name, data in files.items():
-        write_whole(folder / name, data)
 
-# %% ../../nbs/report/03_page.ipynb #744df329
+# %% ../../nbs/report/03_page.ipynb #d40ba7f2
 def write_report(
-    out: Path, title: str, findings: Findings, items: list[dict[str, Any]], record: dict[str, Any]
-) -> None:
-    """Write `results.csv`, `items.jsonl`, `tables.tex`, `report.html`, `run.json` and `figures/` in `out`."""
+    out: Path, title: str, findings: Findings, items: list[dict[str, Any]], record: dict[str, Any],
+    more: Mapping[str, str | bytes] | None = None, ready: Callable[[], None] = lambda: None,
+) -> None:  # fmt: skip
+    """Write `results.csv`, `items.jsonl`, `tables.tex`, `report.html`, `run.json`, `figures/` and `more` in `out`.
+
+    `ready` is called just before they take their places.
+    """
     tables = [latex_table(section.table, section.title) for section in findings.sections if section.table is not None]
-    files = {
+    figures = _figure_files(findings.sections)
+    files = {**(more or {}), **{f"figures/{name}": data for name, data in figures.items()}}
+    if figures or (out / "figures/.written").exists():
+        files["figures/.written"] = "".join(
+            f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in figures.items()
+        )
+    files |= {
         "results.csv": safe_csv(findings.results.frame),
         "items.jsonl": "".join(json.dumps(_strict(item), allow_nan=False) + "\n" for item in items),
         "tables.tex": "\n".join(["% Needs \\usepackage{booktabs}\n", *tables]),
         "report.html": render_page(title, findings.sections, record),
         "run.json": json.dumps(_strict(record), indent=2, allow_nan=False) + "\n",
     }
-    _replace_figures(out / "figures", _figure_files(findings.sections))
-    for name, content in files.items():
-        write_whole(out / name, content)
+
+    def make_way() -> None:
+        ready()
+        _clear_figures(out / "figures", figures)
+
+    write_together({out / name: content for name, content in files.items()}, make_way)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROMPTS', 'Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/sampling/06_coverage.ipynb #a3eb7240
+# %% ../../nbs/sampling/06_coverage.ipynb #b58673d1
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -24,11 +24,12 @@ from ..core.sandbox import Limits, run_tests, sandbox_fault
 from ..core.steps import split_steps
 from ..models.interface import Model, phase
 from ..models.rewards import RewardModel, load_reward_model
+from ..models.spending import price
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.params import StageParams
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, price, run_stage, short_name
+from ..report.stage import Item, Ledger, Report, run_stage, short_name
 from . import checkers, curves
 from .costs import model_size
 from .selectors import answer_groups, gold_ranks
