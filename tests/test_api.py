@@ -293,6 +293,12 @@ def test_the_default_server_needs_a_key(monkeypatch):
     assert not server.calls
 
 
+def test_an_alias_finds_the_samples_of_a_server_that_has_moved():
+    with fake_server(lambda call: "first") as one, fake_server(lambda call: "second") as other:
+        model_at(one, alias="ours").generate("q")
+        assert texts(model_at(other, alias="ours").generate("q") + model_at(other).generate("q")) == ["first", "second"]
+
+
 def test_identity_follows_what_changes_replies():
     with fake_server(lambda call: call.body["reasoning_effort"]) as server:
         plain = model_at(server).identity

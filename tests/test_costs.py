@@ -144,6 +144,12 @@ def test_every_stage_can_be_walked_to_its_end(stage, tmp_path):
     assert not (tmp_path / "out").exists() and not (tmp_path / "cache/store").exists()
 
 
+def test_a_walk_foresees_the_calls_that_follow_a_trace():
+    values = {"model": "r1", "limit": 5, "max_tokens": 32000, "budgets": 64, "judge": "openai:toy"}
+    lines = rehearse("thoughtology", stage_params("thoughtology", "paper", values | {"dataset": "bundled"})).lines
+    assert {phase: line.calls for (phase, _), line in lines.items()} == {"think": 5, "budget 64": 10, "split": 5}
+
+
 def test_a_walk_that_ends_early_says_so(monkeypatch):
     monkeypatch.setattr("metacog_nbs.launch.stand_ins._form", lambda phase: lambda *arguments: "?")
     rehearsal = rehearse("inference", inference.Params(model="openai:toy"))

@@ -62,13 +62,17 @@ def _add(line: Line, demand: Demand, jobs: list[Job], likely: int, cap: int) -> 
     line.dollars = (line.dollars or 0) + dollars(rates, bill | {"n_tokens": likely * len(due)})
     line.at_cap = (line.at_cap or 0) + dollars(rates, bill | {"n_tokens": cap * len(due)})
 
-# %% ../../nbs/launch/21_dry_run.ipynb #f218888f
+# %% ../../nbs/launch/21_dry_run.ipynb #9468b16f
 class Step(NamedTuple):
-    """The work up to the end of the `visit`-th phase called `name`. With no visit, all the rest."""
+    """The work up to the end of the `visit`-th phase called `name`. With no visit, all the rest.
+
+    A step is `remote` if it calls nothing but APIs.
+    """
 
     name: str
     visit: int | None
     once: bool
+    remote: bool = False
 
 
 class Rehearsal(Scheduler):
@@ -88,7 +92,8 @@ class Rehearsal(Scheduler):
         if self.steps and self.steps[-1].visit is None:
             return
         if self.steps and self.steps[-1].name == step.name:
-            step = step._replace(once=self.steps.pop().once and step.once)
+            last = self.steps.pop()
+            step = step._replace(once=last.once and step.once, remote=last.remote and step.remote)
         self.steps.append(step)
 
     def may_work_alone(self, name: str) -> bool:
@@ -106,7 +111,8 @@ class Rehearsal(Scheduler):
             shown = likely if len(jobs) <= 100_000 else min(likely, 8)  # or the stand-ins would take gigabytes
             given |= {job.key: stand_in(demand, job, shown) for job in jobs}
             if name:
-                self._plan(Step(name, self._visits[name], demand.phase.once or demand.model.metered))
+                once = demand.phase.once or demand.model.metered
+                self._plan(Step(name, self._visits[name], once, demand.model.name.startswith("openai:")))
         demand.values.update({job.key: given[job.key] for job in demand.jobs})
 
 # %% ../../nbs/launch/21_dry_run.ipynb #10820cfe

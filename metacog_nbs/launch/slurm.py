@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['minutes', 'resources', 'Submitted', 'submit']
 
-# %% ../../nbs/launch/24_slurm.ipynb #e210b805
+# %% ../../nbs/launch/24_slurm.ipynb #123bf7bf
 import re
 import shutil
 import subprocess
@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from ..core.errors import MetacogError, unknown
 from ..core.settings import settings, write_whole
-from .dry_run import Step, rehearse
+from .dry_run import rehearse
 from .jobs import new_launch, run_job
+from .stages import STAGES
 
 # %% ../../nbs/launch/24_slurm.ipynb #b81d4c32
 def minutes(time: str) -> int:
@@ -26,13 +27,17 @@ def minutes(time: str) -> int:
     hours, whole, seconds = (first, second, third) if found[1] or found[4] else (0, first, second)
     return 1440 * days + 60 * hours + whole + -(-seconds // 60)
 
-# %% ../../nbs/launch/24_slurm.ipynb #f7638c72
+# %% ../../nbs/launch/24_slurm.ipynb #40f5e238
 _AS_THEY_ARE = ("partition", "account", "qos", "constraint", "exclude", "gres", "mem")
 
 
-def resources(stage: str) -> dict[str, Any]:
+def resources(stage: str, remote: bool = False) -> dict[str, Any]:
     """The settings of `stage`'s jobs, as submitit names them."""
-    given = settings()["slurm"] | settings().get(f"slurm.{stage}", {})
+    given, sections = dict[str, str](), settings()
+    for name in ["slurm", f"slurm.{stage}", *["slurm.api"] * remote]:
+        given |= sections.get(name, {})
+    for name in {name[6:] for name in sections if name.startswith("slurm.")} - {*STAGES, "api"}:
+        raise unknown("stage in the settings' [slurm.NAME]", name, [*STAGES, "api"])
     for name in given.keys() - (known := [*_AS_THEY_ARE, "gpus", "cpus", "time", "requeues", "setup"]):
         raise unknown("Slurm setting", name, known)
     for name in ("gpus", "cpus", "requeues"):
@@ -41,7 +46,7 @@ def resources(stage: str) -> dict[str, Any]:
     if (time := minutes(given["time"])) < 5:
         raise MetacogError(f"The Slurm time {given['time']!r} is under five minutes. Four hours is 4:00:00.")
     gpus = {"gpus_per_node": int(given["gpus"])} if int(given["gpus"]) and not given.get("gres") else {}
-    named = {name: given[name] for name in _AS_THEY_ARE if given.get(name)}
+    named = {name: given[name] for name in _AS_THEY_ARE if given.get(name) and (name != "gres" or int(given["gpus"]))}
     counts = {"time": time, "cpus_per_task": max(int(given["cpus"]), 1), "max_num_timeout": int(given["requeues"])}
     return named | gpus | counts | {"setup": given.get("setup", "").strip().splitlines()}
 
@@ -63,7 +68,7 @@ class Submitted(NamedTuple):
     name: str
     tasks: int
 
-# %% ../../nbs/launch/24_slurm.ipynb #132f2406
+# %% ../../nbs/launch/24_slurm.ipynb #92173ebb
 def _still_queued(out: Path) -> list[str]:
     ours = {name for path in out.glob("launches/*/jobs.txt") for name in path.read_text().split()}
     listed = subprocess.run(["squeue", "--noheader", "--format=%F"], capture_output=True, text=True) if ours else None
@@ -78,14 +83,15 @@ def submit(stage: str, params: Any, shards: int) -> tuple[Path, list[Submitted]]
 
     if queued := _still_queued(params.folder(stage)):
         raise MetacogError(f"An earlier launch into this folder is still queued. Wait, or: scancel {' '.join(queued)}")
-    asked, steps = resources(stage), list[Step | None](rehearse(stage, params).steps)
-    folder, requeues, chain = new_launch(stage, params), asked.pop("max_num_timeout"), list[Submitted]()
+    kinds, steps = {remote: resources(stage, remote) for remote in (False, True)}, rehearse(stage, params).steps
+    folder, chain = new_launch(stage, params), list[Submitted]()
     try:
         for step in [*steps, None]:
             name, count = step.name if step else "report", 1 if not step or step.once else shards
+            asked = dict(kinds[step.remote if step else all(each.remote for each in steps)])
             # After a failure the later jobs are cancelled, and not left to wait for ever.
             after = {"dependency": f"afterok:{chain[-1].id}", "kill-on-invalid-dep": "yes"} if chain else {}
-            executor = submitit.SlurmExecutor(folder / "logs", max_num_timeout=requeues)
+            executor = submitit.SlurmExecutor(folder / "logs", max_num_timeout=asked.pop("max_num_timeout"))
             title = re.sub(r"[^\w.+@]+", "-", f"{stage}-{name}")
             executor.update_parameters(**asked, job_name=title, stderr_to_stdout=True, additional_parameters=after)
             jobs = executor.map_array(_Job(), [folder] * count, [step] * count, range(count), [count] * count)

@@ -54,7 +54,7 @@ def _groups(prompt: str, seed: int, tokens: int) -> str:
 def _pick(prompt: str, seed: int, tokens: int) -> str:
     return _label(prompt, seed, tokens) if '"reason"' in prompt else random.Random(seed).choice(_names(prompt) or [""])
 
-# %% ../../nbs/launch/20_stand_ins.ipynb #c73c2ce6
+# %% ../../nbs/launch/20_stand_ins.ipynb #b724d8c9
 def _verdicts(prompt: str, seed: int, tokens: int) -> str:
     listed = re.search(r"one of: ([^,.]+)", prompt)
     return json.dumps(dict.fromkeys(re.findall(r"^(\w+): ", prompt, re.MULTILINE), listed and listed[1]))
@@ -70,7 +70,9 @@ def _example(prompt: str, seed: int, tokens: int) -> str:
 
 
 def _trace(prompt: str, seed: int, tokens: int) -> str:
-    return f"<think>{_solution(prompt, seed, tokens)}</think>The answer is 7."
+    return (
+        f"<think>{_solution(prompt, seed, min(tokens, 4000))}</think>The answer is 7."  # a judge skips very long ones
+    )
 
 
 _FORMS: dict[str, Callable[[str, int, int], str]] = {
@@ -84,6 +86,7 @@ _FORMS: dict[str, Callable[[str, int, int], str]] = {
         f"Answer: {_filler(min(tokens, 80))} {seed}.\nExplanation: {_filler(max(tokens - 80, 1))}"
     ),
     "think": _trace,
+    "budget .*": lambda prompt, seed, tokens: f"<think>{_solution(prompt, seed, tokens)}",
 }
 
 

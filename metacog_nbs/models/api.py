@@ -108,7 +108,7 @@ def _check_limits(timeout: float, max_retries: int, **counts: int) -> None:
         if count < least:
             raise MetacogError(f"{name} must be at least {least}, not {count!r}.")
 
-# %% ../../nbs/models/11_api.ipynb #3e4b9897
+# %% ../../nbs/models/11_api.ipynb #dfe9cc52
 class _Served(Model):
     """The connection to a server, and its limits."""
 
@@ -117,6 +117,7 @@ class _Served(Model):
         base_url: str | None = None, api_key_env: str = "OPENAI_API_KEY", concurrency: int = 16, timeout: float = 600.0,
         max_retries: int = 6, prefill: bool = False, thinking_tokens: int = 4096,
         extra_body: str | dict[str, Any] | None = None, revision: str = "",
+        alias: str = "",
         requests_per_minute: PositiveInt | None = None, tokens_per_minute: PositiveInt | None = None,
         batch: bool = False, batch_tokens: PositiveInt | None = None, poll_seconds: PositiveFloat = 30.0,
         max_cost: float | None = None,
@@ -126,6 +127,7 @@ class _Served(Model):
         self.concurrency, self.can_prefill, self.thinking_tokens = concurrency, prefill, thinking_tokens
         self._served, self._extra, self._revision = name, _extra_fields(extra_body), revision
         self._endpoint, self._dialect = Endpoint(base_url, api_key_env, timeout, max_retries), Dialect()
+        self._address = alias or self._endpoint.address
         self._pace = Pace(requests_per_minute, tokens_per_minute)
         self.batch, self._queue, self._poll = batch, batch_tokens, poll_seconds
         if max_cost is not None:
@@ -136,7 +138,7 @@ class _Served(Model):
     def identity(self) -> dict[str, Any]:
         optional = {"api_version": self._endpoint.api_version, "extra_body": self._extra, "revision": self._revision}
         given = {name: value for name, value in optional.items() if value}
-        return {"kind": "openai", "name": self._served, "address": self._endpoint.address, **given}
+        return {"kind": "openai", "name": self._served, "address": self._address, **given}
 
     @property
     def _meter(self) -> Meter:
