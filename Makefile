@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint notebooks export lab lock
+.PHONY: demo test lint notebooks export docs lab lock
 
 demo: .venv/installed
 	$(BIN)/metacog steps --model smol-360m --out runs/demo/heat_map.html \
@@ -28,6 +28,16 @@ export: .venv/installed
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+
+# The site, in _docs/. Quarto comes from conda-forge, by micromamba, mamba or conda, into an environment of its own.
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+docs: .venv/installed .quarto-env/bin/quarto
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(CONDA) run --prefix "$(CURDIR)/.quarto-env" "$(CURDIR)/$(BIN)/nbdev-docs"
+	@echo "Open _docs/index.html"
+
+.quarto-env/bin/quarto:
+	@test -n "$(CONDA)" || { echo "make docs needs micromamba, mamba or conda, to install quarto."; exit 1; }
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.quarto-env" --override-channels --channel conda-forge quarto
 
 lab: .venv/installed
 	$(BIN)/jupyter lab nbs
