@@ -46,7 +46,7 @@ def _numbers(reading: Reading) -> NDArray[Any]:
 def _states(reading: Reading, layer: int) -> NDArray[Any]:
     return np.hstack([reading.states[:, layer], reading.end_states[:, layer]])
 
-# %% ../../nbs/automeco/03_probe.ipynb #a6972a18
+# %% ../../nbs/automeco/03_probe.ipynb #09306a03
 _FORMAT = 1
 
 
@@ -90,7 +90,7 @@ class Probe:
                 return Probe(
                     layers, numbers, float(content["bias"]), dict(content["model"]), frozenset(content["questions"])
                 )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise MetacogError(f"{path} is not a saved probe ({type(error).__name__}: {error}).") from None
         raise MetacogError(
             f"{path} has format {content['format']}, and this release reads up to {_FORMAT}. Upgrade metacog-nbs."

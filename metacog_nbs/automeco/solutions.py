@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rewards', 'Solution', 'write_solutions', 'read_solutions', 'ask_each_step', 'roll_out']
 
-# %% ../../nbs/automeco/04_solutions.ipynb #e88d3d12
+# %% ../../nbs/automeco/04_solutions.ipynb #295a2b5a
 import json
 import re
 from ast import literal_eval
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .prompts import PROMPTS
+from ..core.decoding import check_brackets
 from ..core.errors import CapabilityError, MetacogError, unknown
 from ..core.grading import grade_all
 from ..core.prompts import fill
@@ -62,7 +63,7 @@ def write_solutions(
         for reply in replies
     ]
 
-# %% ../../nbs/automeco/04_solutions.ipynb #5601a686
+# %% ../../nbs/automeco/04_solutions.ipynb #8ebf0506
 def _listed(cell: str) -> Any:
     try:
         return json.loads(cell, strict=False)
@@ -76,7 +77,8 @@ def _listed(cell: str) -> Any:
 
 def _steps(row: Row, column: str) -> Steps:
     value = row.get(column)
-    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):  # a list in a spreadsheet's cell
+    if isinstance(value, str) and re.match(r"""\s*\[[\s\[]*["'\]]""", value):  # a list in a spreadsheet's cell
+        check_brackets(value, row.where)
         try:
             value = _listed(value)
         except (ValueError, SyntaxError):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MGSM_LANGUAGES', 'Entry', 'catalogue', 'is_public', 'file_splits', 'locate']
 
-# %% ../../nbs/core/04_catalogue.ipynb #2429aabe
+# %% ../../nbs/core/04_catalogue.ipynb #0540fa63
 import csv
 import hashlib
 import json
@@ -18,6 +18,7 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
+from .decoding import check_size
 from .errors import MetacogError, unknown
 from .settings import cache_folder, read_text, resource, user_path, write_whole
 
@@ -56,7 +57,7 @@ def is_public(name: str) -> bool:
     """Whether `name` is in the catalogue."""
     return bool(_entries(str(name)))
 
-# %% ../../nbs/core/04_catalogue.ipynb #75f89402
+# %% ../../nbs/core/04_catalogue.ipynb #d343b770
 _MAX_DOWNLOAD = 2**28
 
 
@@ -83,6 +84,7 @@ def _download(entry: Entry, target: Path) -> None:
 
 def _fetch(entry: Entry) -> Path:
     if (folder := os.environ.get("METACOG_DATA")) and (own := user_path(folder) / entry.path).is_file():
+        check_size(own.stat().st_size, own)
         if not _matches(entry, own.read_bytes()):
             logging.getLogger(__name__).warning("%s differs from the published %s file.", own, entry.name)
         return own
@@ -125,7 +127,7 @@ def _own_files(source: str) -> dict[str, list[Path]]:
     close = get_close_matches(path.name, os.listdir(path.parent) if os.path.isdir(path.parent) else [], n=1)
     raise MetacogError(f"There is no file {path}." + (f" Did you mean {close[0]!r}?" if close else ""))
 
-# %% ../../nbs/core/04_catalogue.ipynb #2c573046
+# %% ../../nbs/core/04_catalogue.ipynb #76fecc6d
 def file_splits(name_or_path: str) -> list[str]:
     """The splits that `locate` can find, without downloading any. A single file has none."""
     source = str(name_or_path)
@@ -139,4 +141,7 @@ def locate(name_or_path: str, split: str = "test") -> list[Path]:
         raise MetacogError(f"{source} has no {split!r} split. It has: {', '.join(known)}.")
     if entries := _entries(source):
         return [_fetch(entry) for entry in entries if entry.split == split]
-    return _own_files(source)[split if known else ""]
+    paths = _own_files(source)[split if known else ""]
+    for path in filter(Path.is_file, paths):  # now, before a run spends minutes on the file's checksum
+        check_size(path.stat().st_size, path)
+    return paths

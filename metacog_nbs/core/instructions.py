@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_instructions']
 
-# %% ../../nbs/core/17_instructions.ipynb #f4eb77bc
+# %% ../../nbs/core/17_instructions.ipynb #89925c8c
 import json
 import os
 import re
@@ -13,13 +13,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from .catalogue import is_public, locate
+from .decoding import check_brackets
 from .errors import MetacogError, unknown
 from .problems import hub_rows, row_ids, splits
 from .records import Problem
 from .settings import resource
 from .tables import Row, find_column, read_rows
 
-# %% ../../nbs/core/17_instructions.ipynb #c9d06e17
+# %% ../../nbs/core/17_instructions.ipynb #9e0d6da5
 def _turn(turn: Any, place: int, where: str) -> tuple[str, str]:
     if isinstance(turn, str):
         return ("user", "assistant")[place % 2], turn
@@ -32,9 +33,10 @@ def _turn(turn: Any, place: int, where: str) -> tuple[str, str]:
 
 def _first_exchange(talk: Any, where: str) -> tuple[str, str]:
     if isinstance(talk, str) and talk.lstrip().startswith("["):
+        check_brackets(talk, where)
         try:
             talk = json.loads(talk)
-        except (ValueError, RecursionError):
+        except ValueError:
             raise MetacogError(f"{where}: the conversation starts like a JSON list, but is not one.") from None
     if isinstance(talk, str):
         parts = re.split(r"(?:^|\n)\s*(Human|Assistant):", talk)

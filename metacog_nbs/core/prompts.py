@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['fill', 'load_prompts']
 
-# %% ../../nbs/core/12_prompts.ipynb #9b2fd58e
+# %% ../../nbs/core/12_prompts.ipynb #ce23696a
 import json
+import math
 import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .decoding import MAX_DEPTH, check_depth, check_value
 from .errors import MetacogError, unknown
 from .settings import read_text, user_path
 
@@ -24,7 +26,26 @@ def fill(template: str, **fields: object) -> str:
     """`template` with each `{field}` replaced."""
     return _FIELD.sub(lambda found: str(fields.get(found[1], found[0])), template)
 
-# %% ../../nbs/core/12_prompts.ipynb #8b35abd6
+# %% ../../nbs/core/12_prompts.ipynb #e29342ec
+_DOTTED_KEY = re.compile(
+    rf"""(?:^|[{{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}""", re.M
+)
+
+
+def _parse(path: Path) -> Any:
+    text, is_json = read_text(path), path.suffix.lower() == ".json"
+    if not is_json and _DOTTED_KEY.search(text):  # a.b.c nests too, and tomllib takes minutes over a long one
+        check_depth(math.inf, path)
+    try:
+        content = json.loads(text) if is_json else tomllib.loads(text)
+    except RecursionError:
+        check_depth(math.inf, path)
+    except ValueError as error:
+        raise MetacogError(f"Cannot read the prompts in {path}: {error}") from None
+    check_value(content, path)
+    return content
+
+
 def _check(path: Path, name: str, text: Any, defaults: Mapping[str, str]) -> None:
     if name not in defaults:
         raise MetacogError(f"{path}: {unknown('prompt', name, defaults)}")
@@ -47,11 +68,7 @@ def load_prompts(defaults: Mapping[str, str], file: str = "", dataset: str = "")
     if not file:
         return dict(defaults)
     path = user_path(file)
-    try:
-        content = (json.loads if path.suffix.lower() == ".json" else tomllib.loads)(read_text(path))
-    except (json.JSONDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
-        raise MetacogError(f"Cannot read the prompts in {path}: {error}") from None
-    if not isinstance(content, dict):
+    if not isinstance(content := _parse(path), dict):
         raise MetacogError(f"{path} must map the names of prompts to their text.")
     general = {name: text for name, text in content.items() if not isinstance(text, dict)}
     sections = {name.lower(): section for name, section in content.items() if isinstance(section, dict)}

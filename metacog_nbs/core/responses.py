@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Samples', 'read_responses', 'match_problems', 'drawn_ids']
 
-# %% ../../nbs/core/15_responses.ipynb #61d1a4a9
+# %% ../../nbs/core/15_responses.ipynb #ff4cd9c7
 import ast
 import json
 import math
@@ -16,6 +16,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from .decoding import check_brackets
 from .errors import MetacogError, unknown
 from .records import Problem, digest, subset
 from .tables import Row, find_column, read_rows
@@ -126,7 +127,7 @@ def _read(row: Row, column: str, value: Any, reader: Callable[[Any], Any], kind:
     except (KeyError, TypeError, ValueError, OverflowError):
         raise MetacogError(f"{row.where}: {column!r} must hold {kind}, not {value!r:.60}.") from None
 
-# %% ../../nbs/core/15_responses.ipynb #4a5c2be1
+# %% ../../nbs/core/15_responses.ipynb #c341d871
 def _listed(row: Row, column: str) -> list[Any] | None:
     for parse in (json.loads, ast.literal_eval):
         try:
@@ -138,14 +139,15 @@ def _listed(row: Row, column: str) -> list[Any] | None:
 
 def _csv_lists(rows: list[Row], named: Mapping[str, str]) -> None:
     roles = _roles(rows, named)
-    for column in {roles[role] for role in _READERS if role in roles and rows[0][roles[role]].startswith("[")}:
+    for column in {roles[role] for role in _READERS if role in roles and str(rows[0][roles[role]]).startswith("[")}:
         if column.lower().endswith("s"):
             for row in rows:
+                check_brackets(str(row[column]), row.where)
                 if (cell := _listed(row, column)) is None:
                     raise MetacogError(f'{row.where}: {column!r} must hold a list, such as ["4", "5"].')
                 row[column] = cell
         elif column not in named.values() and all(
-            re.match(r"""\[\s*['"]""", row[column]) and _listed(row, column) for row in rows
+            re.match(r"""\[\s*['"]""", str(row[column])) and _listed(row, column) for row in rows
         ):
             raise MetacogError(
                 f"{rows[0].where}: {column!r} holds lists. If they list samples, give each such column a plural "
@@ -184,7 +186,7 @@ def _lists(row: Row, roles: Mapping[str, str]) -> dict[str, list[Any]]:
         raise MetacogError(f"{row.where}: the lists must have one entry a sample, but there are {sizes}.")
     return lists
 
-# %% ../../nbs/core/15_responses.ipynb #62f86c3b
+# %% ../../nbs/core/15_responses.ipynb #9143cc47
 def _add(samples: Samples, row: Row, roles: Mapping[str, str]) -> None:
     gold = row.text(roles.get("gold"))
     gold = gold.rpartition("####")[2].strip() or gold
@@ -219,7 +221,7 @@ def _add(samples: Samples, row: Row, roles: Mapping[str, str]) -> None:
 
 
 def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, str], Samples]) -> None:
-    if rows[0].delimiter:
+    if rows[0].flat:
         _csv_lists(rows, named)
     _unpack(rows)
     roles = _roles(rows, named)

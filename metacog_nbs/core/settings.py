@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['resource', 'user_path', 'settings', 'read_text', 'cache_folder', 'store_folder', 'write_whole', 'file_sha256']
 
-# %% ../../nbs/core/02_settings.ipynb #7589d7d5
+# %% ../../nbs/core/02_settings.ipynb #1a373472
 import configparser
 import hashlib
 import os
@@ -13,6 +13,7 @@ import uuid
 from importlib.resources import files
 from pathlib import Path
 
+from .decoding import read_bytes
 from .errors import MetacogError
 
 # %% ../../nbs/core/02_settings.ipynb #0e5de29e
@@ -27,7 +28,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     here, notebooks = Path.cwd().resolve(), resource("nbs").resolve()
     return (notebooks.parent if here.is_relative_to(notebooks) else here) / Path(path).expanduser()
 
-# %% ../../nbs/core/02_settings.ipynb #d6266b39
+# %% ../../nbs/core/02_settings.ipynb #15037044
 def settings() -> dict[str, dict[str, str]]:
     """Every section of the settings."""
     own = user_path(os.environ.get("METACOG_SETTINGS") or "settings.ini")
@@ -45,11 +46,9 @@ def settings() -> dict[str, dict[str, str]]:
 
 def read_text(path: Path) -> str:
     """A small text file in UTF-8, or in UTF-16 with a byte-order mark."""
+    data = read_bytes(path, small=True)
     try:
-        data = path.read_bytes()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise MetacogError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise MetacogError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None

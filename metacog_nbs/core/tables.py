@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Row', 'read_json', 'read_rows', 'find_column']
 
-# %% ../../nbs/core/03_tables.ipynb #3b067e2d
+# %% ../../nbs/core/03_tables.ipynb #a8c8cbf5
 import csv
 import io
 import math
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, time, timedelta
@@ -20,20 +21,37 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from .decoding import MAX_BYTES, MAX_LINE, WrittenNumber, decode, json_records, json_values, read_bytes
+from metacog_nbs.core.decoding import (
+    MAX_LINE,
+    WrittenNumber,
+    check_depth,
+    check_length,
+    check_size,
+    decode,
+    json_records,
+    json_values,
+    read_bytes,
+)
 from .errors import MetacogError, unknown
 
-# %% ../../nbs/core/03_tables.ipynb #cc513740
+# %% ../../nbs/core/03_tables.ipynb #469f0925
 class Row(dict[str, Any]):
-    """One record of a table. `delimiter` is empty unless the file was delimited text."""
+    """One record of a table. `delimiter` is empty unless the file was delimited text.
 
-    __slots__ = ("where", "delimiter")
+    A `flat` row is from delimited text or a workbook, where a list can only be written as text.
+    """
+
+    __slots__ = ("where", "delimiter", "flat")
 
     def __init__(
-        self, fields: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), where: str = "", delimiter: str = ""
+        self,
+        fields: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        where: str = "",
+        delimiter: str = "",
+        flat: bool = False,
     ):
         super().__init__(fields)
-        self.where, self.delimiter = where, delimiter
+        self.where, self.delimiter, self.flat = where, delimiter, flat
 
     def text(self, column: str | None) -> str:
         """The single value in `column` as stripped text; empty if there is none."""
@@ -81,7 +99,12 @@ def _header(top: list[_Line], expect: set[str]) -> tuple[int, int]:
         else (wide, hits[wide])
     )
 
-# %% ../../nbs/core/03_tables.ipynb #dc1d12de
+# %% ../../nbs/core/03_tables.ipynb #a32c2f12
+def _check_names(names: list[str], where: str) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise MetacogError(f"{where}: two columns are called {twice[0]!r}. Rename one.")
+
+
 def _table(lines: Iterator[_Line], place: str, expect: set[str], delimiter: str = "") -> list[Row]:
     """The rows under the header. Empty rows and repeats of the header are passed over."""
     top = list(islice(lines, _TOP))
@@ -93,9 +116,7 @@ def _table(lines: Iterator[_Line], place: str, expect: set[str], delimiter: str 
     while delimiter and not names[-1]:
         names.pop()
     names = [name or f"column {i}" for i, name in enumerate(names, 1)]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise MetacogError(f"{place} {number}: two columns are called {twice!r}. Rename one.")
+    _check_names(names, f"{place} {number}")
     # Spare empty cells are padding if all rows have them. In one row alone they betray an unquoted delimiter.
     padded = max(len(header), min((len(cells) for _, cells in top[position + 1 :]), default=0))
     rows = []
@@ -109,10 +130,10 @@ def _table(lines: Iterator[_Line], place: str, expect: set[str], delimiter: str 
                     f"Put double quotes round any cell that contains {delimiter!r}."
                 )
             cells = cells + [""] * (len(names) - len(cells))
-        rows.append(Row(zip(names, cells, strict=False), f"{place} {number}", delimiter))
+        rows.append(Row(zip(names, cells, strict=False), f"{place} {number}", delimiter, flat=True))
     return rows
 
-# %% ../../nbs/core/03_tables.ipynb #1a622fc0
+# %% ../../nbs/core/03_tables.ipynb #a8e9c352
 def _split(text: str, name: str, delimiter: str, quoted: bool = True) -> Iterator[_Line]:
     csv.field_size_limit(MAX_LINE)
     lines = (line[0] for line in re.finditer(r".*\n|.+", text))
@@ -126,7 +147,9 @@ def _split(text: str, name: str, delimiter: str, quoted: bool = True) -> Iterato
             number = reader.line_num + 1
     except csv.Error as error:
         cause = "a double quote is left open or misplaced. Inside a quoted cell, write it twice"
-        raise MetacogError(f"{name}, line {number}: {error if 'limit' in str(error) else cause}.") from None
+        if "limit" in str(error):
+            cause = f"a cell is longer than the limit of {MAX_LINE:,} characters, or {cause}"
+        raise MetacogError(f"{name}, line {number}: {cause}.") from None
 
 
 def _fit(text: str, delimiter: str, expect: set[str]) -> tuple[int, int]:
@@ -153,7 +176,7 @@ def _delimited(text: str, name: str, expect: set[str], tabs: bool) -> list[Row]:
             raise
         return _table(_split(text, name, delimiter, quoted=False), f"{name}, line", expect, delimiter)
 
-# %% ../../nbs/core/03_tables.ipynb #1d9f6234
+# %% ../../nbs/core/03_tables.ipynb #db80e4e3
 def _typed(cell: Any) -> Any:
     value, form = cell.value, re.sub(r'"[^"]*"|\\.', "", cell.number_format or "")
     if value is None or cell.data_type == "e":
@@ -171,35 +194,73 @@ def _typed(cell: Any) -> Any:
     return value if isinstance(value, int) else float(f"{value:.15g}")
 
 
-def _sheet_lines(sheet: Any) -> Iterator[_Line]:
+def _sheet_lines(sheet: Any, name: str) -> Iterator[_Line]:
     sheet.reset_dimensions()  # some programs record a wrong size, which would hide rows
     for number, row in enumerate(sheet.iter_rows(), 1):
         if _filled(cells := [_typed(cell) for cell in row]):
+            check_length(max(len(str(cell)) for cell in cells), f"{name}, sheet {sheet.title!r}, row {number}")
             yield number, cells
 
 
 def _workbook(data: bytes, name: str, expect: set[str]) -> list[Row]:
     import openpyxl
 
-    if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()) > MAX_BYTES:
-        raise MetacogError(f"{name} unpacks to more than the limit of {MAX_BYTES:,} bytes.")
+    check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()), f"{name}, unpacked,")
     book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-    tops = {s.title: list(islice(_sheet_lines(s), _TOP)) for s in book.worksheets if s.sheet_state == "visible"}
+    tops = {s.title: list(islice(_sheet_lines(s, name), _TOP)) for s in book.worksheets if s.sheet_state == "visible"}
     hits = {title: min(_header(top, expect)[1], 2) for title, top in tops.items() if len(top) > 1}
     best = [title for title in hits if hits[title] == max(hits.values())]
     if len(best) > 1:
         raise MetacogError(f"{name}: the sheets {', '.join(map(repr, best))} all hold tables. Hide all but one.")
-    return _table(_sheet_lines(book[best[0]]), f"{name}, sheet {best[0]!r}, row", expect) if best else []
+    return _table(_sheet_lines(book[best[0]], name), f"{name}, sheet {best[0]!r}, row", expect) if best else []
 
-# %% ../../nbs/core/03_tables.ipynb #369c3ba1
+# %% ../../nbs/core/03_tables.ipynb #44eb7f62
+def _leaves(array: Any) -> Iterator[Any]:
+    """The flat arrays inside lists, maps and structures."""
+    array = getattr(array, "storage", array)
+    if not array.type.num_fields:
+        yield array
+    else:
+        for part in [array.values] if hasattr(array, "values") else array.flatten():
+            yield from _leaves(part)
+
+
+def _depth(kind: Any) -> int:
+    return max((1 + _depth(kind.field(i).type) for i in range(kind.num_fields)), default=0)
+
+
+def _measure_parquet(source: Any, name: str) -> None:
+    import pyarrow.compute
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(source)
+    check_depth(_depth(pyarrow.struct(file.schema_arrow)), name)
+    groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+    check_size(sum(group.total_byte_size for group in groups), f"{name}, unpacked,")
+    columns = [[group.column(i) for i in range(group.num_columns)] for group in groups]
+    check_size(size := 8 * sum(column.num_values for column in chain(*columns)), f"{name}, unpacked,")
+    for number, parts in enumerate(columns):
+        folded = [part.path_in_schema for part in parts if "DELTA" not in str(part.encodings)]
+        table = pyarrow.parquet.ParquetFile(source, read_dictionary=folded).read_row_group(number, use_threads=False)
+        for leaf in (leaf for column in table.columns for chunk in column.chunks for leaf in _leaves(chunk)):
+            values = getattr(leaf, "dictionary", leaf)
+            if (kind := str(values.type).removeprefix("large_")) in ("string", "binary"):
+                lengths = pyarrow.compute.binary_length(values)
+                size += (lengths if values is leaf else lengths.take(leaf.indices)).sum().as_py() or 0
+                check_size(size, f"{name}, unpacked,")
+                if kind == "string":
+                    check_length(
+                        pyarrow.compute.max(pyarrow.compute.utf8_length(values)).as_py() or 0, f"{name}, a cell"
+                    )
+
+# %% ../../nbs/core/03_tables.ipynb #b323fc79
 def _parquet(data: bytes, name: str) -> list[Row]:
     import pyarrow
     import pyarrow.parquet
 
-    file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-    if sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)) > MAX_BYTES:
-        raise MetacogError(f"{name} unpacks to more than the limit of {MAX_BYTES:,} bytes.")
-    table = file.read(use_threads=False)
+    _measure_parquet(source := pyarrow.BufferReader(data), name)
+    table = pyarrow.parquet.ParquetFile(source, page_checksum_verification=True).read(use_threads=False)
+    _check_names(table.column_names, name)
     for i, field in enumerate(table.schema):
         if field.type == pyarrow.float32():  # by way of text, or 0.1 would become 0.10000000149
             table = table.set_column(i, field.name, table[i].cast("string").cast("float64"))
@@ -243,7 +304,7 @@ def read_json(path: Path) -> Any:
         raise MetacogError(f"{path}, line {values[1][0]}: more text follows the JSON value.")
     return values[0][1]
 
-# %% ../../nbs/core/03_tables.ipynb #c5c4ac38
+# %% ../../nbs/core/03_tables.ipynb #acc8722f
 def read_rows(path: Path, expect: Iterable[str] = ()) -> list[Row]:
     """Every record in a file; there is at least one. Column names in `expect` help to find the header."""
     data, name, keys = read_bytes(path), str(path), set(map(_key, expect))
@@ -256,6 +317,8 @@ def read_rows(path: Path, expect: Iterable[str] = ()) -> list[Row]:
         except MetacogError:
             raise
         except Exception as error:  # both libraries raise many kinds of error for a damaged file
+            if "too deeply nested" in str(error):
+                check_depth(math.inf, name)
             raise MetacogError(f"{name} is not a sound {'xlsx' if zipped else 'Parquet'} file: {error}") from None
     else:
         text = re.sub(r"\A\s*```\w*(\n.*\n)```\s*\Z", r"\1", decode(data, name), flags=re.DOTALL)  # pasted from a chat

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Submission', 'record_files', 'read_submissions']
 
-# %% ../../nbs/skillmix/05_submissions.ipynb #76e91599
+# %% ../../nbs/skillmix/05_submissions.ipynb #01e0e2ea
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..core.catalogue import locate
+from ..core.decoding import check_brackets, check_size
 from ..core.errors import MetacogError
 from ..core.records import digest
 from ..core.settings import user_path
@@ -45,7 +46,7 @@ class Submission:
     def sentences(self) -> int | None:
         return len(split_sentences(self.text)) if self.draft else self.stated_sentences
 
-# %% ../../nbs/skillmix/05_submissions.ipynb #28187ff1
+# %% ../../nbs/skillmix/05_submissions.ipynb #655ca1f2
 _HALF = re.compile(r"(.+?)(?:_r(\d+))?_(answers|graded)(\..+)")
 _COLUMNS = {
     "skills": ["skills", "skill"],
@@ -74,24 +75,27 @@ def record_files(sources: Sequence[str]) -> list[Path]:
         if half := _HALF.fullmatch(path.name):
             other = "answers" if half[3] == "graded" else "graded"
             paths += filter(Path.is_file, [path.with_name(path.name[: half.start(3)] + other + half[4])])
+    for path in filter(Path.is_file, paths):
+        check_size(path.stat().st_size, path)
     return list({path.resolve(): path for path in paths}.values())
 
-# %% ../../nbs/skillmix/05_submissions.ipynb #b7df2043
+# %% ../../nbs/skillmix/05_submissions.ipynb #4874c707
 def _whole(row: Row, column: str | None) -> int | None:
     if (said := row.text(column)) and not re.fullmatch(r"[1-9]\d*([.,]0{1,2})?", said):
         raise MetacogError(f"{row.where}: {column!r} must be a whole number of at least 1, not {said[:40]!r}.")
     return int(re.split("[.,]", said)[0]) if said else None
 
 
-def _names(cell: str) -> list[str]:
+def _names(cell: str, where: str) -> list[str]:
     if cell.startswith("[") and cell.endswith("]"):
+        check_brackets(cell, where)
         return [found[1] for found in re.findall(r"""(["'])(.*?)\1(?=\s*[,\]])""", cell)]
     return re.split(r"[;\n]" if re.search(r"[;\n]", cell) else r",(?![^(]*\))", cell)
 
 
 def _task(row: Row, columns: dict[str, str | None], known: dict[str, Skill]) -> Task:
     cell = row.get(columns["skills"] or "")
-    parts = map(str, cell) if isinstance(cell, list) else _names(row.text(columns["skills"]))
+    parts = map(str, cell) if isinstance(cell, list) else _names(row.text(columns["skills"]), row.where)
     names = [" ".join(part.split()).strip(", ") for part in parts if name_key(part)]
     if not names or not row.text(columns["topic"]):
         raise MetacogError(f"{row.where}: a record needs its skills and its topic.")

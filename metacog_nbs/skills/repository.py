@@ -181,7 +181,7 @@ def in_order(exemplars: Iterable[Exemplar]) -> list[Exemplar]:
     """`exemplars` sorted by question, without repeats."""
     return sorted(set(exemplars), key=lambda exemplar: (exemplar.question, exemplar.id, exemplar.solution))
 
-# %% ../../nbs/skills/00_repository.ipynb #dd4f9103
+# %% ../../nbs/skills/00_repository.ipynb #36a91d57
 def _exemplar(entry: Any, where: str) -> Exemplar:
     if not isinstance(entry, dict):
         raise MetacogError(f"{where} must be an object with a question, a solution and an answer.")
@@ -202,7 +202,7 @@ def _exemplar(entry: Any, where: str) -> Exemplar:
 
 def _from_json(content: Any, path: Path) -> Repository:
     if not (
-        isinstance(content, dict) and isinstance(content.get("skills"), dict) and str(content.get("format")).isdigit()
+        isinstance(content, dict) and isinstance(content.get("skills"), dict) and str(content.get("format")).isdecimal()
     ):
         raise MetacogError(f'{path} is not a skill repository: it needs a "format" number and a "skills" object.')
     if int(content["format"]) > _FORMAT:
