@@ -63,7 +63,7 @@ def write_solutions(
         for reply in replies
     ]
 
-# %% ../../nbs/automeco/04_solutions.ipynb #8ebf0506
+# %% ../../nbs/automeco/04_solutions.ipynb #94d6c2a8
 def _listed(cell: str) -> Any:
     try:
         return json.loads(cell, strict=False)
@@ -92,10 +92,10 @@ def _steps(row: Row, column: str) -> Steps:
 
 
 def _labels(row: Row, column: str, count: int) -> list[int | None]:
-    found = re.fullmatch(r"(-?\d+)(?:\.0+)?", row.text(column).replace("−", "-"))
+    found = re.fullmatch(r"(-?\d{1,9})(?:\.0+)?", row.text(column).replace("−", "-"))
     if not found or not -1 <= (first := int(found[1])) < count:
         raise MetacogError(
-            f"{row.where}: {column} must be -1 or a step's index from 0 to {count - 1}, not {row.get(column)!r}."
+            f"{row.where}: {column} must be -1 or a step's index from 0 to {count - 1}, not {row.get(column)!r:.60}."
         )
     return [1 if first < 0 or i < first else 0 if i == first else None for i in range(count)]
 

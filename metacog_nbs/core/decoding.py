@@ -22,9 +22,9 @@ from typing import Any
 
 from .errors import MetacogError
 
-# %% ../../nbs/core/03_decoding.ipynb #1377f6b1
+# %% ../../nbs/core/03_decoding.ipynb #d4ea049c
 MAX_BYTES = 2**31  # of one file, once unpacked
-MAX_SMALL = 2**22  # bytes in a file of settings or prompts
+MAX_SMALL = 2**20  # bytes in a file of settings or prompts
 MAX_LINE = 2**26  # characters in a line, a cell or a JSON string
 MAX_DEPTH = 100  # lists and objects inside one another
 
@@ -102,7 +102,7 @@ def read_bytes(path: Path, small: bool = False) -> bytes:
     except OSError as error:
         raise MetacogError(f"Cannot read {path}: {error.strerror}.") from None
 
-# %% ../../nbs/core/03_decoding.ipynb #c20679cc
+# %% ../../nbs/core/03_decoding.ipynb #8836bd8f
 _NOT_WESTERN = re.compile(
     r"[À-ÖØ-öø-ÿ]{4}|[^\x00-\x7f]{6}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[a-z][‚ƒ„†‡ˆ‰‹˜›¡¢£¤¥¦§¨©ª¬¯¸¹¿][a-z]|[a-z]{2}³[a-z]"
 )
@@ -122,6 +122,12 @@ def _code_page(data: bytes) -> str | None:
     return fits[0].encoding if lead >= 0.1 else None
 
 
+def _mostly_utf8(data: bytes) -> bool:
+    """Text that is mostly sound Unicode has been damaged, and no code page will mend it."""
+    lenient = data.decode(errors="replace")
+    return len(lenient) - len(lenient.encode("ascii", errors="ignore")) >= 2 * lenient.count("\ufffd")
+
+
 def _unicode_form(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
@@ -132,7 +138,7 @@ def _unicode_form(data: bytes) -> str:
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
 
-# %% ../../nbs/core/03_decoding.ipynb #83a8a3f1
+# %% ../../nbs/core/03_decoding.ipynb #d54f73a1
 def _check_lines(text: str, name: str) -> None:
     start = 0
     while len(text) - start > MAX_LINE:
@@ -148,12 +154,9 @@ def decode(data: bytes, name: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        lenient = data.decode(encoding, errors="replace")
-        # Text that is mostly sound Unicode has been damaged, and no code page will mend it.
-        damaged = encoding != "utf-8" or len(re.findall(r"[^\x00-\x7f]", lenient)) >= 2 * lenient.count("\ufffd")
-        page = None if damaged or b"\0" in data else _code_page(data)
+        page = _code_page(data) if encoding == "utf-8" and b"\0" not in data and not _mostly_utf8(data) else None
         if page is None:
-            line = lenient.count("\n", 0, len(data[: error.start].decode(encoding, errors="replace"))) + 1
+            line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
             raise MetacogError(
                 f"{name}, line {line}: the text is damaged, or its encoding is unclear. Save the file as UTF-8."
             ) from None

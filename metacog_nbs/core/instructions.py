@@ -20,7 +20,7 @@ from .records import Problem
 from .settings import resource
 from .tables import Row, find_column, read_rows
 
-# %% ../../nbs/core/17_instructions.ipynb #9e0d6da5
+# %% ../../nbs/core/17_instructions.ipynb #23d45940
 def _turn(turn: Any, place: int, where: str) -> tuple[str, str]:
     if isinstance(turn, str):
         return ("user", "assistant")[place % 2], turn
@@ -39,7 +39,7 @@ def _first_exchange(talk: Any, where: str) -> tuple[str, str]:
         except ValueError:
             raise MetacogError(f"{where}: the conversation starts like a JSON list, but is not one.") from None
     if isinstance(talk, str):
-        parts = re.split(r"(?:^|\n)\s*(Human|Assistant):", talk)
+        parts = re.split(r"(?:^|\n)[^\S\n]*(Human|Assistant):", talk)
         talk = [{"role": role, "content": text} for role, text in zip(parts[1::2], parts[2::2], strict=True)]
     turns = [_turn(turn, place, where) for place, turn in enumerate(talk if isinstance(talk, list) else [])]
     for (role, request), (next_role, response) in zip(turns, [*turns[1:], ("", "")], strict=False):

@@ -214,7 +214,7 @@ def _workbook(data: bytes, name: str, expect: set[str]) -> list[Row]:
         raise MetacogError(f"{name}: the sheets {', '.join(map(repr, best))} all hold tables. Hide all but one.")
     return _table(_sheet_lines(book[best[0]], name), f"{name}, sheet {best[0]!r}, row", expect) if best else []
 
-# %% ../../nbs/core/03_tables.ipynb #44eb7f62
+# %% ../../nbs/core/03_tables.ipynb #cf369353
 def _leaves(array: Any) -> Iterator[Any]:
     """The flat arrays inside lists, maps and structures."""
     array = getattr(array, "storage", array)
@@ -229,29 +229,35 @@ def _depth(kind: Any) -> int:
     return max((1 + _depth(kind.field(i).type) for i in range(kind.num_fields)), default=0)
 
 
+def _folded(file: Any, source: Any, group: int) -> Any:
+    import pyarrow.parquet
+
+    texts = [column.path for column in file.schema if column.physical_type == "BYTE_ARRAY"]
+    try:
+        return pyarrow.parquet.ParquetFile(source, read_dictionary=texts).read_row_group(group, use_threads=False)
+    except (OSError, NotImplementedError):  # the delta encodings cannot be read so
+        return file.read_row_group(group, use_threads=False)
+
+
 def _measure_parquet(source: Any, name: str) -> None:
     import pyarrow.compute
     import pyarrow.parquet
 
-    file = pyarrow.parquet.ParquetFile(source)
+    file, unpacked = pyarrow.parquet.ParquetFile(source), f"{name}, unpacked,"
     check_depth(_depth(pyarrow.struct(file.schema_arrow)), name)
-    groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
-    check_size(sum(group.total_byte_size for group in groups), f"{name}, unpacked,")
-    columns = [[group.column(i) for i in range(group.num_columns)] for group in groups]
-    check_size(size := 8 * sum(column.num_values for column in chain(*columns)), f"{name}, unpacked,")
-    for number, parts in enumerate(columns):
-        folded = [part.path_in_schema for part in parts if "DELTA" not in str(part.encodings)]
-        table = pyarrow.parquet.ParquetFile(source, read_dictionary=folded).read_row_group(number, use_threads=False)
-        for leaf in (leaf for column in table.columns for chunk in column.chunks for leaf in _leaves(chunk)):
-            values = getattr(leaf, "dictionary", leaf)
+    # A group's `column(i)` would give exact counts, but on a damaged file it aborts the process.
+    groups, size = [file.metadata.row_group(i) for i in range(file.num_row_groups)], 0
+    check_size(sum(max(group.total_byte_size, 8 * group.num_rows * group.num_columns) for group in groups), unpacked)
+    for number in range(len(groups)):
+        chunks = (chunk for column in _folded(file, source, number).columns for chunk in column.chunks)
+        for leaf in chain.from_iterable(map(_leaves, chunks)):
+            values, size = getattr(leaf, "dictionary", leaf), size + 8 * len(leaf)
             if (kind := str(values.type).removeprefix("large_")) in ("string", "binary"):
                 lengths = pyarrow.compute.binary_length(values)
                 size += (lengths if values is leaf else lengths.take(leaf.indices)).sum().as_py() or 0
-                check_size(size, f"{name}, unpacked,")
-                if kind == "string":
-                    check_length(
-                        pyarrow.compute.max(pyarrow.compute.utf8_length(values)).as_py() or 0, f"{name}, a cell"
-                    )
+            check_size(size, unpacked)
+            if kind == "string":
+                check_length(pyarrow.compute.max(pyarrow.compute.utf8_length(values)).as_py() or 0, f"{name}, a cell")
 
 # %% ../../nbs/core/03_tables.ipynb #b323fc79
 def _parquet(data: bytes, name: str) -> list[Row]:

@@ -79,9 +79,9 @@ def record_files(sources: Sequence[str]) -> list[Path]:
         check_size(path.stat().st_size, path)
     return list({path.resolve(): path for path in paths}.values())
 
-# %% ../../nbs/skillmix/05_submissions.ipynb #4874c707
+# %% ../../nbs/skillmix/05_submissions.ipynb #2ae71c58
 def _whole(row: Row, column: str | None) -> int | None:
-    if (said := row.text(column)) and not re.fullmatch(r"[1-9]\d*([.,]0{1,2})?", said):
+    if (said := row.text(column)) and not re.fullmatch(r"[1-9]\d{0,8}([.,]0{1,2})?", said):
         raise MetacogError(f"{row.where}: {column!r} must be a whole number of at least 1, not {said[:40]!r}.")
     return int(re.split("[.,]", said)[0]) if said else None
 

@@ -6,9 +6,10 @@
 __all__ = ['Exemplar', 'fine_skills', 'Draw', 'draw_by_rank', 'draw', 'bare_question', 'worked_example', 'solving_prompt',
            'pick_skills', 'Repository', 'in_order', 'read_labels', 'import_labels']
 
-# %% ../../nbs/skills/00_repository.ipynb #7e352778
+# %% ../../nbs/skills/00_repository.ipynb #4649fee3
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -181,7 +182,7 @@ def in_order(exemplars: Iterable[Exemplar]) -> list[Exemplar]:
     """`exemplars` sorted by question, without repeats."""
     return sorted(set(exemplars), key=lambda exemplar: (exemplar.question, exemplar.id, exemplar.solution))
 
-# %% ../../nbs/skills/00_repository.ipynb #36a91d57
+# %% ../../nbs/skills/00_repository.ipynb #8e8bc228
 def _exemplar(entry: Any, where: str) -> Exemplar:
     if not isinstance(entry, dict):
         raise MetacogError(f"{where} must be an object with a question, a solution and an answer.")
@@ -202,7 +203,9 @@ def _exemplar(entry: Any, where: str) -> Exemplar:
 
 def _from_json(content: Any, path: Path) -> Repository:
     if not (
-        isinstance(content, dict) and isinstance(content.get("skills"), dict) and str(content.get("format")).isdecimal()
+        isinstance(content, dict)
+        and isinstance(content.get("skills"), dict)
+        and re.fullmatch(r"\d{1,9}", str(content.get("format")))
     ):
         raise MetacogError(f'{path} is not a skill repository: it needs a "format" number and a "skills" object.')
     if int(content["format"]) > _FORMAT:
