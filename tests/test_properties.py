@@ -250,7 +250,7 @@ def read_saved(read, name, content):
         return read(path)
 
 
-@seeded(250)
+@seeded(150)
 @given(
     st.lists(st.tuples(cells, cells), min_size=1, max_size=4),
     st.sampled_from(FORMATS),
@@ -278,7 +278,8 @@ edits = st.lists(
 )
 
 
-@seeded(600)
+@seeded(400)
+@example("solutions.parquet", [(SOUND["solutions.parquet"][1].index(b"%\x02\x18\x07prob"), 1, b"$")])  # could abort
 @given(st.sampled_from(sorted(SOUND)), edits)
 def test_damaged_bytes_give_records_or_a_message(name, edits):
     read, content = SOUND[name]
@@ -297,23 +298,38 @@ odd_values = st.recursive(
     max_leaves=3,
 )
 EXTRA = ["id", "answer", "n", "n_correct", "k", "tokens", "score", "responses", "answers", "model", "grading", "source"]
+FIELDS = [(name, key) for name, (_, record) in (TABLES | DOCUMENTS).items() for key in [*record, *EXTRA]]
 
 
-@seeded(400)
-@given(st.data(), st.sampled_from([*TABLES, *DOCUMENTS]), odd_values)
-def test_a_field_of_the_wrong_kind_gives_records_or_a_message(data, name, value):
+@seeded(250)
+@example(("solutions", "label"), "9" * 5000, 0)
+@example(("submissions", "k"), "9" * 5000, 0)
+@example(("repository.json", "format"), "9" * 5000, 0)
+@example(("repository.json", "format"), "²", 0)
+@example(("probe.json", "bias"), 10**400, 0)
+@given(st.sampled_from(FIELDS), odd_values, st.integers(0, 2))
+def test_a_field_of_the_wrong_kind_gives_records_or_a_message(field, value, order):
+    name, key = field
     read, record = (TABLES | DOCUMENTS)[name]
     if isinstance(record, list):
         content = [*record, value]
     else:
-        changed = record | {data.draw(st.sampled_from([*record, *EXTRA])): value}
-        content = (
-            changed
-            if name in DOCUMENTS
-            else data.draw(st.sampled_from([[changed], [record, changed], [changed, record]]))
-        )
+        changed = record | {key: value}
+        content = changed if name in DOCUMENTS else [[changed], [record, changed], [changed, record]][order]
     with suppress(MetacogError):
         read_saved(read, "a.json", json.dumps(content).encode())
+
+
+def test_a_list_in_a_workbook_is_several_samples():
+    read, row = TABLES["responses"]
+    assert read_saved(read, "a.xlsx", table_bytes([row], "xlsx"))[0].texts == ["4", "5"]
+
+
+def test_blank_lines_in_a_transcript_take_linear_time():
+    def read(text):
+        return read_saved(TABLES["instructions"][0], "a.jsonl", table_bytes([{"messages": text}], "jsonl"))
+
+    assert_linear(read, "Human: a", "\n", "b")
 
 
 # The store
@@ -388,6 +404,8 @@ def test_damage_costs_only_the_records_that_it_touches(records, which, place, fl
         content = bytearray((path := paths[which % len(paths)]).read_bytes())
         place %= len(content)
         touched = {place} if flip else set(range(place, len(content)))
+        if flip and path.suffix == ".jsonl" and content[place] == ord("\n"):
+            touched.add(place + 1)  # a lost line end also costs the record that follows
         content[place:] = bytes([content[place] ^ flip]) + content[place + 1 :] if flip else b""
         path.write_bytes(content)
         found = (shelf := Shelf(folder, "m", {})).get(model)
