@@ -195,3 +195,22 @@ def test_a_store_of_the_first_format_still_replays(tmp_path):
     assert model.embed(["sums"]).tolist() == [[0, 1]]
     [reading] = model.read(["What is 2 + 2?"], ["4"])
     assert (reading.logprob.tolist(), reading.states.shape, reading.vocabulary) == ([-0.5], (1, 2, 3), 7)
+
+
+def test_a_record_that_changes_after_it_was_read_is_a_miss(tmp_path):
+    shelf = Shelf(tmp_path, "m", {})
+    shelf.put("a:0", {"text": "17"})
+    assert shelf.get(["a:0"])
+    [path] = tmp_path.glob("*/*.jsonl")
+    path.write_bytes(path.read_bytes().replace(b'"17"', b'"18"'))
+    assert shelf.get(["a:0"]) == {}
+
+
+def test_a_record_written_after_a_cut_is_found(tmp_path):
+    shelf = Shelf(tmp_path, "m", {})
+    shelf.put("a:0", {"text": "cut"})
+    [path] = tmp_path.glob("*/*.jsonl")
+    path.write_bytes(path.read_bytes()[:30])
+    shelf.put("b:0", {"text": "whole"})
+    with pytest.warns(UserWarning, match="damaged"):
+        assert Shelf(tmp_path, "m", {}).get(["a:0", "b:0"]) == {"b:0": {"text": "whole"}}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'stored_models', 'Shelf']
 
-# %% ../../nbs/models/01_store.ipynb #72434dd6
+# %% ../../nbs/models/01_store.ipynb #69d0a076
 import io
 import json
 import os
@@ -15,7 +15,7 @@ import uuid
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from ..core.errors import MetacogError
 from ..core.records import digest
 from ..core.settings import write_whole
 
-# %% ../../nbs/models/01_store.ipynb #a8fd9856
+# %% ../../nbs/models/01_store.ipynb #d961224c
 FORMAT = 1
 _HEAD = re.compile(rb'\{"crc":"([0-9a-f]{8})",("format":(\d+),"key":"([^"]+)","value":)')
 
@@ -42,6 +42,14 @@ def _sound(line: bytes, path: Path) -> re.Match[bytes] | None:
         return None
     _check_format(int(head[3]), path)
     return head
+
+
+def _salvage(line: bytes, path: Path) -> Iterator[tuple[int, bytes]]:
+    """The sound records within a damaged line, each with its place. A lost line end joins two."""
+    starts = [found.start() for found in re.finditer(rb'\{"crc":"', line)]
+    for start, end in zip(starts, [*starts[1:], len(line)], strict=False):
+        if _sound(piece := line[start : end - 1], path):
+            yield start, piece
 
 
 def _check_format(version: int, where: Path) -> None:
@@ -111,7 +119,7 @@ def _with_arrays(value: dict[str, Any], path: Path) -> dict[str, Any] | None:
         return None
     return {**value, **np.load(io.BytesIO(data), allow_pickle=False)} if zlib.crc32(data) == place["crc"] else None
 
-# %% ../../nbs/models/01_store.ipynb #9702e4f2
+# %% ../../nbs/models/01_store.ipynb #a04515e4
 class Shelf:
     """The records of one model."""
 
@@ -159,15 +167,17 @@ class Shelf:
     def _index(self, path: Path) -> None:
         offset, damaged = self._indexed.get(path, 0), 0
         with path.open("rb") as file:
+            offset *= os.fstat(file.fileno()).st_size >= offset  # a file that has shrunk is read afresh
             file.seek(offset)
             for line in file:
                 if not line.endswith(b"\n"):  # torn, or still being written
                     break
                 if head := _sound(line, path):
-                    place = path, offset + head.end(), len(line.rstrip()) - head.end() - 1
-                    self._places.setdefault(head[4].decode(), []).append(place)
+                    self._places.setdefault(head[4].decode(), []).append((path, offset, len(line)))
                 else:
                     damaged += 1
+                    for start, piece in _salvage(line, path):
+                        self._places.setdefault(json.loads(piece)["key"], []).append((path, offset + start, len(piece)))
                 offset += len(line)
         self._indexed[path] = offset
         if damaged:
@@ -182,8 +192,9 @@ class Shelf:
             with path.open("rb") as file:
                 for offset, size, key in sorted(places):
                     file.seek(offset)
-                    value = json.loads(file.read(size))
-                    if "arrays" in value and (value := _with_arrays(value, path)) is None:
+                    head = _sound(line := file.read(size), path)  # the file may have changed since it was indexed
+                    value = json.loads(line[head.end() :].rstrip()[:-1]) if head and head[4].decode() == key else None
+                    if value is None or "arrays" in value and (value := _with_arrays(value, path)) is None:
                         del self._places[key][0]
                     else:
                         found[key] = value

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stock', 'take_stock', 'merge_stores']
 
-# %% ../../nbs/models/23_upkeep.ipynb #4ec13b43
+# %% ../../nbs/models/23_upkeep.ipynb #5ad12946
 import json
 import re
 from collections import Counter
@@ -19,9 +19,9 @@ from ..core.records import digest
 from ..core.settings import write_whole
 from .batches import receipts
 from .spending import dollars, price
-from .store import FORMAT, _card, _check_store, _sound, _with_arrays, _Writer
+from .store import FORMAT, _card, _check_store, _salvage, _sound, _with_arrays, _Writer
 
-# %% ../../nbs/models/23_upkeep.ipynb #7bde8182
+# %% ../../nbs/models/23_upkeep.ipynb #2a79343f
 def _shelves(store: Path) -> list[Path]:
     _check_store(store)
     shelves = [path for path in sorted(store.glob("*/")) if re.search(r"-[0-9a-f]{16}$", path.name)]
@@ -35,14 +35,18 @@ def _records(shelf: Path, faults: list[tuple[str, str]], arrays: bool) -> Iterat
     for path in sorted(shelf.glob("*.jsonl")):
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                head = _sound(line, path) if line.endswith(b"\n") else None
-                value = json.loads(line)["value"] if head else None
-                if value and arrays and "arrays" in value:
-                    value = _with_arrays(value, path)
-                if head and value is not None:
-                    yield head[4].decode(), value
-                else:
-                    faults.append(("damaged" if line.endswith(b"\n") else "torn", f"{path}, line {number}"))
+                if not line.endswith(b"\n"):
+                    faults.append(("torn", f"{path}, line {number}"))
+                    break
+                whole = bool(_sound(line, path))
+                for record in map(json.loads, [line] if whole else (piece for _, piece in _salvage(line, path))):
+                    value = record["value"]
+                    if arrays and "arrays" in value and (value := _with_arrays(value, path)) is None:
+                        whole = False
+                    else:
+                        yield record["key"], value
+                if not whole:
+                    faults.append(("damaged", f"{path}, line {number}"))
 
 # %% ../../nbs/models/23_upkeep.ipynb #3cdf5d8a
 @dataclass
