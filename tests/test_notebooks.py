@@ -45,3 +45,10 @@ def test_the_parameters_cell_holds_the_defaults_of_params(stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_presets_are_valid(stage, preset):
     assert stage_params(stage, preset) != stage_params(stage)
+
+
+def test_no_notebook_ends_on_shown_code_which_the_site_cannot_build():
+    last = {
+        path.name: json.loads(path.read_text())["cells"][-1]["source"] for path in (ROOT / "nbs").rglob("[!.]*.ipynb")
+    }
+    assert [name for name, source in last.items() if "".join(source).startswith("#| exports")] == []
