@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint notebooks export lab lock
+.PHONY: demo reports test lint notebooks export lab lock
 
 demo: .venv/installed
 	$(BIN)/metacog steps --model smol-360m --out runs/demo/heat_map.html \
@@ -9,6 +9,10 @@ demo: .venv/installed
 		--step "Step 1: The boxes hold 3 * 4 = 12 pens." --step "Step 2: With 2 more, 12 + 2 = 19." \
 		--step "Step 3: So she has 19 pens."
 	$(BIN)/metacog run inference --preset demo
+
+# Analyses the reference runs' items again. It needs no store, weights, data set or network.
+reports: .venv/installed
+	$(BIN)/metacog rebuild reports
 
 # pytest also checks that metacog_nbs/ is exactly what the notebooks export.
 test: lint notebooks

@@ -115,7 +115,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         subject.writer.release()
     return items
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #3379bed5
+# %% ../../nbs/automeco/09_best_of_n.ipynb #d4bec344
 def _add_selection(results: Results, who: Who, samples: list[Item], params: Params) -> None:
     n = params.n_samples
     verdicts = [select(samples[i : i + n], params) for i in range(0, len(samples), n)]
@@ -130,6 +130,10 @@ def _add_selection(results: Results, who: Who, samples: list[Item], params: Para
                 "lead_over_vote",
                 paired_difference(column, columns["majority_vote"]).percent(),
             )
+    if lenses := [name for name in PAPER_LENSES if name in columns]:
+        plain, adjusted = (np.mean([columns[name + suffix] for name in lenses], 0) for suffix in ("", "+mira"))
+        gain = paired_difference(adjusted, plain).percent()
+        results.add("selection_means", *who, f"{len(lenses)}_lenses", "mira_accuracy_gain", gain)
     flags = {"correct": "correct", "truncated": "truncated", "last_number": "fallback"}
     counts = {metric: sum(sample[field] for sample in samples) for metric, field in flags.items()}
     counts |= {status: sum(sample["status"] == status for sample in samples) for status in ("unparsed", "timeout")}
@@ -158,7 +162,7 @@ def _add_agreement(results: Results) -> None:
                 n=len(own),
             )
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #3812c3e8
+# %% ../../nbs/automeco/09_best_of_n.ipynb #578dea93
 def analyse(items: list[Item], params: Params) -> Findings:
     """Accuracy by method, Table 2 in full, and the agreement between the two rankings of lenses."""
     results, sections, settings = Results(), [], by_setting(items)
@@ -177,6 +181,10 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections.append(
             Section(f"Table 2, detection: {title}", "On one greedy solution a problem; n counts steps.", table)
         )
+    if "selection_means" in set(results.frame.table):
+        about = "The paired gain in accuracy, in points, as a mean over the paper's lenses."
+        table = results.wide("selection_means", ["model", "dataset", "method"])
+        sections.append(Section("Does MIRA help to pick?", about, table))
     _add_agreement(results)
     if "ranking_agreement" in set(results.frame.table):
         about = "In percent; n counts data sets. By chance concordant is at most 50, and consistency_eq17 is 0."

@@ -172,7 +172,7 @@ def _setting(results: Results, who: Who, items: Sequence[Item], steps: pd.DataFr
         )
     return sections
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #3483f924
+# %% ../../nbs/automeco/08_step_errors.ipynb #6bb7993e
 def analyse(items: list[Item], params: Params) -> Findings:
     """The tables and pictures of each model and data set, then the judges, the counts and the paper's figures."""
     results, sections, settings = Results(), [], by_setting(items)
@@ -180,6 +180,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections += _setting(results, who, own, tabulate(results, who, own, params))
     present, down = set(results.frame.table), ["model", "dataset", "method"]
     for table, title, text, digits in [
+        ("lens_means", "The mean over the paper's lenses", "AUROC in percent; leads and gains are paired.", 1),
         ("judged", "Table 8: steps by judge", "Correct is a reward of at least 0.9, and wrong at most 0.1.", 1),
         (
             "judge_agreement",

@@ -6,7 +6,7 @@
 __all__ = ['Who', 'by_setting', 'step_frame', 'add_detection', 'add_judges', 'add_timing', 'paper_table', 'paired_columns',
            'lens_plot']
 
-# %% ../../nbs/automeco/06_tables.ipynb #7acb60c4
+# %% ../../nbs/automeco/06_tables.ipynb #779cb5ef
 import math
 from collections.abc import Iterable, Sequence
 from itertools import combinations
@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from .lenses import PAPER_LENSES
 from .metrics import Detection, correlation, kappa
 from .scoring import with_controls
 from ..core.statistics import Estimate, bootstrap
@@ -56,15 +57,17 @@ def step_frame(items: Sequence[Item], gamma: float, squash: Any) -> pd.DataFrame
         {key: np.array(values, dtype=object if key[0] == "of" else float) for key, values in columns.items()}
     )
 
-# %% ../../nbs/automeco/06_tables.ipynb #920081f8
+# %% ../../nbs/automeco/06_tables.ipynb #7749ea80
 def add_detection(results: Results, who: Who, steps: pd.DataFrame) -> None:
-    """Tables `detection` and `correlation`."""
+    """Tables `detection`, `correlation` and `lens_means`."""
     steps = steps[steps["label"].iloc[:, 0].notna()]
     detection = Detection(steps["label"].iloc[:, 0], list(steps["of", "question"]))
     control = detection.draws(steps["score", "step_length"])["auroc"]
     sure = steps[~steps["reward"].iloc[:, 0].between(0.1, 0.9, inclusive="neither")]
+    aurocs = {}
     for method, scores in steps["score"].items():
         draws = detection.draws(scores)
+        aurocs[method] = draws["auroc"]
         for metric, values in (draws | {"lead_over_length": draws["auroc"] - control}).items():
             results.add("detection", *who, method, metric, detection.estimate(values))
         for kind in () if method.endswith("+mira") else ("spearman", "kendall"):
@@ -73,6 +76,11 @@ def add_detection(results: Results, who: Who, steps: pd.DataFrame) -> None:
             )
             results.add("correlation", *who, method, kind, estimate)
             results.add("correlation", *who, method, f"{kind}_p", p, n=len(sure))
+    if lenses := [name for name in PAPER_LENSES if name in aurocs]:
+        plain, adjusted = (np.mean([aurocs[name + suffix] for name in lenses], 0) for suffix in ("", "+mira"))
+        means = {"mean_auroc": plain, "mean_lead_over_length": plain - control, "mira_auroc_gain": adjusted - plain}
+        for metric, values in means.items():
+            results.add("lens_means", *who, f"{len(lenses)}_lenses", metric, detection.estimate(values))
 
 # %% ../../nbs/automeco/06_tables.ipynb #0fcceebe
 def add_judges(results: Results, who: Who, steps: pd.DataFrame) -> None:

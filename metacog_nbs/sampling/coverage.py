@@ -271,7 +271,7 @@ def collect(params: Params, ledger: Ledger, check: checkers.Checker | None = Non
     _note(params, ledger, items)
     return items
 
-# %% ../../nbs/sampling/06_coverage.ipynb #33a0aeaf
+# %% ../../nbs/sampling/06_coverage.ipynb #30c2a15b
 _FAULTS = {
     "unparsed": "no answer was found",
     "last_number": "no answer was announced, so the last number was taken",
@@ -311,6 +311,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     sections = [curves.coverage_section(results, found, params.ks)]
     sections += curves.budget_sections(results, found, params.seed) if len(found) > 1 else []
     sections += filter(None, (curves.selector_section(results, curve, params.ks, params.seed) for curve in found))
+    sections += filter(None, [curves.growth_section(results, found, params.seed)])
     sections += [*curves.law_sections(results, found, params.seed), _counts(results, found)]
     coding = any(item["checker"] == "tests" for item in items)
     paper = paper_figures("brown2024", dataset="CodeContests" if coding else "MATH")

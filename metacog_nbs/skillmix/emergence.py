@@ -81,7 +81,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ]
     return items
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #437421b3
+# %% ../../nbs/skillmix/14_emergence.ipynb #cfeee398
 _GRID = np.linspace(0.002, 0.998, 250)
 
 
@@ -104,10 +104,15 @@ def _curves_plot(params: Params) -> Figure:
     return figure
 
 
+def _number(value: float | None) -> float:
+    """Where there is no bound, an item holds NaN, which `items.jsonl` spells as null."""
+    return math.nan if value is None else value
+
+
 def _bounds(results: Results, items: list[Item], params: Params) -> Section:
     for item in items:
         case = f"k={item['k']}, theta={item['theta']:g}", f"alpha={item['alpha']:g}", f"tuple_size={item['tuple_size']}"
-        results.add("bounds", *case, "competence", 100 * item["competence"])
+        results.add("bounds", *case, "competence", 100 * _number(item["competence"]))
     table = results.wide("bounds", ["model", "method"], "dataset", digits=2).replace("undefined", "no bound")
     text = (
         "The competence, in percent, that all but a share alpha of skills or tuples must reach. These are exact, "
@@ -115,7 +120,7 @@ def _bounds(results: Results, items: list[Item], params: Params) -> Section:
     )
     return Section("Guaranteed competence", text, table.rename_axis(["graph", "tuples"]), _curves_plot(params))
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #51b666ec
+# %% ../../nbs/skillmix/14_emergence.ipynb #af70bea7
 def _simulation(results: Results, items: list[Item], params: Params) -> Section:
     k, theta, frame = params.k[0], params.theta[0], pd.DataFrame(items)
     for alpha, rows in frame.groupby("alpha"):
@@ -123,6 +128,8 @@ def _simulation(results: Results, items: list[Item], params: Params) -> Section:
         results.add(*case, "bound", "competence", 100 * bound)
         for failures, own in rows.groupby("failures"):
             results.add(*case, failures, "competence", mean_estimate(own["competence"], share=False).percent())
+        margins = rows.loc[rows["failures"] == "adversarial", "competence"] - bound
+        results.add(*case, "adversarial-bound", "competence", mean_estimate(margins, share=False).percent())
         results.add(*case, "below_bound", "count", int((rows["competence"] < bound).sum()))
     figure, (axes,) = new_figure(xlabel="share of skills, 1 − α", xlim=(0, 100), ylim=(0, 100))
     axes.plot(100 * (1 - _GRID), 100 * competence_curve(k, theta, list(_GRID)), color="black", label="bound")
@@ -139,14 +146,14 @@ def _simulation(results: Results, items: list[Item], params: Params) -> Section:
     table = results.wide("simulation", "dataset", "method", digits=2).replace("undefined", "no bound")
     return Section("Random graphs", text, table.rename_axis("share left out"), figure)
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #1d1d0fc7
+# %% ../../nbs/skillmix/14_emergence.ipynb #0d48f69c
 def _size(item: Item) -> tuple[str, str]:
     return f"N={item['parameters']:g}", f"D={item['tokens']:g}"
 
 
 def _scales(results: Results, items: list[Item], params: Params) -> Section:
     for item in items:
-        loss, reach = excess_loss(item["parameters"], item["tokens"]), item["reach"]
+        loss, reach = excess_loss(item["parameters"], item["tokens"]), _number(item["reach"])
         values = {"excess_loss": loss, "theta": params.theta_per_loss * loss, "tuple_reach": reach}
         for metric, value in (values | {"tuple_size": reach if math.isnan(reach) else math.floor(reach)}).items():
             results.add("scale", *_size(item), "chinchilla", metric, value)

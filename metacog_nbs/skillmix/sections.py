@@ -60,7 +60,7 @@ def metrics_plot(frame: pd.DataFrame, grader: str, harsher: bool = False) -> Fig
     )
     return figure
 
-# %% ../../nbs/skillmix/09_sections.ipynb #1fef79ad
+# %% ../../nbs/skillmix/09_sections.ipynb #e0572c9c
 _WHO = ["model", "method", "dataset"]
 
 
@@ -91,6 +91,10 @@ def score_sections(results: Results, harsher: bool, floor: float) -> list[Sectio
             "difference is above 0, the scores above are no evidence of skill."
         )
         sections.append(Section("False awards", text, _wide(results, "decoys", _WHO[:2])))
+    if "comparisons" in set(frame["table"]):
+        text = "Full marks, in points: the change from the least k to the greatest, and the first model's paired lead."
+        compared = results.wide("comparisons", [*_WHO, "metric"], "table").rename(columns={"comparisons": "points"})
+        sections.append(Section("Comparisons", text, compared.rename_axis(["model", "grader", "over", "figure"])))
     text = (
         f"The first k tried with full marks below {floor:g}%, and the same for each end of the interval. "
         "The definition is this project's. With few tasks the upper end stays above that even when nothing succeeds."

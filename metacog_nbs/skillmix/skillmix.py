@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #d9e4281b
+# %% ../../nbs/skillmix/10_skillmix.ipynb #a47b0296
 import math
 import warnings
 from collections import Counter
@@ -27,6 +27,7 @@ from ..report.stage import Item, Ledger, Report, run_stage, short_name
 from .agreement import check_ids, read_spot_check, spot_check_sheet
 from metacog_nbs.skillmix.figures import (
     add_agreement,
+    add_comparisons,
     add_counts,
     add_decoys,
     add_metrics,
@@ -284,7 +285,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     items = [_item(entry, verdicts, params) for entry in entries]
     return items + (_frequencies(params, ledger, entries, sentences) if sentences else [])
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #37d58d88
+# %% ../../nbs/skillmix/10_skillmix.ipynb #52aa3f53
 def _parrots(results: Results, texts: list[Item], counted: list[Item], params: Params) -> list[Section]:
     rates = {"skill": params.skill_frequency, "topic": params.topic_frequency}
     for kind in rates if counted else ():
@@ -320,6 +321,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     add_metrics(results, texts, params.harsher)
     add_saturation(results, params.saturation)
     add_skills(results, texts, params.harsher)
+    add_comparisons(results, texts, params.harsher)
     add_decoys(results, texts)
     add_agreement(results, texts)
     add_counts(results, texts)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skills/04_alignment.ipynb #ab3fcdfa
+# %% ../../nbs/skills/04_alignment.ipynb #c4ab7fe9
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -31,6 +31,7 @@ from .matching import Matcher, column_name
 from .params import PickingParams, Training
 from .prompts import PROMPTS
 from .repository import Draw
+from .tables import commonest_skill
 
 # %% ../../nbs/skills/04_alignment.ipynb #89a96d86
 _RULES = ["random", "wrong_skill", "similar", "skill"]
@@ -130,7 +131,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ledger.deviate("No query has the category `safety`, so safety was not scored.")
     return items
 
-# %% ../../nbs/skills/04_alignment.ipynb #e8874860
+# %% ../../nbs/skills/04_alignment.ipynb #507e5e92
 def _mean(values: pd.Series) -> Estimate:
     column = values.to_numpy(float)
     return bootstrap(lambda rows: float(np.mean(column[rows])), range(len(column)), rounds=2000)
@@ -142,7 +143,7 @@ def _counts(results: Results, who: tuple[str, str], frame: pd.DataFrame) -> None
         flags["unscored"] = rows.scores.map(lambda scores: None in scores.values())
         if rows.rule.iloc[0].endswith("skill"):
             flags |= {"topped_up": rows.topped_up > 0, "skill_repaired": rows.skill_repaired}
-            flags["no_skill"] = rows.skills.map(len) == 0
+            flags |= {"no_skill": rows.skills.map(len) == 0, "commonest_skill": commonest_skill(rows.skills)}
         results.add("counts", *who, str(method), "mean_tokens", _mean(rows.tokens))
         for metric, each in flags.items():
             results.add("counts", *who, str(method), metric, int(each.sum()), n=len(rows))

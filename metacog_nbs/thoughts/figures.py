@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tabulate']
 
-# %% ../../nbs/thoughts/08_figures.ipynb #a8423510
+# %% ../../nbs/thoughts/08_figures.ipynb #d0b8d308
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..core.statistics import Estimate, mean_estimate, paired_difference
+from ..core.statistics import Estimate, bootstrap, mean_estimate, paired_difference
 from ..report.results import Results
 from ..report.stage import Item
 from .lengths import binned_accuracy
@@ -48,7 +49,7 @@ def _amount(values: _Values, scale: float = 1.0) -> Estimate:
 def _each(items: Sequence[Item], measure: Callable[[Item], float | None]) -> list[float]:
     return [_mean(map(measure, item["traces"])) for item in items]
 
-# %% ../../nbs/thoughts/08_figures.ipynb #13febf9a
+# %% ../../nbs/thoughts/08_figures.ipynb #e85dfdad
 _MEASURES = {"repetition": "repetition", "window": "repetition_200_words", "entropy": "lexical_entropy"}
 
 
@@ -69,11 +70,18 @@ def _cycle_words(position: int, trace: Item) -> float | None:
     return trace["cycles"][position][0] if position < len(trace["cycles"]) else None
 
 
+def _shortening(trace: Item) -> float:
+    """The mean words in the later half of a trace's cycles, minus those in the earlier half."""
+    sizes, half = [cycle[0] for cycle in trace["cycles"]], len(trace["cycles"]) // 2
+    return _mean(sizes[-half:]) - _mean(sizes[:half]) if half else math.nan
+
+
 def _structure(add: _Add, items: Sequence[Item], thresholds: tuple[int, float]) -> None:
     for i, name in enumerate(PHASES):
         add("phases", "cues", name, _amount(_each(items, partial(_phase_share, i)), 100))
     add("cycles", "cues", "cycles", _amount(_each(items, lambda trace: len(trace["cycles"]))))
     add("cycles", "cues", "no_cycles", _rate(_each(items, lambda trace: not trace["cycles"])))
+    add("cycles", "cues", "later-earlier_words", _amount(_each(items, _shortening)))
     for kind in KINDS:
         add("kinds", "cues", kind, _rate(_each(items, partial(_kind_share, kind, thresholds))))
     for position in range(12):
@@ -96,7 +104,7 @@ def _agreement(add: _Add, items: Sequence[Item]) -> None:
         for outcome in ("ok", "repaired", "failed", "too_long"):
             add("agreement", "cues-model", outcome, outcomes[outcome])
 
-# %% ../../nbs/thoughts/08_figures.ipynb #021e3b2d
+# %% ../../nbs/thoughts/08_figures.ipynb #510ba18c
 def _by_length(add: _Add, items: Sequence[Item], bins: int) -> None:
     scalable = [item for item in items if len(set(item["lengths"])) > 1]
     if not scalable:
@@ -106,6 +114,15 @@ def _by_length(add: _Add, items: Sequence[Item], bins: int) -> None:
     for i, column in enumerate(shares.T):
         add("length", f"bin_{i + 1}", "accuracy", _rate(column))
         add("length", f"bin_{i + 1}", "above_own_mean", _amount(column - own, 100))
+    add("peak", "second-first_bin", "accuracy_change", _amount(shares[:, 1] - shares[:, 0], 100))
+    add("peak", "last-previous_bin", "accuracy_change", _amount(shares[:, -1] - shares[:, -2], 100))
+
+
+def _overall(wrong: NDArray[Any], right: NDArray[Any]) -> Estimate:
+    """The difference of two means over problems, each NaN where a problem has no such sample."""
+    if min(len(_defined(wrong)), len(_defined(right))) < 5:
+        return Estimate(_mean(wrong) - _mean(right), math.nan, math.nan, len(wrong))
+    return bootstrap(lambda rows: _mean(wrong[rows].tolist()) - _mean(right[rows].tolist()), range(len(wrong)))
 
 
 def _right_and_wrong(add: _Add, items: Sequence[Item]) -> None:
@@ -117,6 +134,7 @@ def _right_and_wrong(add: _Add, items: Sequence[Item]) -> None:
         right, wrong = (np.array([_mean(v for v, ok in row if ok == side) for row in pairs]) for side in (True, False))
         add("verdicts", "right", metric, _amount(right, scale))
         add("verdicts", "wrong", metric, _amount(wrong, scale))
+        add("verdicts", "wrong-right_overall", metric, _overall(scale * wrong, scale * right))
         if _defined(wrong - right):
             add("verdicts", "wrong-right", metric, _amount(wrong - right, scale))
 

@@ -19,7 +19,7 @@ from ..report.stage import Item
 from .rumination import Cycle
 from .views import curve_plot, phase_plot, repetition_plot, trace_view
 
-# %% ../../nbs/thoughts/09_sections.ipynb #ba719a96
+# %% ../../nbs/thoughts/09_sections.ipynb #921c771e
 _ABOUT = {
     "overview": "Answers are graded by mathematical equivalence, unless a file brings its own verdicts. "
     "Accuracy is in percent, and undefined where there is no valid gold answer. Throughout, figures are "
@@ -31,7 +31,8 @@ _ABOUT = {
     "there, or within windows of 200 words, is not due to length.",
     "phases": "The share of a trace's words in each phase, in percent. The split is by cue words, which only "
     "approximates the paper's tagging by GPT-4o.",
-    "cycles": "Cycles a trace, and the percentage of traces with none. The plot gives the mean length of each of the "
+    "cycles": "Cycles a trace, the percentage of traces with none, and the words a cycle in the later half of a trace "
+    "minus those in its earlier half. The plot gives the mean length of each of the "
     "first 12 cycles, over the traces that get that far, so later points rest on fewer and longer traces. The paper "
     "finds that cycles shorten over time, with a long one about every fifth.",
     "kinds": "The share of a trace's cycles, in percent. The paper gives no classifier: the rule and its thresholds "
@@ -45,8 +46,10 @@ _ABOUT = {
     "Problems whose samples all have one length are left out. Bins hold different problems, so above_own_mean gives "
     "the points by which a problem's accuracy in the bin exceeds its accuracy overall. The paper finds that accuracy "
     "climbs, peaks and drops. This is an association: it does not show that cutting a trace short would help.",
+    "peak": "In points, within the problems that have samples in both bins. A peak needs a rise, and then a fall.",
     "verdicts": "Repetition is in percent. Right and wrong samples come largely from different problems. Where a "
-    "problem has both, wrong-right is the difference within it, which difficulty cannot explain.",
+    "problem has both, wrong-right is the difference within it, which difficulty cannot explain. "
+    "wrong-right_overall is the difference of the two means, which it can.",
     "budget": "Accuracy and forced (the thinking was cut) are in percent, and the change is in points, paired by "
     "problem. Tokens count thinking and reply.",
     "budget_counts": "Samples under each budget with no readable answer, a timed-out comparison, or only a last "
@@ -78,7 +81,7 @@ def _views(items: Sequence[Item], by: list[str], show: str, long_cycle: int, nov
         about += f"{len(trace['cycles'])} cycle(s)." + ("" if text else " This run keeps no text.")
         yield Section(f"One trace: {group}", about, html=trace_view(names, trace["pieces"], text))
 
-# %% ../../nbs/thoughts/09_sections.ipynb #9a11f34b
+# %% ../../nbs/thoughts/09_sections.ipynb #8234118b
 _TITLES = {
     "overview": "Overview",
     "rumination": "Repetition and entropy",
@@ -88,6 +91,7 @@ _TITLES = {
     "kinds": "Kinds of cycle",
     "agreement": "Cue words against a model",
     "length": "Accuracy against scaled length",
+    "peak": "Is there a peak?",
     "verdicts": "Right and wrong samples",
     "budget": "Enforced budget",
     "budget_counts": "Counts under a budget",
@@ -102,7 +106,7 @@ def _table(results: Results, name: str, by: list[str]) -> pd.DataFrame:
         return results.wide(name, "metric", by)
     if name == "twins":
         return results.wide(name, [*by, "metric"], "method")
-    if name in ("length", "verdicts", "budget", "budget_counts"):
+    if name in ("length", "peak", "verdicts", "budget", "budget_counts"):
         return results.wide(name, [*by, "method"])
     return results.wide(name, ["model", "dataset"] if name == "overview" else by)
 
