@@ -99,9 +99,9 @@ def _runs_html(runs: Sequence[Run]) -> str:
     called = [[spec for spec in run.record.get("models", {}) if not spec.startswith("epoch-")] for run in runs]
     return _RUNS.render(runs=[(run, map(short_name, specs)) for run, specs in zip(runs, called, strict=True)])
 
-# %% ../../nbs/launch/11_index.ipynb #686a0b47
+# %% ../../nbs/launch/11_index.ipynb #2b78cb77
 _READING = """\
-A figure supports a claim if its whole 95% interval lies where the claim says, and contradicts it if the whole interval \
+A figure supports a claim if its whole 95% interval lies where the claim says, and contradicts it if all of it \
 lies elsewhere. Otherwise, or if one of the run's own controls voids it, the claim is undecided at this size. Every \
 model and data set has its own verdict, and these are counted here. Runs may share questions, and intervals are not \
 widened for their number, so the counts are no vote.

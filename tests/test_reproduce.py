@@ -1,0 +1,285 @@
+"""The claims' verdicts, `metacog reproduce`, and the rebuilding of the reference runs."""
+
+import argparse
+import csv
+import io
+import json
+import math
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from metacog_nbs import MetacogError
+from metacog_nbs.launch import rebuild, reproduce
+from metacog_nbs.launch.claims import Published, judge_claims, load_claims, read_run
+from metacog_nbs.launch.index import write_index
+from metacog_nbs.launch.reproduce import planned_runs
+from metacog_nbs.launch.stages import STAGES
+from metacog_nbs.report.results import safe_csv
+
+REPORTS = Path(__file__).parent.parent / "reports"
+REFERENCE = sorted(path.parent.name for path in REPORTS.glob("*/run.json"))
+HEADER = "table,model,dataset,method,metric,value,low,high,n\n"
+GAIN = "differences,m,d,skill-random,accuracy_gain,{},{},{},{}\n"
+
+
+def command(*words):
+    parser = argparse.ArgumentParser()
+    commands = parser.add_subparsers()
+    rebuild.add_command(commands)
+    reproduce.add_command(commands)
+    arguments = parser.parse_args(map(str, words))
+    arguments.command(arguments)
+
+
+def save(folder, stage, rows="", models=None, **parameters):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "run.json").write_text(json.dumps({"stage": stage, "parameters": parameters, "models": models or {}}))
+    (folder / "results.csv").write_text(HEADER + rows)
+    return folder
+
+
+def files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def bare(tmp_path, monkeypatch):
+    """No data set, weights, store or network."""
+
+    def refuse(*_, **__):
+        raise AssertionError("An analysis reached for a model, a data set or the network.")
+
+    monkeypatch.delenv("METACOG_DATA", raising=False)
+    for name in ("metacog_nbs.models.interface.Writer.__init__", "metacog_nbs.core.catalogue._fetch"):
+        monkeypatch.setattr(name, refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    yield
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("name", REFERENCE)
+def test_a_reference_run_gives_the_same_figures_again(bare, name):
+    fresh = safe_csv(rebuild.reanalyse(REPORTS / name).results.frame)
+    names = [tuple(row[:5]) for row in csv.reader(io.StringIO(fresh))]
+    assert len(set(names)) == len(names) > 1
+    assert rebuild.changed_figures((REPORTS / name / "results.csv").read_text("utf-8"), fresh) == []
+
+
+def test_the_reference_items_are_small():
+    assert 0 < sum((REPORTS / name / "items.jsonl").stat().st_size for name in REFERENCE) < 20e6
+
+
+def test_the_reference_index_is_current(tmp_path):
+    ignored = shutil.ignore_patterns("figures", "*.jsonl", "*.html", "claims.csv")
+    write_index(copy := shutil.copytree(REPORTS, tmp_path / "reports", ignore=ignored))
+    for name in ("claims.csv", "index.html"):
+        assert (copy / name).read_text("utf-8") == (REPORTS / name).read_text("utf-8"), "run `make reports`"
+
+
+def test_rebuilding_needs_two_files_keeps_them_and_repeats_itself(bare, tmp_path):
+    (run := tmp_path / "runs" / "mine").mkdir(parents=True)
+    for name in ("run.json", "items.jsonl"):
+        shutil.copy(REPORTS / "inference_gsm8k" / name, run)
+    given = files(run)
+    command("rebuild", run.parent)
+    first = files(run.parent)
+    assert given.items() <= files(run).items()
+    assert {"index.html", "claims.csv", "report.html", "accuracy.png", "accuracy.pdf"} <= {path.name for path in first}
+    (run / "results.csv").write_text((run / "results.csv").read_text().replace("cot,accuracy,3.0", "cot,accuracy,3.1"))
+    assert files(run.parent) != first
+    command("rebuild", run.parent)
+    assert files(run.parent) == first
+
+
+@pytest.mark.parametrize("other", ["1,,,9", "1.001,0,2,9", "1,0,2.001,9", "1,0,2,10", "1,0,2"])
+def test_any_change_to_a_figure_is_seen(other):
+    assert rebuild.changed_figures("t,m,d,a,b,1,0,2,9", f"t,m,d,a,b,{other}") == [("t", "m", "d", "a", "b")]
+    assert len(rebuild.changed_figures(f"t,m,d,a,b,{other}", f"t,m,d,a,c,{other}")) == 2
+
+
+def test_rebuilding_names_what_is_wrong(tmp_path):
+    with pytest.raises(MetacogError, match="has a run.json"):
+        command("rebuild", tmp_path)
+    save(tmp_path, "emergence", graph=3)
+    for items, message in [(None, "Cannot read"), ("{", "damaged"), ("", "needs some items"), ("{}", "'graphs'")]:
+        if items is not None:
+            (tmp_path / "items.jsonl").write_text(items)
+        with pytest.raises(MetacogError, match=message):
+            command("rebuild", tmp_path)
+
+
+def judged(name, folder):
+    return judge_claims({name: load_claims()[1][name]}, [read_run(folder)])
+
+
+@pytest.mark.parametrize(
+    ("rows", "verdict", "reason"),
+    [
+        (GAIN.format(3, 1, 5, 100), "supported", ""),
+        (GAIN.format(-3, -5, -1, 100), "contradicted", ""),
+        (GAIN.format(3, 0, 5, 100), "undecided", "allows both"),
+        (GAIN.format(3, "", "", 100), "undecided", "no interval"),
+        (GAIN.format("", "", "", 0), "undecided", "undefined"),
+        (GAIN.format(3, 1, 5, 9), "undecided", "Fewer than ten"),
+        (GAIN.format(-3, -5, -1, 100) + "counts,m,d,skill,commonest_skill,95,,,100", "undecided", "collapsed"),
+        (GAIN.format(3, 1, 5, 100) + "counts,m,d,skill,topped_up,60,,,100", "undecided", "largely random"),
+        (GAIN.format(3, 1, 5, 100) + "counts,other,d,skill,commonest_skill,95,,,100", "supported", ""),
+        ("", "not run", "No run"),
+    ],
+)
+def test_verdicts(tmp_path, rows, verdict, reason):
+    [row] = judged("skill_over_random", save(tmp_path, "inference", rows)).itertuples()
+    assert row.verdict == verdict and reason in row.reason and bool(row.reason) == bool(reason)
+
+
+@pytest.mark.parametrize(
+    ("claim", "run", "reason"),
+    [
+        ("skill_over_random", "inference_gsm8k", "collapsed"),
+        ("more_skills_are_harder", "skillmix_small", "not asked for"),
+        ("tuning_helps", "win_rate_135m", "two orders"),
+        ("cycles_shorten", "thoughtology_r1", "not measured"),
+    ],
+)
+def test_the_reference_runs_own_controls_void_their_figures(claim, run, reason):
+    rows = judged(claim, REPORTS / run)
+    assert set(rows.verdict) == {"undecided"} and rows.reason.str.contains(reason).all()
+
+
+def test_a_budget_that_was_not_spent_contradicts_nothing(tmp_path):
+    rows = "equal_flops,m,d,oracle,gain,-20,-30,-10,30\nequal_flops,m,d,oracle,k,8,,,30\n"
+    for bought, verdict in [(8, "contradicted"), (25, "undecided")]:
+        save(tmp_path, "coverage", rows + f"costs,m,d,budget,samples_by_flops,{bought},,,")
+        assert list(judged("small_beats_large", tmp_path).verdict) == [verdict]
+
+
+def test_the_mean_over_lenses_is_the_mean_of_their_figures():
+    rows = read_run(REPORTS / "step_errors_processbench").results.query("model == 'smol-135m'")
+    aurocs, means = (rows[rows.metric.str.contains("auroc")].set_index(by).value for by in ("method", "metric"))
+    lenses = ["maxprob", "ppl", "entropy", "delta_entropy", "coe_r", "coe_c"]
+    assert math.isclose(means["mean_auroc"], aurocs[lenses].mean())
+    assert math.isclose(means["mira_auroc_gain"], aurocs[[f"{n}+mira" for n in lenses]].mean() - aurocs[lenses].mean())
+
+
+def test_the_papers_figures_are_looked_up():
+    [gain] = load_claims()[1]["mira_detects"].published
+    assert next(gain.figures("ma2025"))[0] == pytest.approx(64.60 - 57.30, abs=0.01)
+    with pytest.raises(MetacogError, match="no figure"):
+        list(Published(where={"method": "CoT"}, minus={"method": "none"}).figures("didolkar2024"))
+
+
+def test_the_index_escapes_names_and_says_what_was_only_reanalysed(tmp_path):
+    save(tmp_path / "a", "coverage", "growth,<b>m,d,oracle,gain,3,1,5,100", responses="samples_boinf")
+    rows, page = write_index(tmp_path), (tmp_path / "index.html").read_text("utf-8")
+    assert list(rows.query("run == 'a'").basis) == ["re-analysis of published records"]
+    assert "&lt;b&gt;m" in page and "<b>m" not in page
+
+
+@pytest.mark.parametrize("preset", ["laptop", "paper"])
+def test_the_plan_has_every_stage_and_feeds_each_from_an_earlier_run(tmp_path, preset):
+    plan, earlier = planned_runs(preset, tmp_path, given={"model": "other"}), set()
+    assert {run.name for run in plan} >= set(STAGES)
+    for run in plan:
+        assert run.params.out == str(tmp_path / run.name) and "'runs/" not in repr(run.params)
+        inputs = reproduce._links(run.params, tmp_path, [run.name for run in plan])
+        assert {path.parts[0] for path in inputs.values()} <= earlier
+        earlier.add(run.name)
+    assert {run.name: run.params for run in plan}["win_rate"].model == [str(tmp_path / "finetuning" / "model")]
+
+
+def test_overrides_reach_the_stages_that_have_them():
+    given = {"coverage.limit": "7", "limit": "3", "win_rate.model": "mine", "graphs": "2"}
+    plan = {run.name: run.params for run in planned_runs("laptop", given=given)}
+    assert (plan["coverage"].limit, plan["inference_math"].limit, plan["emergence"].graphs) == (7, 3, 2)
+    assert plan["win_rate"].model == planned_runs("paper", "x", ["win_rate"], {"model": "mine"})[0].params.model
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-p", "limt", "3"], "Did you mean 'limit'"),
+        (["--stages", "emergence", "-p", "limit", "3"], "'limit'"),
+        (["--stages", "emergence", "-p", "coverage.limit", "3"], "'coverage'"),
+        (["--stages", "emergency"], "Did you mean 'emergence'"),
+        (["-p", "out", "x"], "--out"),
+        (["-p", "coverage.max_cost", "1"], "whole command"),
+        (["-p", "limit", "all"], "skillmix: Parameter limit"),
+        (["--preset", "demo"], "preset of reproduce"),
+    ],
+)
+def test_bad_arguments_stop_before_any_run(tmp_path, words, message):
+    with pytest.raises(MetacogError, match=message):
+        command("reproduce", "--preset", "laptop", "--out", tmp_path / "out", *words)
+    assert not (tmp_path / "out").exists()
+
+
+class Stages:
+    """Stands in for the notebooks, and notes each run's budget."""
+
+    def __init__(self, dollars=0.0, **faults):
+        self.dollars, self.faults, self.budgets = dollars, faults, {}
+
+    def __call__(self, stage, params):
+        self.budgets[name := Path(params.out).name] = params.max_cost
+        if name in self.faults:
+            raise self.faults[name]
+        account = {"openai:gpt": {"new": 1, "dollars_spent": self.dollars}}
+        save(Path(params.out), stage, GAIN.format(3, 1, 5, 100), account)
+
+
+def test_a_failure_is_shown_hides_old_results_and_stops_only_what_reads_it(tmp_path):
+    assert reproduce.reproduce("laptop", tmp_path, execute=Stages()) == {}
+    stages = Stages(inference=KeyError("a bug"), finetuning=MetacogError("No memory."))
+    failures = reproduce.reproduce("laptop", tmp_path, execute=stages)
+    assert list(failures) == ["inference", "finetuning", "win_rate"] and "finetuning" in failures["win_rate"]
+    assert "win_rate_published" in stages.budgets and "win_rate" not in stages.budgets
+    assert "No memory." in (tmp_path / "index.html").read_text("utf-8")
+    rows = write_index(tmp_path).query("claim == 'skill_over_random'").set_index("run").verdict
+    assert (rows["inference"], rows["inference_math"]) == ("not run", "supported")
+    assert list(reproduce.reproduce("laptop", tmp_path, ["win_rate"], execute=Stages())) == ["win_rate"]
+    assert reproduce.reproduce("laptop", tmp_path, ["finetuning", "win_rate"], execute=Stages()) == {}
+
+
+def test_an_interrupted_run_is_not_taken_for_finished(tmp_path):
+    save(tmp_path / "emergence", "emergence")
+    with pytest.raises(KeyboardInterrupt):
+        reproduce.reproduce("laptop", tmp_path, ["emergence"], execute=Stages(emergence=KeyboardInterrupt()))
+    assert "It was stopped" in (tmp_path / "index.html").read_text("utf-8")
+
+
+PAID = ["labelling", "clustering", "alignment", "emergence", "synthesis"]
+
+
+def test_max_cost_bounds_the_whole_command(tmp_path):
+    reproduce.reproduce("paper", tmp_path, PAID, {"max_cost": "10"}, stages := Stages(dollars=4))
+    assert list(stages.budgets.values()) == [10, 6, 2, 0, 0, 0]
+
+
+@pytest.mark.parametrize("stages", [Stages(labelling=MetacogError("The server went away.")), Stages(dollars=None)])
+def test_no_paid_run_follows_an_unknown_spend(tmp_path, stages):
+    failures = reproduce.reproduce("paper", tmp_path, PAID, {"max_cost": 10}, stages)
+    assert list(stages.budgets) == ["labelling", "emergence"] and "unknown" in failures["synthesis"]
+
+
+def test_a_failure_that_cost_nothing_keeps_the_budget(tmp_path):
+    stages = Stages(emergence=MetacogError("No memory."))
+    reproduce.reproduce("paper", tmp_path, ["emergence", "synthesis"], {"max_cost": 10}, stages)
+    assert stages.budgets["synthesis"] == 10
+
+
+def test_the_command_ends_in_an_error_after_writing_the_index(tmp_path, monkeypatch):
+    monkeypatch.setattr("papermill.execute_notebook", lambda *_, **__: 1 / 0)
+    with pytest.raises(MetacogError, match="runs failed.*emergence"):
+        command("reproduce", "--preset", "laptop", "--out", tmp_path, "--stages", "emergence")
+    assert "ZeroDivisionError" in (tmp_path / "index.html").read_text("utf-8")
+
+
+def test_the_commands_import_nothing_heavy():
+    code = "import sys, metacog_nbs.launch.rebuild, metacog_nbs.launch.reproduce; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"numpy", "pandas", "torch"} & set(loaded)
