@@ -209,6 +209,7 @@ def test_overrides_reach_the_stages_that_have_them():
         (["-p", "out", "x"], "--out"),
         (["-p", "coverage.max_cost", "1"], "whole command"),
         (["-p", "limit", "all"], "skillmix: Parameter limit"),
+        (["--preset", "paper", "-p", "max_cost", "5"], "needs the price of"),
         (["--preset", "demo"], "preset of reproduce"),
     ],
 )
@@ -255,18 +256,23 @@ def test_an_interrupted_run_is_not_taken_for_finished(tmp_path):
 PAID = ["labelling", "clustering", "alignment", "emergence", "synthesis"]
 
 
-def test_max_cost_bounds_the_whole_command(tmp_path):
+@pytest.fixture
+def priced(monkeypatch):
+    monkeypatch.setattr("metacog_nbs.models.spending.price", lambda name: (1.0, 1.0))
+
+
+def test_max_cost_bounds_the_whole_command(tmp_path, priced):
     reproduce.reproduce("paper", tmp_path, PAID, {"max_cost": "10"}, stages := Stages(dollars=4))
     assert list(stages.budgets.values()) == [10, 6, 2, 0, 0, 0]
 
 
-@pytest.mark.parametrize("stages", [Stages(labelling=MetacogError("The server went away.")), Stages(dollars=None)])
-def test_no_paid_run_follows_an_unknown_spend(tmp_path, stages):
+def test_no_paid_run_follows_an_unknown_spend(tmp_path, priced):
+    stages = Stages(labelling=MetacogError("The server went away."))
     failures = reproduce.reproduce("paper", tmp_path, PAID, {"max_cost": 10}, stages)
     assert list(stages.budgets) == ["labelling", "emergence"] and "unknown" in failures["synthesis"]
 
 
-def test_a_failure_that_cost_nothing_keeps_the_budget(tmp_path):
+def test_a_failure_that_cost_nothing_keeps_the_budget(tmp_path, priced):
     stages = Stages(emergence=MetacogError("No memory."))
     reproduce.reproduce("paper", tmp_path, ["emergence", "synthesis"], {"max_cost": 10}, stages)
     assert stages.budgets["synthesis"] == 10

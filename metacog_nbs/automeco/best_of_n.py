@@ -162,7 +162,7 @@ def _add_agreement(results: Results) -> None:
                 n=len(own),
             )
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #578dea93
+# %% ../../nbs/automeco/09_best_of_n.ipynb #32fc4ded
 def analyse(items: list[Item], params: Params) -> Findings:
     """Accuracy by method, Table 2 in full, and the agreement between the two rankings of lenses."""
     results, sections, settings = Results(), [], by_setting(items)
@@ -177,10 +177,11 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections.append(
             Section(f"Table 2, best of {params.n_samples}: {title}", about, table, lens_plot(results, who, "accuracy"))
         )
-        table = paired_columns(results, "detection", who, ["auroc", "fpr95", "aupr"])
-        sections.append(
-            Section(f"Table 2, detection: {title}", "On one greedy solution a problem; n counts steps.", table)
-        )
+        for name, metrics in [("detection", ["auroc", "fpr95"]), ("precision", ["aupr"])]:
+            about = "On one greedy solution a problem; n counts steps."
+            sections.append(
+                Section(f"Table 2, {name}: {title}", about, paired_columns(results, "detection", who, metrics))
+            )
     if "selection_means" in set(results.frame.table):
         about = "The paired gain in accuracy, in points, as a mean over the paper's lenses."
         table = results.wide("selection_means", ["model", "dataset", "method"])

@@ -73,7 +73,7 @@ def with_controls(
         "constant+mira": mira([0.5] * len(lengths), gamma, squash).tolist(),
     }
 
-# %% ../../nbs/automeco/05_scoring.ipynb #afa67a1a
+# %% ../../nbs/automeco/05_scoring.ipynb #314e1033
 def _shade(value: float, column: Any) -> str:
     spread = column.max() - column.min()
     share = 2 * (value - column.min()) / spread - 1 if spread > 0 else 0
@@ -82,20 +82,23 @@ def _shade(value: float, column: Any) -> str:
 
 def heat_map(scores: pd.DataFrame) -> str:
     """An HTML table of `scores`, whose index holds the steps' text."""
-    head = "".join(f"<th>{html.escape(str(name))}</th>" for name in ["step", *scores.columns])
+    head = "".join(
+        f'<th style="padding:.3em .45em">{html.escape(str(name))}</th>' for name in ["step", *scores.columns]
+    )
     rows = []
     for i, step in enumerate(scores.index):
         cells = [f'<td style="text-align:left;white-space:pre-wrap;min-width:14em">{html.escape(str(step))}</td>']
         for _, column in scores.items():
             value = column.iloc[i]
             cells.append(
-                f'<td style="text-align:right;background:{_shade(value, column)}">{value:.3f}</td>'
+                f'<td style="text-align:right;padding:.3em .45em;background:{_shade(value, column)}">{value:.3f}</td>'
                 if pd.notna(value)
                 else "<td>undefined</td>"
             )
         rows.append(f"<tr>{''.join(cells)}</tr>")
     body = "".join(rows)
-    return f'<table class="mathjax_ignore"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    opening = '<table class="mathjax_ignore" style="font-size:.8rem">'
+    return f"{opening}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
 class _StepScores(pd.DataFrame):  # type: ignore[misc]

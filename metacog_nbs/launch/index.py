@@ -20,7 +20,7 @@ from ..report.page import Section, render_page
 from ..report.results import safe_csv
 from ..report.stage import short_name
 
-# %% ../../nbs/launch/11_index.ipynb #4c23eaff
+# %% ../../nbs/launch/11_index.ipynb #175c9750
 _TEMPLATES = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 _TEMPLATES.globals |= {"shown": shown, "missing": pd.isna}
 
@@ -29,6 +29,7 @@ _OVERVIEW = _TEMPLATES.from_string("""\
 table { width: 100%; } h3 { margin: 2rem 0 .3rem; font-size: 1.02rem; } ul { margin: .2rem 0 .6rem; }
 small { display: block; color: #5f6368; } a { color: #0b57a4; } td { overflow-wrap: anywhere; }
 .figures { table-layout: fixed; min-width: 46rem; } .overview a { text-decoration: none; }
+.overview td + td { width: 16rem; }
 .verdict { display: inline-block; padding: 0 .45rem; border-radius: .3rem; white-space: nowrap; background: #fdefc8; }
 .supported { background: #cdeadf; } .contradicted { background: #f9d5c0; } .not-run { background: #e8eaed; }
 </style>
@@ -58,7 +59,7 @@ _RUNS = _TEMPLATES.from_string("""\
 {% endfor %}
 </table>""")
 
-# %% ../../nbs/launch/11_index.ipynb #36ff25f8
+# %% ../../nbs/launch/11_index.ipynb #a90b36d3
 _CLAIM = _TEMPLATES.from_string("""\
 <h3 id="{{ name }}">{{ claim.says }}</h3>
 <p><b>The paper:</b>{{ " we hold no figure for this claim." if not rows[0].published }}</p>
@@ -69,8 +70,8 @@ _CLAIM = _TEMPLATES.from_string("""\
 {% if not rows[0].run %}
 <p><span class="verdict not-run">not run</span> {{ rows[0].reason }}</p>
 {% else %}
-<table class="figures"><thead><tr><th style="width: 26%">Run</th><th style="width: 21%">Model and data</th>
-<th class="number" style="width: 20%">Ours</th><th>Verdict</th></tr></thead>
+<table class="figures"><thead><tr><th style="width: 22%">Run</th><th style="width: 18%">Model and data</th>
+<th class="number" style="width: 17%">Ours</th><th>Verdict</th></tr></thead>
 {% for row in rows %}
 <tr>
 {% if row.verdict == "not run" %}

@@ -92,27 +92,28 @@ def planned_runs(
             raise MetacogError(f"{name}: {error}") from None
     return plan
 
-# %% ../../nbs/launch/12_reproduce.ipynb #080d5918
-def _is_api(spec: str) -> bool:
+# %% ../../nbs/launch/12_reproduce.ipynb #d72d1a81
+def _paid(params: Any) -> list[str]:
+    """The API models that a run may call."""
     from metacog_nbs.models.loading import resolve_spec
 
-    return resolve_spec(spec, {})[0].startswith("openai:")
-
-
-def _paid(params: Any) -> bool:
     values = [part for _, value in params for part in (value if isinstance(value, list) else [value])]
-    return not params.offline and any(_is_api(value) for value in values if isinstance(value, str))
+    names = [resolve_spec(value, {})[0] for value in values if isinstance(value, str)]
+    return [name for name in names if name.startswith("openai:") and not params.offline]
+
+
+def _check_prices(plan: Collection[Planned]) -> None:
+    from metacog_nbs.models.spending import known_price
+
+    for name in dict.fromkeys(name for run in plan for name in _paid(run.params)):
+        known_price(name)
 
 
 def _spent(folder: Path) -> float:
-    """The dollars that a finished run spent, or NaN if it called an API model with no price."""
-    total = 0.0
-    for spec, account in json.loads(read_text(folder / "run.json"))["models"].items():
-        unpriced = account["dollars_spent"] is None and account["new"] and _is_api(spec)
-        total += math.nan if unpriced else account["dollars_spent"] or 0
-    return total
+    accounts = json.loads(read_text(folder / "run.json"))["models"].values()
+    return float(sum(account["dollars_spent"] or 0 for account in accounts))
 
-# %% ../../nbs/launch/12_reproduce.ipynb #c317ba8a
+# %% ../../nbs/launch/12_reproduce.ipynb #5e6b9db1
 def _mark(run: Planned, failure: str) -> None:
     record = {"stage": run.stage, "parameters": run.params.model_dump(), "failure": failure}
     write_whole(Path(run.params.out) / "failure.json", json.dumps(record, indent=2) + "\n")
@@ -130,7 +131,7 @@ def _obstacle(run: Planned, home: Path, left: float | None) -> str:
 def _attempt(run: Planned, left: float | None, execute: Callable[[str, Any], object]) -> str:
     """Run within the dollars `left`, and return why it failed, if it did."""
     _mark(run, "It was stopped, or is still running.")
-    budget = {} if left is None else {"max_cost": left if left > 0 else 0.0}
+    budget = {} if left is None else {"max_cost": left if left > 0 else 0.0}  # 0 also where `left` is unknown
     try:
         execute(run.stage, run.params.model_copy(update=budget))
     except MetacogError as error:
@@ -141,7 +142,7 @@ def _attempt(run: Planned, left: float | None, execute: Callable[[str, Any], obj
     (Path(run.params.out) / "failure.json").unlink()
     return ""
 
-# %% ../../nbs/launch/12_reproduce.ipynb #e6270cb0
+# %% ../../nbs/launch/12_reproduce.ipynb #a47d59a3
 def reproduce(
     preset: str,
     out: str | Path = "runs/reproduce",
@@ -154,6 +155,8 @@ def reproduce(
 
     plan, home, failures = planned_runs(preset, out, stages, given), user_path(out), {}
     left = plan[0].params.max_cost if "max_cost" in (given or {}) else None
+    if left is not None:
+        _check_prices(plan)
     try:
         for number, run in enumerate(plan, 1):
             print(f"[{number}/{len(plan)}] {run.name}", file=sys.stderr, flush=True)

@@ -55,14 +55,14 @@ def breakdown(results: Results, who: tuple[str, str], frame: pd.DataFrame, by: s
     about += f" These are the 40 largest of {len(sizes)}." * (len(sizes) > 40)
     return Section(f"Accuracy by {by}", about, table[table.index.isin(sizes.nlargest(40).index)].rename_axis(by))
 
-# %% ../../nbs/skills/03_tables.ipynb #d4ea108e
+# %% ../../nbs/skills/03_tables.ipynb #dee46cdf
 _MEANINGS = {
     "last_number": "the reply marked no answer, so its last number was graded",
     "self_excluded": "the test question was in the pool, and was kept out of its own prompt",
     "topped_up": "too few exemplars matched, so random ones filled the prompt",
     "skill_repaired": "the teacher's first reply was not a name on the list, and was mended",
     "no_skill": "the question got no skill, so its exemplars were random",
-    "commonest_skill": "the question got the skill that most got; if all did, no skill was matched",
+    "commonest_skill": "the question got the most popular skill; near n, the picks have collapsed",
     "program_failed": "the program gave no answer",
     "chose_program": "words and program differed, and the model chose the program",
     "unchosen": "the model chose neither, so the words stood",
