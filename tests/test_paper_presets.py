@@ -178,8 +178,10 @@ def test_every_claim_and_control_finds_its_figures(reproduced):
     judged = judge_claims(claims, runs)
     needs_data = set() if PUBLIC else {"beats_official_tuning"}
     assert set(claims) - set(judged[judged.verdict != "not run"].claim) == needs_data
+    found = {}
     for name, claim in claims.items():
         for control in claim.controls:
             shown = control.model_copy(update={"above": -math.inf, "below": math.inf, "required": False})
             one = judge_claims({name: claim.model_copy(update={"controls": [shown]})}, runs)
-            assert name in needs_data or one.beside.any(), f"{name}: {control.says}"
+            found[control.says] = found.get(control.says) or one.beside.any()
+    assert [says for says in found if not found[says]] == []
