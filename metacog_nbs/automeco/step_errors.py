@@ -131,7 +131,7 @@ def tabulate(results: Results, who: Who, items: Sequence[Item], params: StudyPar
     results.add("counts", *who, "solutions", "truncated", sum(item["truncated"] for item in items), n=len(items))
     return steps
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #46f25c8d
+# %% ../../nbs/automeco/08_step_errors.ipynb #f0020c04
 _READING = (
     "In percent, with 95% intervals by question; n counts labelled steps. The right step is the positive class, "
     "and 50 is chance. step_position, step_length and constant use nothing of the model's states. lead_over_length is "
@@ -154,10 +154,11 @@ def _setting(results: Results, who: Who, items: Sequence[Item], steps: pd.DataFr
             paired_columns(results, "detection", who, ["auroc", "lead_over_length"]),
             plot,
         ),
+        Section(f"Table 2, FPR95: {title}", "Lower is better.", paired_columns(results, "detection", who, ["fpr95"])),
         Section(
-            f"Table 2, other metrics: {title}",
+            f"Table 2, precision: {title}",
             prevalence,
-            paired_columns(results, "detection", who, ["fpr95", "aupr", "average_precision"]),
+            paired_columns(results, "detection", who, ["aupr", "average_precision"]),
         ),
         Section(
             f"Tables 1, 6 and 7: {title}",
@@ -172,7 +173,7 @@ def _setting(results: Results, who: Who, items: Sequence[Item], steps: pd.DataFr
         )
     return sections
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #3483f924
+# %% ../../nbs/automeco/08_step_errors.ipynb #9f4b1fca
 def analyse(items: list[Item], params: Params) -> Findings:
     """The tables and pictures of each model and data set, then the judges, the counts and the paper's figures."""
     results, sections, settings = Results(), [], by_setting(items)
@@ -180,6 +181,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections += _setting(results, who, own, tabulate(results, who, own, params))
     present, down = set(results.frame.table), ["model", "dataset", "method"]
     for table, title, text, digits in [
+        ("lens_means", "The mean over the paper's lenses", "AUROC in percent; leads and gains are paired.", 1),
         ("judged", "Table 8: steps by judge", "Correct is a reward of at least 0.9, and wrong at most 0.1.", 1),
         (
             "judge_agreement",
@@ -196,7 +198,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         ),
     ]:
         if table in present:
-            shape = (["model", "dataset", "metric"], "method") if table == "judge_agreement" else (down, "metric")
+            shape = (["model", "dataset", "metric"], "method") if table.startswith("judge") else (down, "metric")
             sections.append(Section(title, text, results.wide(table, *shape, digits=digits)))
     paper = paper_table("auroc_pct", [dataset for _, dataset in settings])
     sections.append(
