@@ -24,6 +24,7 @@ def run(tmp_path):
     def go(out="out", models=None, **values):
         usual = {"model": tmp_path / "base", "dataset": tmp_path / "data.json", "out": tmp_path / out, "limit": 3}
         usual |= {"epochs": 2, "batch_size": 4, "learning_rate": 0.01, "max_tokens": 16, "temperature": 0}
+        usual |= {"precision": "float32"}  # on a GPU too; test_cuda.py has bfloat16
         return finetuning.run(finetuning.Params(**usual | values), models)
 
     return go
@@ -113,6 +114,7 @@ def test_a_killed_run_resumes_to_the_same_weights(run, monkeypatch, lora_rank):
     assert ("model.embed_tokens.weight" in same) == bool(lora_rank) and not any("proj" in name for name in same)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two processes need two GPUs, or none")
 def test_passes_and_processes_do_not_change_the_result(run):
     one, passes = run("one", micro_batch=4), run("passes", micro_batch=1)
     two = run("two", processes=2)

@@ -7,7 +7,7 @@ from tiny import TEMPLATE, save_tiny
 
 from metacog_nbs import MetacogError, load_model, score_steps
 from metacog_nbs.core.steps import join_steps
-from metacog_nbs.models import decoding
+from metacog_nbs.models import attention, decoding, devices
 from metacog_nbs.models.chat import Chat
 from metacog_nbs.models.records import as_messages
 
@@ -18,12 +18,12 @@ KINDS = ["llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma2"]
 
 @pytest.fixture
 def tiny(tmp_path):
-    """`tiny(kind)` gives the plain network, and a function that loads it behind an empty store."""
+    """`tiny(kind)` gives the plain network, and a function that loads it behind an empty store, on any GPU there is."""
     stores = (tmp_path / f"store{i}" for i in range(100))
 
     def make(kind="llama", **changes):
         network = save_tiny(tmp_path / kind, kind, **changes)
-        return network, lambda **options: load_model(tmp_path / kind, next(stores), **options)
+        return network, lambda **options: load_model(tmp_path / kind, next(stores), **{"dtype": "float32"} | options)
 
     return make
 
@@ -196,6 +196,34 @@ def test_bfloat16_runs_and_is_stored_apart(tiny):
     assert half.identity != load().identity
     assert len(half.generate([SHARED + "a", SHARED + "b"], n=2, temperature=1.0, max_tokens=4)[1]) == 2
     assert np.allclose(half.read("Q", "abc")[0].entropy, load().read("Q", "abc")[0].entropy, atol=0.3)
+
+
+def test_large_attention_scores_are_not_rounded_to_bfloat16():
+    torch.manual_seed(0)
+    device = devices.pick_device()
+    query, cache = torch.randn(3, 4, 16, device=device).bfloat16(), torch.randn(2, 2, 40, 16, device=device).bfloat16()
+    query[..., 0], cache[0, ..., 0] = 64, 64  # every score gains 1,024, which a softmax should not notice
+    own, mask = cache[:, None, :, 30:].repeat(1, 3, 1, 1, 1), query.new_zeros(10)
+    half = attention._attend_rows(query, cache[:, :, :30], own, mask, 0.25)
+    exact = attention._attend_rows(query.float(), cache[:, :, :30].float(), own.float(), mask.float(), 0.25)
+    assert (half - exact).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("prefix", ["", SHARED])
+def test_bundled_segments_equal_separate_ones(tiny, monkeypatch, prefix):
+    _, load = tiny()
+    prompts, found = [prefix + prompt for prompt in [*PROMPTS, "Y" * 300, "Y" * 200 + "X" * 200]], []
+    for bundled in (False, True):
+        monkeypatch.setattr(attention, "_worth_bundling", lambda segments, query, on=bundled: on and bool(segments))
+        samples = load(batch_size=8).generate(prompts, n=3, temperature=1.0, max_tokens=10, stop=list("aeiouAEIOU"))
+        found.append((texts(samples), [reading.end_states for reading in load().read(prompts, ["Yes"] * 7)]))
+    assert found[0][0] == found[1][0] and np.allclose(found[0][1], found[1][1], atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "cpu:x", "gpu"])
+def test_a_device_that_is_not_there(device):
+    with pytest.raises(MetacogError, match="not available. This machine has"):
+        devices.pick_device(device)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

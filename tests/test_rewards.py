@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers, processors
 
 from metacog_nbs.core.errors import CapabilityError, MetacogError
+from metacog_nbs.models import rewards
 from metacog_nbs.models.reward_formats import lay_out
-from metacog_nbs.models.rewards import load_reward_model
 
+load_reward_model = partial(rewards.load_reward_model, dtype="float32")  # a GPU would otherwise round to bfloat16
 PROCESS = ["qwen", "math_shepherd", "rlhflow", "skywork"]
 FOLDERS = {"math_shepherd": "math-shepherd-mistral-7b-prm", "rlhflow": "Llama3.1-8B-PRM-Mistral-Data"}
 TEMPLATE = "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n\n{{ m.content }}<|end|>{% endfor %}"

@@ -214,11 +214,12 @@ def _trainer(folder: Path) -> Any:
         raise MetacogError(f"{recipe.processes} training processes were asked for, but {found} started.")
     return trainer
 
-# %% ../../nbs/instruct/09_training.ipynb #827699e9
+# %% ../../nbs/instruct/09_training.ipynb #a8a70c21
 def _work(folder: Path) -> None:
     """Train from the last finished epoch. Every process of a launch runs this."""
-    from metacog_nbs.models.devices import free_memory, out_of_memory
+    from metacog_nbs.models.devices import avoid_planned_attention, free_memory, out_of_memory
 
+    avoid_planned_attention()
     last = _progress(folder).get("checkpoint")
     try:
         _trainer(folder).train(resume_from_checkpoint=last and str(folder / "resume" / last))
@@ -232,7 +233,7 @@ def _work(folder: Path) -> None:
     finally:
         free_memory()
 
-# %% ../../nbs/instruct/09_training.ipynb #e92b404e
+# %% ../../nbs/instruct/09_training.ipynb #9abb5592
 _WORKER = "import sys, pathlib, metacog_nbs.instruct.training as t; t._work(pathlib.Path(sys.argv[1]))"
 
 
@@ -268,6 +269,10 @@ def _launch(folder: Path, recipe: _Recipe, config: Path) -> None:
 
 def _train(folder: Path, recipe: _Recipe, tokenizer: Any, examples: Sequence[Encoded], config: Path | None) -> None:
     if _progress(folder)["epoch"] < recipe.epochs:
+        import torch
+
+        if 0 < (gpus := torch.cuda.device_count()) < recipe.processes:
+            raise MetacogError(f"{recipe.processes} processes need a GPU each, and this machine shows {gpus}.")
         _prepare(folder, recipe, tokenizer, examples)
         _launch(folder, recipe, config) if config else _work(folder)
     shutil.rmtree(folder / "resume", ignore_errors=True)

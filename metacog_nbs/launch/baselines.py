@@ -24,17 +24,15 @@ from ..models.records import Reading, as_messages
 def _reply_length(tokens: Sequence[int], ends: Sequence[int]) -> int:
     return next((i + 1 for i, token in enumerate(tokens) if token in ends), len(tokens))
 
-# %% ../../nbs/launch/04_baselines.ipynb #cbc21c5d
+# %% ../../nbs/launch/04_baselines.ipynb #10259e37
 Spans = Sequence[tuple[int, int]]
 
 
 class Baseline:
-    """A plain transformers model in float32."""
+    """A plain transformers model."""
 
-    def __init__(self, source: str, revision: str | None, device: str) -> None:
-        self.network = (
-            AutoModelForCausalLM.from_pretrained(source, revision=revision, dtype=torch.float32).to(device).eval()
-        )
+    def __init__(self, source: str, revision: str | None, device: str, dtype: torch.dtype) -> None:
+        self.network = AutoModelForCausalLM.from_pretrained(source, revision=revision, dtype=dtype, device_map=device)
         self.tokenizer = AutoTokenizer.from_pretrained(source, revision=revision)
         self.device, self._chat, declared = device, Chat(self.tokenizer), self.network.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
@@ -80,7 +78,7 @@ class Baseline:
         tokens = torch.tensor([self.encode(prompt, response)], device=self.device)
         return int(self.network(tokens, output_hidden_states=True, use_cache=False).logits.shape[1])
 
-# %% ../../nbs/launch/04_baselines.ipynb #f43383c0
+# %% ../../nbs/launch/04_baselines.ipynb #fc3a2710
 def _steps(pieces: Sequence[str], spans: Spans) -> list[int]:
     """The step of each token, by its last character. Steps that get no token are passed over."""
     found = [
@@ -92,7 +90,7 @@ def _steps(pieces: Sequence[str], spans: Spans) -> list[int]:
 
 
 def _reading(tokens: Tensor, logits: Tensor, states: Tensor, steps: Sequence[int]) -> Reading:
-    logprobs, step, layers = logits.log_softmax(1), np.array(steps, dtype=np.int32), states.cpu().numpy()
+    logprobs, step, layers = logits.log_softmax(1), np.array(steps, dtype=np.int32), states.float().cpu().numpy()
     numbers = (
         logprobs.gather(1, tokens[:, None])[:, 0],
         logprobs.amax(1),
@@ -106,13 +104,14 @@ def _reading(tokens: Tensor, logits: Tensor, states: Tensor, steps: Sequence[int
     ends = np.array([layers[min(place[-1] + 1, len(layers) - 1)] for place in places])  # the last token is never read
     return Reading(step, written, top, mean, entropy, logsumexp, means, ends, logits.shape[1])
 
-# %% ../../nbs/launch/04_baselines.ipynb #35e6f113
+# %% ../../nbs/launch/04_baselines.ipynb #583ee1f5
 @torch.inference_mode()
-def best_matmul_rate(device: str, size: int = 2048) -> float:
-    """Float32 operations a second in a large matrix product."""
+def best_matmul_rate(device: str, dtype: torch.dtype, size: int = 2048) -> float:
+    """Operations a second in a large matrix product."""
     rates = []
     for rows, width, outputs in [(size, size, size), (size, size // 2, 2 * size)]:
-        inputs, plain = torch.randn(rows, width, device=device), nn.Linear(width, outputs, bias=False, device=device)
+        inputs = torch.randn(rows, width, device=device, dtype=dtype)
+        plain = nn.Linear(width, outputs, bias=False, device=device, dtype=dtype)
         pack_weights(packed := nn.Sequential(plain))
         for layer in (plain, packed):
             # Fetching one number makes an accelerator finish its work.

@@ -107,7 +107,7 @@ def _table(results: Mapping[str, Result]) -> str:
     notes = [f"{key}: {result.note}" for key, result in results.items()]
     return "\n".join([*lines, "", *notes, "Peak memory is what the work added to the loaded process, or to its GPU."])
 
-# %% ../../nbs/launch/02_bench.ipynb #ff498bae
+# %% ../../nbs/launch/02_bench.ipynb #3b5efa95
 _MODEL_KEYS = ("sampling", "few_shot", "lenses", "reading", "read_memory")
 BENCH_KEYS = (*_MODEL_KEYS, "api", "replay")
 
@@ -135,6 +135,12 @@ def _earlier(path: Path) -> dict[str, Any]:
     return entries
 
 
+def _dtype(device: str) -> str:
+    from metacog_nbs.models.devices import pick_dtype
+
+    return str(pick_dtype(device)).removeprefix("torch.")
+
+
 def _entry(key: str, result: Result, model: str) -> dict[str, Any]:
     versions = {
         "python": platform.python_version(),
@@ -142,12 +148,13 @@ def _entry(key: str, result: Result, model: str) -> dict[str, Any]:
     }
     setting = {
         "model": model if key in _MODEL_KEYS else None,
+        "dtype": _dtype(result.device) if key in _MODEL_KEYS else None,
         "hardware": hardware(result.device),
         "versions": versions,
     }
     return {"ratio": result.ratio, "met": result.met, **asdict(result), **setting}
 
-# %% ../../nbs/launch/02_bench.ipynb #d700a409
+# %% ../../nbs/launch/02_bench.ipynb #b7b37cf5
 def run_bench(
     keys: Sequence[str] | None = None, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", json_path: Path | None = None
 ) -> None:
@@ -161,10 +168,12 @@ def run_bench(
     for key in chosen:
         print(f"Running {key}...", flush=True)
         results[key] = _benchmark(key, model)()
+        if results[key].device != "cpu":
+            results[key] = _benchmark(key, model)()
         entries[key] = _entry(key, results[key], model)
         if path:
             write_whole(path, json.dumps(entries, indent=2) + "\n")
     print(f"\n{_table(results)}")
-    if any(key in _MODEL_KEYS for key in chosen):
-        print(f"Model: {model}, in float32")
+    for dtype in {entries[key]["dtype"] for key in chosen} - {None}:
+        print(f"Model: {model}, in {dtype}")
     print(f"Hardware: {max((entries[key]['hardware'] for key in chosen), key=len)}")

@@ -23,18 +23,20 @@ from ..models.loading import load_model
 from ..models.local import LocalModel
 from ..models.records import Reading
 
-# %% ../../nbs/launch/05_workloads.ipynb #53f56ba6
+# %% ../../nbs/launch/05_workloads.ipynb #8f10a98c
 _TEMPERATURE = 0.8
 
 
 @contextmanager
 def _contenders(spec: str) -> Iterator[tuple[LocalModel, Baseline]]:
     with tempfile.TemporaryDirectory() as store:
-        ours = load_model(spec, store, dtype="float32")
+        ours = load_model(spec, store, dtype="auto")
         if not isinstance(ours, LocalModel):
             raise MetacogError(f"The benchmark needs a local model, and {spec} is not one.")
         try:
-            baseline = Baseline(ours.source, ours.identity.get("revision"), str(ours.network.device))
+            baseline = Baseline(
+                ours.source, ours.identity.get("revision"), str(ours.network.device), ours.network.dtype
+            )
             ours.generate(["Hello."], n=2, temperature=_TEMPERATURE, max_tokens=4)
             ours.read(["Hello."], ["Good morning."])
             baseline.sample(["Hello."], 2, _TEMPERATURE, 4)
@@ -133,7 +135,7 @@ def lenses(spec: str, questions: int = 8, n: int = 6, max_tokens: int = 160, bas
     with _contenders(spec) as (ours, baseline):
         return _race(in_batches, one_at_a_time, baseline.device, 8, note)
 
-# %% ../../nbs/launch/05_workloads.ipynb #b36c4986
+# %% ../../nbs/launch/05_workloads.ipynb #465308ea
 def reading(spec: str, solutions: int = 64, matrix: int = 2048) -> Result:
     """Read existing solutions, against the machine's matrix-product rate."""
     problems = load_problems("bundled", "train")[:solutions]
@@ -152,8 +154,9 @@ def reading(spec: str, solutions: int = 64, matrix: int = 2048) -> Result:
             lambda layer, inputs, output: fed.append(inputs[0].numel())
         )
         matrix *= 1 if device == "cpu" else 4
-        before, run = best_matmul_rate(device, matrix), measure(read, device)
-        best = max(before, best_matmul_rate(device, matrix))
+        limit = partial(best_matmul_rate, device, ours.network.dtype, matrix)
+        before, run = limit(), measure(read, device)
+        best = max(before, limit())
     parameters, head = baseline.network.num_parameters(), baseline.network.get_output_embeddings().weight.numel()
     body = baseline.network.base_model.num_parameters(exclude_embeddings=True)
     done = 2 * (body * run.count + head * sum(scored)) / run.seconds

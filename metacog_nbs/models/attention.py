@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['common_length', 'Segment', 'Feeder', 'Memory', 'sharing_attention', 'suits']
 
-# %% ../../nbs/models/06_attention.ipynb #3b69d100
+# %% ../../nbs/models/06_attention.ipynb #afa8bf52
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -56,19 +58,33 @@ class Feeder:
                 self.waiting.pop()
         return segments
 
-# %% ../../nbs/models/06_attention.ipynb #e87ca6d9
+# %% ../../nbs/models/06_attention.ipynb #18276d36
+def _fused(query: Tensor, cache: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
+    keys, values = cache[:1], cache[1:]
+    # Of CUDA's kernels that never hold all the scores, only the 16-bit one with no written mask takes grouped heads.
+    if query.is_cuda and (query.dtype is torch.float32 or type(mask) is Tensor):
+        keys, values = (part.repeat_interleave(len(query) // part.shape[1], 1) for part in (keys, values))
+    grouped = keys.shape[1] < len(query)
+    return scaled_dot_product_attention(query[None], keys, values, mask, 0.0, causal, scale=scale, enable_gqa=grouped)[
+        0
+    ]
+
+
 def _attend_segment(query: Tensor, trunk: Tensor, start: int, scale: float, masks: dict[Any, Tensor]) -> Tensor:
     """`query` is [heads, n, size] and `trunk` is [2, key heads, start + n, size]. All layers share `masks`."""
     n = query.shape[1]
     if (key := (start, n, query.device, query.dtype)) not in masks and start and n > 1:
-        masks[key] = query.new_full((n, start + n), -torch.inf).triu_(start + 1)
-    mask = masks.get(key)
-    keys, values = trunk[:1], trunk[1:]
-    if mask is not None and query.is_cuda:  # CUDA's fused kernels take a mask or grouped heads, not both
-        keys, values = (part.repeat_interleave(len(query) // part.shape[1], 1) for part in (keys, values))
-    return scaled_dot_product_attention(
-        query[None], keys, values, mask, is_causal=not start, scale=scale, enable_gqa=True
-    )[0]
+        if query.is_cuda:
+            masks[key] = causal_lower_right(n, start + n)
+        else:
+            masks[key] = query.new_full((n, start + n), -torch.inf).triu_(start + 1)
+    return _fused(query, trunk, masks.get(key), scale, causal=not start)
+
+
+def _scores(query: Tensor, keys: Tensor) -> Tensor:
+    if query.is_cuda and query.dtype is not torch.float32:
+        return torch.bmm(query.flatten(0, -3), keys.flatten(0, -3).mT, torch.float32).view(*query.shape[:-1], -1)
+    return query.float() @ keys.float().mT
 
 
 def _attend_rows(query: Tensor, shared: Tensor, own: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -78,12 +94,37 @@ def _attend_rows(query: Tensor, shared: Tensor, own: Tensor, mask: Tensor, scale
     if not prefix:
         return scaled_dot_product_attention(query, own[0], own[1], mask, scale=scale).flatten(1, 2)
     query = query * scale
-    on_shared = torch.unflatten(query.transpose(0, 1).flatten(1, 2) @ shared[0].mT, 1, (rows, -1)).transpose(0, 1)
-    weights = torch.cat([on_shared, query @ own[0].mT + mask], 3).softmax(3, dtype=torch.float32).to(query.dtype)
+    on_shared = torch.unflatten(_scores(query.transpose(0, 1).flatten(1, 2), shared[0]), 1, (rows, -1)).transpose(0, 1)
+    weights = torch.cat([on_shared, _scores(query, own[0]) + mask], 3).softmax(3).to(query.dtype)
     from_shared = torch.unflatten(weights[..., :prefix].transpose(0, 1).flatten(1, 2) @ shared[1], 1, (rows, -1))
     return (from_shared.transpose(0, 1) + weights[..., prefix:] @ own[1]).flatten(1, 2)
 
-# %% ../../nbs/models/06_attention.ipynb #0ece53ce
+# %% ../../nbs/models/06_attention.ipynb #438062a0
+class _Bundle(NamedTuple):
+    """`line` says where the last sequence lies among the keys, and `copies` holds each [slot, place, key] to keep."""
+
+    mask: Tensor
+    line: Tensor
+    copies: Tensor
+
+
+def _worth_bundling(segments: list[Segment], query: Tensor) -> bool:
+    return query.is_cuda and len(segments) > max(2, query.shape[1] // 128)
+
+
+def _bundle(segments: list[Segment], free: int, shared: int, like: Tensor) -> _Bundle:
+    kept, total = segments[0].start, sum(end - start for _, start, end, _ in segments)
+    visible, line, at = np.zeros((total, kept + total), bool), np.arange(kept), 0
+    copies = [np.empty((3, 0), int)]
+    for slot, (_, start, end, last) in enumerate(segments, free):
+        line = np.concatenate([line[:start], kept + at + np.arange(end - start)])
+        visible[at : (at := at + end - start), line] = np.tri(end - start, end, start, bool)
+        if last:
+            copies.append(np.stack([np.full(end - shared, slot), np.arange(end - shared), line[shared:]]))
+    seen, *places = (torch.from_numpy(part).to(like.device) for part in (visible, line, np.concatenate(copies, 1)))
+    return _Bundle(like.new_full(seen.shape, -torch.inf).masked_fill_(seen, 0), *places)
+
+# %% ../../nbs/models/06_attention.ipynb #43282f1a
 class Memory:
     """Keys and values for prompts of up to `longest` tokens, and for `slots` rows of `room` tokens past `shared`."""
 
@@ -93,13 +134,12 @@ class Memory:
 
     def plan(self, positions: list[int], segments: list[Segment], device: torch.device) -> None:
         """Describe the next pass: the position of each row's token, and the segments that follow."""
-        self.masks: dict[Any, Tensor] = {}
+        self.masks: dict[Any, Any] = {}
         self.segments, self.rows = segments, torch.arange(len(positions), device=device)
         self.places = torch.tensor(positions, dtype=torch.long, device=device) - self.shared
         self.width = max(positions, default=self.shared) - self.shared + 1
-        self.mask = torch.where(
-            torch.arange(self.width, device=device) > self.places[:, None, None, None], -torch.inf, 0.0
-        )
+        columns = torch.arange(self.width + -self.width % 16, device=device)  # or CUDA pads the mask in every layer
+        self.mask = torch.where(columns > self.places[:, None, None, None], -torch.inf, 0.0)
 
     def move(self, source: int, target: int, length: int) -> None:
         """Put the row of `length` tokens in slot `source` into slot `target`."""
@@ -118,12 +158,16 @@ class Memory:
         at = free = len(self.rows)
         parts = []
         if at:
-            rows, places = self.rows.to(query.device), self.places.to(query.device)
-            slots[:, rows, :, places] = fresh[:, :, :at].permute(2, 0, 1, 3)
-            own = slots[:, :at, :, : self.width]
-            parts.append(
-                _attend_rows(query[:, :at].transpose(0, 1), trunk[:, :, : self.shared], own, self.mask.to(query), scale)
+            self.rows, self.places, self.mask = (
+                self.rows.to(query.device),
+                self.places.to(query.device),
+                self.mask.to(query),
             )
+            slots[:, self.rows, :, self.places] = fresh[:, :, :at].permute(2, 0, 1, 3)
+            own, mask = slots[:, :at, :, : self.width], self.mask[..., : self.width]
+            parts.append(_attend_rows(query[:, :at].transpose(0, 1), trunk[:, :, : self.shared], own, mask, scale))
+        if _worth_bundling(self.segments, query):
+            return torch.cat([*parts, self._attend_bundle(trunk, slots, query[:, at:], fresh[:, :, at:], scale)])
         for _, start, end, last in self.segments:
             here = slice(at, at := at + end - start)
             trunk[:, :, start:end] = fresh[:, :, here]
@@ -132,6 +176,16 @@ class Memory:
                 slots[:, free, :, : end - self.shared] = trunk[:, :, self.shared : end]
                 free += 1
         return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _attend_bundle(self, trunk: Tensor, slots: Tensor, query: Tensor, fresh: Tensor, scale: float) -> Tensor:
+        if query.device not in self.masks:
+            self.masks[query.device] = _bundle(self.segments, len(self.rows), self.shared, query)
+        mask, line, (slot, place, key) = self.masks[query.device]
+        cache = torch.cat([trunk[:, :, : self.segments[0].start], fresh], 2)
+        trunk[:, :, : len(line)] = cache[:, :, line]
+        if self.slots:
+            slots[:, slot, :, place] = cache[:, :, key].permute(2, 0, 1, 3)
+        return _fused(query, cache, mask, scale).transpose(0, 1)
 
 # %% ../../nbs/models/06_attention.ipynb #379bb999
 def _attention(

@@ -33,7 +33,7 @@ def _forward(
             ids[0], position_ids=ids[1], use_cache=False, output_hidden_states=states, memory=memory
         )
 
-# %% ../../nbs/models/07_decoding.ipynb #5b9caa43
+# %% ../../nbs/models/07_decoding.ipynb #46115bbc
 def _bands(rows: Sequence[Row]) -> list[list[Row]]:
     bands: list[list[Row]] = []
     for row in sorted(rows, key=lambda row: -len(row.prompt)):
@@ -41,6 +41,10 @@ def _bands(rows: Sequence[Row]) -> list[list[Row]]:
             bands.append([])
         bands[-1].append(row)
     return bands
+
+
+def _worth_sharing(prefix: int, rows: int, device: torch.device) -> bool:
+    return prefix >= 16 and (device.type != "cuda" or prefix * rows >= 32768)
 
 
 def _affordable_tokens(network: Any) -> int:
@@ -55,7 +59,7 @@ def _affordable_tokens(network: Any) -> int:
     ]
     return int((min(free) * len(free) / 2 if free else psutil.virtual_memory().available / 4) / per_token)
 
-# %% ../../nbs/models/07_decoding.ipynb #a378aa19
+# %% ../../nbs/models/07_decoding.ipynb #9b1d4c8b
 @torch.inference_mode()
 def sample(network: Any, rows: Sequence[Row], finished: Callable[[Row], None], batch: int, chunk: int) -> None:
     """Write every row to its end, `batch` at a time, taking in up to `chunk` prompt tokens a pass."""
@@ -66,7 +70,7 @@ def sample(network: Any, rows: Sequence[Row], finished: Callable[[Row], None], b
 def _sample_band(network: Any, rows: list[Row], finished: Callable[[Row], None], batch: int, chunk: int) -> None:
     prompts = [row.prompt for row in rows]
     shared = min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
-    shared = shared if shared >= 16 else 0  # a short prefix is still computed once, but is quicker copied than shared
+    shared = shared if _worth_sharing(shared, min(batch, len(rows)), network.device) else 0
     room = max(len(row.prompt) + row.max_tokens for row in rows) - shared
     slots = max(1, min(batch, len(rows), _affordable_tokens(network) // room))
     memory = Memory(max(map(len, prompts)), slots, room, shared)
@@ -91,7 +95,7 @@ def _sample_band(network: Any, rows: list[Row], finished: Callable[[Row], None],
                     active[slot] = last
                     memory.move(len(active), slot, len(last.prompt) + len(last.tokens) - 1)
 
-# %% ../../nbs/models/07_decoding.ipynb #d1cedc6b
+# %% ../../nbs/models/07_decoding.ipynb #279123fb
 @torch.inference_mode()
 def scan(
     network: Any, sequences: Sequence[list[int]], firsts: Sequence[int], states: bool, chunk: int
@@ -116,4 +120,5 @@ def scan(
 
 def stack_states(layers: Sequence[Tensor], positions: list[int], device: torch.device) -> Tensor:
     """`[positions, layers, width]` from transformers' tuple of hidden states."""
-    return torch.stack([layer[0, positions].to(device) for layer in layers], 1)
+    index = torch.tensor(positions, device=device)  # a list would be sent to the GPU once for each layer
+    return torch.stack([layer[0, index.to(layer.device)].to(device) for layer in layers], 1)

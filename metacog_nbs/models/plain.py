@@ -53,7 +53,7 @@ def _sample_batch(network: Any, rows: list[Row], finished: Callable[[Row], None]
     finally:
         network.generation_config = own
 
-# %% ../../nbs/models/08_plain.ipynb #4b44903a
+# %% ../../nbs/models/08_plain.ipynb #29173615
 @torch.inference_mode()
 def scan(
     network: Any, sequences: Sequence[list[int]], firsts: Sequence[int], states: bool, chunk: int
@@ -65,7 +65,7 @@ def scan(
         for start in range(0, len(sequence), size):
             ids = torch.tensor([sequence[start : start + size]], device=network.device)
             output = network(ids, use_cache=True, output_hidden_states=states, **cache)
-            cache = {name: output[name] for name in ("cache", "past_key_values") if name in output}
+            cache = {name: value for name, value in output.items() if name in ("cache", "past_key_values")}
             if not cache and start + size < len(sequence):
                 raise RuntimeError(f"{type(network).__name__} returned no cache, so it cannot be read in chunks.")
             if wanted := list(range(max(first - start, 0), ids.shape[1])):
