@@ -17,7 +17,7 @@ from typing import Any
 from ..core.errors import MetacogError, unknown
 from ..core.settings import resource, settings, write_whole
 
-# %% ../../nbs/launch/00_stages.ipynb #122b731e
+# %% ../../nbs/launch/00_stages.ipynb #7c700523
 STAGES = {
     "labelling": "skills",
     "clustering": "skills",
@@ -32,6 +32,7 @@ STAGES = {
     "synthesis": "instruct",
     "finetuning": "instruct",
     "win_rate": "instruct",
+    "diagnosis": "diagnosis",
 }
 
 
