@@ -1,6 +1,5 @@
 """The claims' verdicts, `metacog reproduce`, and the rebuilding of the reference runs."""
 
-import argparse
 import csv
 import io
 import json
@@ -14,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from metacog_nbs import MetacogError
-from metacog_nbs.launch import rebuild, reproduce
+from metacog_nbs.launch import cli, rebuild, reproduce
 from metacog_nbs.launch.claims import Published, judge_claims, load_claims, read_run
 from metacog_nbs.launch.index import write_index
 from metacog_nbs.launch.reproduce import planned_runs
@@ -28,11 +27,7 @@ GAIN = "differences,m,d,skill-random,accuracy_gain,{},{},{},{}\n"
 
 
 def command(*words):
-    parser = argparse.ArgumentParser()
-    commands = parser.add_subparsers()
-    rebuild.add_command(commands)
-    reproduce.add_command(commands)
-    arguments = parser.parse_args(map(str, words))
+    arguments = cli._parser().parse_args(map(str, words))
     arguments.command(arguments)
 
 
@@ -210,6 +205,7 @@ def test_overrides_reach_the_stages_that_have_them():
         (["-p", "coverage.max_cost", "1"], "whole command"),
         (["-p", "limit", "all"], "skillmix: Parameter limit"),
         (["--preset", "paper", "-p", "max_cost", "5"], "needs the price of"),
+        (["--shards", "0"], "at least 1"),
         (["--preset", "demo"], "preset of reproduce"),
     ],
 )
@@ -285,7 +281,15 @@ def test_the_command_ends_in_an_error_after_writing_the_index(tmp_path, monkeypa
     assert "ZeroDivisionError" in (tmp_path / "index.html").read_text("utf-8")
 
 
+def test_a_dry_run_prices_what_it_can_and_writes_nothing(tmp_path, capsys):
+    words = ["--stages", "synthesis,win_rate", "-p", "n_examples", "2", "-p", "n_heldout", "0", "-p", "n_topics", "2"]
+    command("reproduce", "--preset", "paper", "--out", tmp_path / "out", *words, "--dry-run")
+    quotes = dict(part.split("\n", 1) for part in capsys.readouterr().out.split("== ")[1:])
+    assert "dollars" in quotes["synthesis"] and "finetuning, which has not run" in quotes["win_rate"]
+    assert not (tmp_path / "out").exists()
+
+
 def test_the_commands_import_nothing_heavy():
-    code = "import sys, metacog_nbs.launch.rebuild, metacog_nbs.launch.reproduce; print(*sys.modules)"
+    code = "import sys, metacog_nbs.launch.cli; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "pandas", "torch"} & set(loaded)
