@@ -36,15 +36,17 @@ export: .venv/installed
 # The site, in _docs/. Quarto comes from conda-forge, by micromamba, mamba or conda, into an environment of its own.
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 docs: .venv/installed .quarto-env/bin/quarto
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(CONDA) run --prefix "$(CURDIR)/.quarto-env" "$(CURDIR)/$(BIN)/nbdev-docs"
+	rm -rf _proc
+	PYTHONPATH="$(CURDIR)/nbs/_site" $(CONDA) run --prefix "$(CURDIR)/.quarto-env" "$(CURDIR)/$(BIN)/nbdev-docs"
 	@echo "Open _docs/index.html"
 
 .quarto-env/bin/quarto:
 	@test -n "$(CONDA)" || { echo "make docs needs micromamba, mamba or conda, to install quarto."; exit 1; }
 	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.quarto-env" --override-channels --channel conda-forge quarto
 
+# Served from the project's root, so that the notebooks' links into reports/ can be followed.
 lab: .venv/installed
-	$(BIN)/jupyter lab nbs
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --LabApp.default_url=/lab/tree/nbs/index.ipynb
 
 .venv/installed: requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

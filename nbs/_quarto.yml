@@ -1,12 +1,17 @@
 project:
   type: website
   output-dir: _docs
+  pre-render: sh ../nbs/_site/gather.sh
+  render: ["**/*.ipynb", reports/runs.md]
+  resources: ["reports/**", "data/**"]
 
 format:
   html:
-    theme: cosmo
-    css: styles.css
+    theme: [cosmo, styles.scss]
+    grid: { sidebar-width: 280px, body-width: 1000px, margin-width: 200px }
+    code-overflow: wrap
     toc: true
+    html-math-method: mathml
     html-table-processing: none
 
 website:
@@ -20,6 +25,8 @@ website:
     contents:
       - { text: Tour, href: index.ipynb }
       - { section: Guide, contents: guide/*.ipynb }
+      - { text: Reference runs, href: reports/runs.md }
+      - { text: Claims and verdicts, href: reports/index.html }
       - { section: Diagnosis, contents: diagnosis/*.ipynb }
       - { section: Skill exemplars, contents: skills/*.ipynb }
       - { section: Skill-Mix and emergence, contents: skillmix/*.ipynb }
@@ -29,5 +36,5 @@ website:
       - { section: Thoughtology, contents: thoughts/*.ipynb }
       - { section: Core, contents: core/*.ipynb }
       - { section: Models, contents: models/*.ipynb }
-      - { section: Reports, contents: report/*.ipynb }
+      - { section: Writing reports, contents: report/*.ipynb }
       - { section: Launching, contents: launch/*.ipynb }
