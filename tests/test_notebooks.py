@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT
+from fastcore.nbio import read_nb
+from nbdev.processors import FilterDefaults
 
 from metacog_nbs.launch.stages import STAGES, stage_notebook, stage_params
 
@@ -47,8 +50,31 @@ def test_presets_are_valid(stage, preset):
     assert stage_params(stage, preset) != stage_params(stage)
 
 
-def test_no_notebook_ends_on_shown_code_which_the_site_cannot_build():
-    last = {
-        path.name: json.loads(path.read_text())["cells"][-1]["source"] for path in (ROOT / "nbs").rglob("[!.]*.ipynb")
-    }
-    assert [name for name, source in last.items() if "".join(source).startswith("#| exports")] == []
+def test_every_link_in_a_notebook_leads_to_a_file():
+    links = [
+        (path, target)
+        for path in (ROOT / "nbs").rglob("[!.]*.ipynb")
+        if ".ipynb_checkpoints" not in path.parts
+        for cell in json.loads(path.read_text())["cells"]
+        if cell["cell_type"] == "markdown"
+        for target in re.findall(r"\]\((?!https?:)([^)#\s]+)", "".join(cell["source"]))
+    ]
+    assert links and [(path.name, target) for path, target in links if not (path.parent / target).is_file()] == []
+
+
+def test_the_tour_links_every_stage_and_guide_page():
+    tour = (ROOT / "nbs/index.ipynb").read_text()
+    pages = [*map(stage_notebook, STAGES), *(ROOT / "nbs/guide").glob("*.ipynb")]
+    assert [page.name for page in pages if f"]({page.parent.name}/{page.name})" not in tour] == []
+
+
+def test_a_page_of_the_site_keeps_its_introduction_and_code(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "nbs/_site")
+    monkeypatch.chdir(ROOT)
+    pages = {path: read_nb(path) for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/*/*.ipynb")]}
+    for page in pages.values():
+        FilterDefaults()(page)
+    matter, introduction, *rest = (cell.source for cell in pages[stage_notebook("clustering")].cells)
+    assert "output-file: clustering.html" in matter
+    assert "](../reports/clustering_gsm8k/report.html)" in introduction
+    assert any("def analyse(" in source for source in rest)
