@@ -1,7 +1,7 @@
-"""How a notebook becomes a page of the site. `doc_procs` in pyproject.toml names it, and `make docs` puts it on the path.
+"""How a notebook becomes a page of the site. `doc_procs` in pyproject.toml names it, and `make docs` finds it.
 
-nbdev's own processors would drop all of the first cell but its title and summary, and run every notebook's definitions to
-show their signatures. These notebooks explain their code, so a page shows it, and nothing is run.
+nbdev's own processors would drop all of the first cell but its title and summary, and run every notebook's
+definitions to show their signatures. These notebooks explain their code, so a page shows it, and nothing is run.
 """
 
 import ast
