@@ -45,8 +45,9 @@ docs: .venv/installed .quarto-env/bin/quarto
 	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.quarto-env" --override-channels --channel conda-forge quarto
 
 # Served from the project's root, so that the notebooks' links into reports/ can be followed.
+# In a container or on a server: make lab LAB_OPTIONS="--allow-root --no-browser"
 lab: .venv/installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --LabApp.default_url=/lab/tree/nbs/index.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --LabApp.default_url=/lab/tree/nbs/index.ipynb $(LAB_OPTIONS)
 
 .venv/installed: requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
