@@ -41,7 +41,7 @@ TABLES = {
     "instructions": (load_instructions, {"messages": ["Say it.", "It."]}),
     "responses": (lambda path: read_responses([path]), {"id": "a", "responses": ["4", "5"], "verdicts": ["1", "0"]}),
     "solutions": (read_solutions, {"problem": "How many?", "steps": ["One.", "Two."], "label": "1"}),
-    "list": (read_list, {"skill": "baking", "definition": "Bread."}),
+    "list": (read_list, {"skill": "baking", "definition": "Bread.", "weight": "0.5"}),
     "skills": (lambda path: load_skills(str(path)), {"skill": "pun", "definition": "A joke.", "example": "So."}),
     "topics": (lambda path: load_topics(str(path)), {"topic": "Sewing"}),
     "corpus": (read_corpus, {"text": "One. Two."}),

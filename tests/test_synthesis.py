@@ -35,6 +35,32 @@ def examples(report, split="train"):
     return [item for item in report.items if item.get("split") == split]
 
 
+def test_weights_lean_the_data_and_a_zero_leaves_a_skill_out(run, tmp_path):
+    (path := tmp_path / "weights.csv").write_text("Skill;Weight\nangles;0,7\nsums;0,2\nmoney;10%\ntime;0\n")
+    report, _ = run(skills=path, k=1, n_examples=300, n_heldout=0)
+    drawn = Counter(item["skills"][0] for item in examples(report))
+    assert set(drawn) == {"angles", "sums", "money"} and abs(drawn["angles"] - 210) < 25 and drawn["money"] < 45
+    assert figure(report, "weight", "angles") == pytest.approx(70)
+    assert figure(report, "share", "angles") == pytest.approx(70, abs=9)
+    pairs = [item["skills"] for item in examples(run(skills=path, n_examples=30)[0])]
+    assert all(len(set(pair)) == 2 for pair in pairs)
+    assert [item["skills"] for item in examples(run(skills=path, n_examples=10)[0])] == pairs[:10]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        *((f"a,1\nb,{bad}", "line 3.*plain number") for bad in ["", "-1", "nan", "inf", "high", '"1,000"']),
+        ("a,1\nb,1\na,2", "second weight"),
+        ("a,1\nb,0", "needs 2 skills, but there are 1"),
+    ],
+)
+def test_bad_weights_are_refused(run, tmp_path, rows, message):
+    (path := tmp_path / "weights.csv").write_text(f"skill,weight\n{rows}\n")
+    with pytest.raises(MetacogError, match=message):
+        run(skills=path)
+
+
 def test_five_turns_make_data_sets_that_load_again(run):
     report, _ = run()
     assert [figure(report, name, "extraction") for name in ("topics", "skills", "query_types")] == [2, 6, 2]

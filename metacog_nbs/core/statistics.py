@@ -54,11 +54,11 @@ def bootstrap(
     draws = (generator.integers(len(members), size=len(members)).tolist() for _ in range(rounds))
     return _percentiles(value, [statistic(np.concatenate([members[i] for i in draw])) for draw in draws], n)
 
-# %% ../../nbs/core/11_statistics.ipynb #b1328f07
+# %% ../../nbs/core/11_statistics.ipynb #6055e2e2
 _Z = 1.959963984540054
 
 
-def _wilson(k: int, n: int) -> Estimate:
+def _wilson(k: float, n: int) -> Estimate:
     centre = (k + _Z**2 / 2) / (n + _Z**2)
     half = _Z * math.sqrt(k * (n - k) / n + _Z**2 / 4) / (n + _Z**2)
     return Estimate(k / n, centre - half if k else 0.0, centre + half if k < n else 1.0, n)

@@ -50,7 +50,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ledger.outputs["skill_weights.csv"] = safe_csv(weights)
     return items
 
-# %% ../../nbs/diagnosis/07_diagnosis.ipynb #d66d6d87
+# %% ../../nbs/diagnosis/07_diagnosis.ipynb #81846e5f
 def _opening(items: Sequence[Item], sheet: knowing.Sheet) -> Section:
     reader = items[0].get("reader", "the model itself")
     meaning = {
@@ -62,7 +62,7 @@ def _opening(items: Sequence[Item], sheet: knowing.Sheet) -> Section:
     return Section(
         "This run",
         f"Model: {sheet.model}. Data: {count} questions of {sheet.dataset}, with {n} samples each. Confidence is "
-        f"{meaning}. Every n counts questions, and intervals redraw whole questions.",
+        f"{meaning}. Every n counts questions, and so do the intervals: a question's samples are never taken as independent.",
     )
 
 

@@ -6,7 +6,7 @@
 __all__ = ['ALL', 'POOLED', 'UNLABELLED', 'skill_members', 'skill_rows', 'Sheet', 'solving_section', 'separation_sections',
            'calibration_section', 'verdict_section']
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #06254804
+# %% ../../nbs/diagnosis/05_knowing.ipynb #54d8b66f
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..core.statistics import Estimate, mean_estimate
+from ..core.statistics import Estimate, _wilson
 from .measures import areas, holm, risk_curve, shortfall_p
 from .pool import Array, Pool, Redraws, calibrated
 from ..report.page import Section
@@ -84,14 +84,14 @@ class Sheet:
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
         return figure
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #d737681e
+# %% ../../nbs/diagnosis/05_knowing.ipynb #77226550
 def solving_section(sheet: Sheet) -> Section:
     """Accuracy, and the unbiased pass@k at about half of the samples and at all of them."""
     n = sheet.pool.correct.shape[1]
     ks = [1, (n + 1) // 2, n]
     passes = pass_table([(n, int(right)) for right in sheet.pool.correct.sum(1)], ks)
     for name, rows in sheet.rows.items():
-        figures = {f"pass@{k}": mean_estimate(passes[rows, i]).percent() for i, k in enumerate(ks)}
+        figures = {f"pass@{k}": _wilson(passes[rows, i].sum(), len(rows)).percent() for i, k in enumerate(ks)}
         sheet.add("solving", name, {"accuracy": figures.pop("pass@1")} | figures)
     about = (
         f"Accuracy is that of one sample. Coverage, pass@k, is the chance that at least one of k is right. Each of the "
@@ -139,15 +139,19 @@ def separation_sections(sheet: Sheet) -> list[Section]:
         Section("Risk and coverage", risk, sheet.by_skill("risk"), curves),
     ]
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #b0f671b8
+# %% ../../nbs/diagnosis/05_knowing.ipynb #739cf5e2
+def _rate(redraws: Redraws, hits: Array, among: Array) -> Estimate:
+    """The percentage of `hits` among some of the samples."""
+    with np.errstate(invalid="ignore"):
+        return redraws.estimate(redraws.means((among * hits).sum(1)) / redraws.means(among.sum(1))).percent()
+
+
 def _reliability(axes: Axes, chances: Array, correct: Array) -> None:
     redraws, bins = Redraws(len(correct)), np.minimum((5 * chances).astype(int), 4)
     axes.plot([0, 100], [0, 100], "--", color="#9AA0A6", linewidth=1, label="perfect")
     for number in np.unique(bins):
         inside = bins == number
-        with np.errstate(invalid="ignore"):
-            right = redraws.estimate(redraws.means((inside * correct).sum(1)) / redraws.means(inside.sum(1))).percent()
-        promised = 100 * chances[inside].mean()
+        right, promised = _rate(redraws, correct, inside), 100 * chances[inside].mean()
         axes.plot([promised] * 2, [right.low, right.high], color=COLOURS[0], linewidth=1.2)
         axes.scatter(promised, right.value, 8 + 90 * inside.mean(), COLOURS[0], zorder=3)
     axes.set(xlim=(-5, 105), ylim=(-5, 105))
@@ -171,17 +175,18 @@ def calibration_section(sheet: Sheet, chances: Array) -> Section:
     )
     return Section("Calibration", about, sheet.by_skill("calibration"), figure)
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #805b3db7
+# %% ../../nbs/diagnosis/05_knowing.ipynb #b2aed248
 def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
     """Names the skills that fall short of their confidence."""
     promised, accuracy = chances.mean(1), sheet.pool.correct.mean(1)
     tested = {name: rows for name, rows in sheet.rows.items() if name not in (ALL, POOLED, UNLABELLED)}
     p_values = holm({name: shortfall_p(promised[rows], accuracy[rows]) for name, rows in tested.items()})
+    sure = (confidence := sheet.pool.confidence) >= np.median(confidence)
     for name, rows in sheet.rows.items():
         redraws, means = Redraws(len(rows)), {"confidence": promised, "overconfidence": promised - accuracy}
-        sheet.add(
-            "overconfidence", name, {metric: redraws.mean(mean[rows]).percent() for metric, mean in means.items()}
-        )
+        figures = {metric: redraws.mean(mean[rows]).percent() for metric, mean in means.items()}
+        errors = _rate(redraws, 1 - sheet.pool.correct[rows], sure[rows])
+        sheet.add("overconfidence", name, figures | {"wrong_when_sure": errors})
     for name, p in p_values.items():
         sheet.add("confidently_wrong", name, {"p_holm": p, "named": int(p < 0.05)}, len(tested[name]))
     table, named = sheet.by_skill("overconfidence"), [name for name, p in p_values.items() if p < 0.05]
@@ -189,6 +194,7 @@ def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
     table["adjusted p"] = [shown.get(name, "not tested") for name in table.index]
     found = f"The model is confidently wrong in: {', '.join(named)}." if named else "No skill is named."
     rule = (
+        "wrong_when_sure is the error rate among samples of at least the run's median confidence. "
         "Overconfidence is calibrated confidence less accuracy. A skill is named if it gets less right than the same "
         "confidence earns over all skills: a one-sided binomial test with a question as one trial, at 5% after Holm's "
         f"correction. Skills tested: {len(tested)}. Those with fewer than {fewest} questions are pooled, and not tested. "

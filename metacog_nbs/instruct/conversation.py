@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/instruct/03_conversation.ipynb #68851b15
+# %% ../../nbs/instruct/03_conversation.ipynb #197161c4
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from random import Random
 from typing import Literal, NamedTuple
 
 from ..core.prompts import fill
@@ -19,7 +20,7 @@ from .lists import Entry, _refuses
 from ..models.interface import Model, phase
 from ..models.records import Prompt, Reply
 
-# %% ../../nbs/instruct/03_conversation.ipynb #76afa6b7
+# %% ../../nbs/instruct/03_conversation.ipynb #a87a121d
 class _Plan(NamedTuple):
     id: str
     skills: tuple[str, ...]
@@ -27,10 +28,24 @@ class _Plan(NamedTuple):
     seed: str
 
 
-def _plans(skills: Sequence[str], types: Sequence[Entry], k: int, counts: Mapping[str, int], seed: int) -> list[_Plan]:
+def _draw(chance: Random, skills: Sequence[str], k: int, weights: Mapping[str, float] | None) -> tuple[str, ...]:
+    if not weights:
+        return tuple(chance.sample(skills, k))
+    # The first k to arrive, where a skill's wait is exponential at the rate of its weight.
+    return tuple(sorted(skills, key=lambda skill: chance.expovariate(weights[skill]))[:k])
+
+
+def _plans(
+    skills: Sequence[str],
+    types: Sequence[Entry],
+    k: int,
+    counts: Mapping[str, int],
+    seed: int,
+    weights: Mapping[str, float] | None = None,
+) -> list[_Plan]:
     plans, listed, seen = [], sorted(skills), Counter[object]()
     for split, number in ((split, number) for split, count in counts.items() for number in range(count)):
-        drawn, kind = tuple(seeded(seed, split, number).sample(listed, k)), None
+        drawn, kind = _draw(seeded(seed, split, number), listed, k, weights), None
         if types:
             turn, place = divmod(number, len(types))
             kind = seeded(seed, split, "types", turn).sample(sorted(types), len(types))[place]

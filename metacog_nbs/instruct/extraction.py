@@ -23,7 +23,7 @@ from ..skills.building import _group, _TeacherFailed
 from ..skills.labelling import label_questions
 from ..skills.params import RepositoryParams
 
-# %% ../../nbs/instruct/02_extraction.ipynb #f01a768a
+# %% ../../nbs/instruct/02_extraction.ipynb #187a3144
 class ExtractionParams(StageParams):
     """Who the teacher is, and where its skills come from."""
 
@@ -39,7 +39,7 @@ class ExtractionParams(StageParams):
     grouping: Literal["auto", "model", "embeddings"] = Field(default="auto", description="How those labels are merged")
     n_skills: int | None = Field(default=None, ge=2, description="The most skills to merge them into")
     embedder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", description="The embedding model")
-    skills: str = Field(default="", description="A ready list of skills, in place of finding any")
+    skills: str = Field(default="", description="A ready list of skills, with weights if it has them")
     query_types: str = Field(default="", description="A ready list of query types")
 
 
@@ -48,6 +48,7 @@ class _Found:
     skills: list[str] = field(default_factory=list)
     query_types: list[Entry] = field(default_factory=list)
     topics: list[str] = field(default_factory=list)
+    weights: dict[str, float] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
 
 # %% ../../nbs/instruct/02_extraction.ipynb #37fed4d6
@@ -106,20 +107,27 @@ def _from_instructions(params: ExtractionParams, ledger: Ledger, prompts: Mappin
         raise MetacogError(str(fault)) from None
     found.skills = sorted(set(groups.skill_of.values()))
 
-# %% ../../nbs/instruct/02_extraction.ipynb #7982f053
+# %% ../../nbs/instruct/02_extraction.ipynb #cffc727d
 def _ready(ledger: Ledger, source: str, described: bool = False) -> list[Entry]:
     entries: dict[str, Entry] = {}
     for path in ledger.files(source):
         for entry in read_list(path, described):
-            entries.setdefault(entry.name, entry)
-    return list(entries.values())
+            if entries.setdefault(entry.name, entry).weight != entry.weight:
+                raise MetacogError(f"{path} gives {entry.name!r} a second weight. Keep one.")
+    if len({entry.weight is None for entry in entries.values()}) > 1:
+        raise MetacogError(f"Only some files of {short_name(source)} give weights. Give them in all, or in none.")
+    return [entry for entry in entries.values() if entry.weight != 0]
 
 
 def _find(params: ExtractionParams, ledger: Ledger, prompts: Mapping[str, str]) -> _Found:
     found = _Found()
     if params.skills:
-        found.skills = [entry.name for entry in _ready(ledger, params.skills)]
+        entries = _ready(ledger, params.skills)
+        found.skills = [entry.name for entry in entries]
+        found.weights = {entry.name: entry.weight for entry in entries if entry.weight}
         ledger.deviate(f"The skills were read from {short_name(params.skills)}.")
+        if found.weights:
+            ledger.deviate("Skills were drawn by their weights; the paper draws them uniformly.")
     if params.query_types:
         found.query_types = _ready(ledger, params.query_types, described=True)
         ledger.deviate(f"The query types were read from {short_name(params.query_types)}.")

@@ -5,22 +5,24 @@
 # %% auto #0
 __all__ = ['Entry', 'parse_list', 'read_list']
 
-# %% ../../nbs/instruct/01_lists.ipynb #11db5c82
+# %% ../../nbs/instruct/01_lists.ipynb #973b9a78
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from ..core.decoding import decode, read_bytes
 from ..core.errors import MetacogError
-from ..core.tables import find_column, read_json, read_rows
+from ..core.tables import Row, find_column, read_json, read_rows
 from ..skills.labelling import skill_name
 
-# %% ../../nbs/instruct/01_lists.ipynb #bc45c21a
+# %% ../../nbs/instruct/01_lists.ipynb #3f485b95
 class Entry(NamedTuple):
     """A name in a list, and what the list says about it."""
 
     name: str
     definition: str = ""
+    weight: float | None = None
 
 
 _NUMBER, _BULLET = r"\**\d+[.)](?!\d)", r"[-*•] "
@@ -61,7 +63,7 @@ def _as_skill(name: str) -> str:
     spelt = re.sub(r"(?<=\w)#", " sharp ", name.replace("++", " plus plus "))
     return name if re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", name) else skill_name(spelt)
 
-# %% ../../nbs/instruct/01_lists.ipynb #dc8fa3ed
+# %% ../../nbs/instruct/01_lists.ipynb #944e9c2e
 def _text_entries(text: str, described: bool) -> list[Entry]:
     if not described:
         return [Entry(line.replace("**", "").strip()) for line in _lines(text)]
@@ -72,16 +74,30 @@ def _text_entries(text: str, described: bool) -> list[Entry]:
     return [entry for line in _lines(text) for entry in parse_list(f"- {line}")]
 
 
-def _table_entries(path: Path, names: list[str]) -> list[Entry]:
+def _weight(row: Row, column: str) -> float:
+    written = row.text(column)
+    try:
+        number = float(written.removesuffix("%").replace(",", "." if row.delimiter != "," else ","))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf or re.fullmatch(r"[1-9]\d{0,2},\d{3}%?", written):  # 1,000 could mean two things
+        raise MetacogError(f"{row.where}: {column!r} must be a plain number, 0 or more, and not {written[:40]!r}.")
+    return number / 100 if written.endswith("%") else number
+
+
+def _table_entries(path: Path, names: list[str], weighed: bool) -> list[Entry]:
     rows = read_rows(path, names)
     columns = (find_column(rows, "name", [name], required=False) for name in names)
     if not (name := next(filter(None, columns), None)):
         raise MetacogError(f"{path} needs a column called {names[0]!r} or 'name'.")
     definition = find_column(rows, "definition", ["definition", "description"], required=False)
+    weight, entries = find_column(rows, "weight", ["weight", "weights"], required=False) if weighed else None, []
     for row in rows:
         if not row.text(name):
             raise MetacogError(f"{row.where}: {name!r} is empty.")
-    return [Entry(*(" ".join(row.text(column).split()) for column in (name, definition))) for row in rows]
+        called, meaning = (" ".join(row.text(column).split()) for column in (name, definition))
+        entries.append(Entry(called, meaning, _weight(row, weight) if weight else None))
+    return entries
 
 
 def read_list(path: Path, described: bool = False) -> list[Entry]:
@@ -98,7 +114,7 @@ def read_list(path: Path, described: bool = False) -> list[Entry]:
             raise MetacogError(f"{path} must list names, none of them empty.")
         entries = [Entry(" ".join(name.split())) for name in listed]
     else:
-        entries = _table_entries(path, names)
+        entries = _table_entries(path, names, weighed=not described)
     if not entries:
         raise MetacogError(f"{path} lists nothing.")
     return entries

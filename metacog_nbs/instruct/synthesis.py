@@ -103,7 +103,7 @@ def _spoil(params: Params, author: _Author, kept: Sequence[Item], ablation: str)
             chosen[i]["text"][ablation] = text = "" if _refuses(reply.text) else reply.text.strip()
             chosen[i][ablation] = {"words": len(text.split()), "truncated": reply.truncated}
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #42544c99
+# %% ../../nbs/instruct/05_synthesis.ipynb #18ddc3a3
 def _note(params: Params, ledger: Ledger, author: _Author, found: _Found) -> None:
     ledger.deviate(
         f"{short_name(params.teacher)} attempted {params.n_examples} examples of {params.k} skills from a list of "
@@ -127,7 +127,10 @@ def _publish(params: Params, ledger: Ledger, found: _Found, items: Sequence[Item
         files |= _data_files(kept, teacher, ablation)
     files["skills.txt"] = "".join(f"{skill}\n" for skill in found.skills)
     if found.query_types:
-        files["query_types.json"] = json.dumps([kind._asdict() for kind in found.query_types], indent=2) + "\n"
+        files["query_types.json"] = (
+            json.dumps([{"name": kind.name, "definition": kind.definition} for kind in found.query_types], indent=2)
+            + "\n"
+        )
     sizes, left = Counter(item["split"] for item in kept), Counter(item["status"] for item in items)
     flagged = f"{sum(bool(item['overlaps']) for item in kept)} with {', '.join(map(short_name, params.eval_prompts))}"
     facts = {
@@ -154,7 +157,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         raise MetacogError(f"An example needs {params.k} skills, but there are {len(found.skills)}. {remedy}.")
     author = _Author(teacher, prompts, params.temperature, params._cap, params.prefill and teacher.can_prefill)
     counts = {"test": params.n_heldout, "train": params.n_examples}
-    plans = _plans(found.skills, found.query_types, params.k, counts, params.seed)
+    plans = _plans(found.skills, found.query_types, params.k, counts, params.seed, found.weights)
     items = [_item(talk) for talk in author.write(plans, params.repair)]
     kept = _curate(items, prompts["worked_examples"], exams)
     for ablation in params.ablations:
@@ -167,9 +170,10 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     if params.keep_text:
         _publish(params, ledger, found, items, kept)
     lists = {"topics": found.topics, "skills": found.skills, "query_types": [kind.name for kind in found.query_types]}
-    return [{"kind": "lists", **lists, "counts": dict(found.counts)}, *items]
+    weights = {"weights": found.weights} if found.weights else {}
+    return [{"kind": "lists", **lists, **weights, "counts": dict(found.counts)}, *items]
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #540e344c
+# %% ../../nbs/instruct/05_synthesis.ipynb #6c54e633
 def _figures(params: Params, lists: Item, own: Sequence[Item], results: Results, names: tuple[str, str, str]) -> None:
     kept, statuses = [item for item in own if item["status"] == "kept"], Counter(item["status"] for item in own)
     counts = {status: statuses[status] for status in ("kept", "duplicate", "truncated", "unparsed")}
@@ -200,6 +204,15 @@ def _ablations(params: Params, kept: Sequence[Item], results: Results, names: tu
             results.add("ablations", *names, name, metric, mean_estimate(words, share=False))
     about = "Training responses replaced by poor ones. A poor one that hit the cap is used as it is."
     return [Section("Ablations", about, results.wide("ablations"))] if params.ablations else []
+
+
+def _leaning(weights: Mapping[str, float], kept: Sequence[Item], results: Results, names: tuple[str, str]) -> Section:
+    uses = Counter(skill for item in kept if item["split"] == "train" for skill in item["skills"])
+    for skill in sorted(weights, key=lambda skill: -weights[skill]):
+        results.add("weights", *names, skill, "weight", 100 * weights[skill] / sum(weights.values()))
+        results.add("weights", *names, skill, "share", 100 * uses[skill] / max(uses.total(), 1), uses.total())
+    about = "The heaviest skills: their weight, and their share of the skills in kept training examples, in percent."
+    return Section("Skill weights", about, results.wide("weights").head(20))
 
 
 def _views(kept: Sequence[Item]) -> list[Section]:
@@ -244,6 +257,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         Section("Examples made", fates, results.wide("examples")),
         Section("Coverage and lengths", content, results.wide("content", "metric", "method")),
         Section("Lists", table=results.wide("lists")),
+        *([_leaning(lists["weights"], kept, results, names)] if "weights" in lists else []),
         *_ablations(params, kept, results, names),
         *(_views(kept) if kept else []),
     ]

@@ -129,7 +129,7 @@ def short_name(spec: str) -> str:
     """A name for tables: a path keeps only its last two parts, and a hub name stays whole."""
     return "/".join(Path(spec).parts[-2:]) if Path(spec).is_absolute() else spec
 
-# %% ../../nbs/report/05_stage.ipynb #60a23b16
+# %% ../../nbs/report/05_stage.ipynb #5a2857ba
 def _check_prices(params: StageParams) -> None:
     for name, value in params:
         for spec in [] if name in StageParams.model_fields else value if isinstance(value, list) else [value]:
@@ -147,6 +147,9 @@ def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list
     settings()
     if ledger.budget:
         _check_prices(ledger.params)
+    lent = [(model, model.offline, model.budget) for model in ledger.models.values()]  # the run's limits bind these too
+    for model, offline, _ in lent:
+        model.offline = offline or ledger.params.offline
     try:
         return collect(ledger.params, ledger)
     except Refused as error:
@@ -155,6 +158,8 @@ def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list
         advice = f" Shorten the prompts, or leave their questions out with `-p skip {skip}`."
         raise MetacogError(f"{error}{advice if ids else ''}") from None
     finally:
+        for model, offline, budget in lent:
+            model.offline, model.budget = offline, budget
         for model in ledger.models.values():
             model.release()
 

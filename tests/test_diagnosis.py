@@ -1,0 +1,228 @@
+"""The diagnosis, on scripted models with planted faults, against plain reimplementations, and on published samples."""
+
+import json
+from collections import Counter
+from itertools import permutations
+
+import numpy as np
+import pandas as pd
+import pytest
+import writing
+from fake_server import completion, failure, fake_server
+from sklearn.metrics import roc_auc_score
+from teaching import questions, teach
+from tiny import save_tiny
+
+from metacog_nbs import MetacogError, load_model
+from metacog_nbs.core.records import seeded
+from metacog_nbs.diagnosis import diagnosis, knowing
+from metacog_nbs.diagnosis.measures import areas, risk_curve
+from metacog_nbs.diagnosis.pool import Pool, Redraws, calibrated, folds
+from metacog_nbs.diagnosis.strategies import SHARES, Gate, Replay, lead_over_vote
+from metacog_nbs.instruct import synthesis
+from metacog_nbs.launch.dry_run import rehearse
+from metacog_nbs.launch.stages import stage_params
+from metacog_nbs.models.scripted import ScriptedModel
+
+
+def figure(report, table, method, metric):
+    [row] = report.results.query("table == @table and method == @method and metric == @metric").itertuples()
+    return row
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr("metacog_nbs.report.page.png", lambda figure: b"")  # rendering takes most of the time
+    monkeypatch.setattr("metacog_nbs.report.page._figure_files", lambda sections: {})
+
+    def go(model=None, **values):
+        model = ScriptedModel(model, store=tmp_path / "store") if callable(model) else model
+        values = {"store": tmp_path / "store", "out": tmp_path / "out"} | ({"model": "m"} if model else {}) | values
+        return diagnosis.run(diagnosis.Params(**values), {"m": model} if model else None)
+
+    return go
+
+
+def planted(text, seed):
+    """Always the same wrong answer in geometry, a scatter of them in money, and otherwise right."""
+    asked = questions(text)[-1]
+    wrong = {"geometry": -1, "money": -seeded(text, seed).randrange(2, 10**6)}
+    return f"The answer is {wrong.get(asked.topic, asked.answer)}."
+
+
+def made_up(count, n, seed, signal=1.0):
+    generator = np.random.default_rng(seed)
+    right = (generator.random((count, n)) < generator.beta(1, 1, (count, 1))).astype(int)
+    groups, tokens = np.where(right, 0, generator.integers(1, 4, right.shape)), generator.integers(5, 50, right.shape)
+    return Pool(right, groups, tokens, np.full(count, 20), generator.normal(signal * right))
+
+
+def test_it_names_the_skill_that_is_wrong_and_sure_and_not_the_one_that_is_wrong_and_unsure(run):
+    report = run(planted, limit=None, min_questions=4, confidence="agreement")
+    named = report.results.query("metric == 'named' and value == 1").method
+    assert list(named) == ["geometry"]
+    assert figure(report, "solving", "(all)", "accuracy").value == 80
+    assert figure(report, "solving", "money", "pass@7").high > 45  # four questions prove little
+    assert figure(report, "overconfidence", "geometry", "wrong_when_sure").value == 100
+    assert figure(report, "separation", "(all)", "auroc").value == pytest.approx(75)  # half the wrong ones tie
+    assert figure(report, "gate", "adaptive", "doubted").value <= 10
+    assert "confidently wrong in: geometry." in (report.out / "report.html").read_text("utf-8")
+
+
+def test_small_skills_are_pooled_and_not_tested(run):
+    report = run(planted, limit=12, min_questions=8, confidence="agreement")
+    assert set(report.results.query("table == 'solving'").method) == {"(all)"}
+    assert report.results.query("metric == 'named'").empty
+
+
+def test_skill_exemplars_are_used_and_paid_for(run):
+    report = run(teach, limit=None, teacher="m", train_limit=None, confidence="agreement", n_samples=5)
+    assert figure(report, "strategies", "always_skill", "accuracy").value == 100
+    assert figure(report, "strategies", "plain", "accuracy").value <= 10
+    costs = [
+        i["skilled"]["prompt_tokens"] + i["skilled"]["pick_tokens"] + i["skilled"]["tokens"][0] for i in report.items
+    ]
+    assert figure(report, "strategies", "always_skill", "tokens").value == pytest.approx(np.mean(costs))
+    assert report.items[0]["skilled"]["pick_tokens"] > 0
+
+
+def test_synthesis_leans_toward_the_weak_skills(run, tmp_path):
+    path = run(planted, limit=None, confidence="agreement").out / "skill_weights.csv"
+    weights = pd.read_csv(path).set_index("skill").weight
+    assert set(weights.index[:2]) == {"geometry", "money"} and weights.sum() == pytest.approx(1)
+    params = synthesis.Params(teacher="t", skills=path, k=1, n_examples=200, out=tmp_path / "data")
+    report = synthesis.run(params, {"t": ScriptedModel(writing.teach)})
+    drawn = Counter(item["skills"][0] for item in report.items[1:])
+    assert (drawn["geometry"] + drawn["money"]) / 200 == pytest.approx(weights.iloc[:2].sum(), abs=0.1)
+    assert weights.iloc[:2].sum() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("offered", "kind"), [("given", "logprob"), ("dropped", "agreement"), ("refused", "agreement")]
+)
+def test_an_api_model_is_scored_by_what_it_returns(run, tmp_path, offered, kind):
+    def answer(call):
+        if call.body.get("logprobs") and offered == "refused":
+            return failure(400, "Unsupported parameter: 'logprobs'.", param="logprobs", code="unsupported_parameter")
+        asked = questions(call.text)[-1]
+        right = seeded(call.text, call.body.get("seed")).random() < 0.5
+        logprobs = {"content": [{"token": "x", "logprob": -0.1 if right else -2.0}]} if offered == "given" else None
+        return completion(f"The answer is {asked.answer if right else -1}.", logprobs=logprobs)
+
+    with fake_server(answer) as server:
+        model = load_model("openai:toy", tmp_path / "store", base_url=server.url)
+        report, calls = run(model, limit=10), len(server.calls)
+        assert {item["confidence"] for item in report.items} == {kind}
+        assert (figure(report, "separation", "(all)", "auroc").value == 100) == (kind == "logprob")
+        pd.testing.assert_frame_equal(run(model, limit=10, offline=True).results, report.results)
+        assert len(server.calls) == calls
+
+
+def test_a_local_model_is_scored_by_its_lens(run, tmp_path):
+    save_tiny(tmp_path / "tiny", max_position_embeddings=4096)
+    model = load_model(tmp_path / "tiny", tmp_path / "store")
+    report = run(model, limit=2, n_samples=3, max_tokens=8, shots=0, keep_text=False)
+    assert all(item["confidence"] == "entropy" and max(item["scores"]) != min(item["scores"]) for item in report.items)
+    assert "weighted_vote" in set(report.results.method) and "text" not in (report.out / "items.jsonl").read_text()
+
+
+def test_a_runs_limits_bind_a_model_that_is_handed_in_for_that_run_alone(run):
+    model = ScriptedModel(planted)
+    with pytest.raises(MetacogError, match="offline"):
+        run(model, offline=True)
+    assert not model.usage["new"] and run(model, max_cost=1).items and model.budget is None
+
+
+def test_a_dry_run_counts_every_sample(tmp_path):
+    params = diagnosis.Params(model="m", limit=5, confidence="agreement", store=tmp_path)
+    rehearsal = rehearse("diagnosis", params, {"m": ScriptedModel(planted, store=tmp_path)})
+    assert {phase: line.calls for (phase, _), line in rehearsal.lines.items()} == {"sample": 35, "sample: skill": 20}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"confidence": "entrop"}, "Did you mean 'entropy'"),
+        ({"confidence": "entropy"}, "no hidden states"),
+        ({"confidence": "logprob"}, "log-probabilities"),
+        ({"n_samples": 2}, "at least 3"),
+        ({"limit": 1}, "at least 2"),
+    ],
+)
+def test_bad_input_is_named(run, values, message):
+    with pytest.raises(MetacogError, match=message):
+        run(planted, **values)
+
+
+def test_imported_samples_need_enough_of_each(run, tmp_path):
+    rows = [{"id": name, "gold": "1", "answers": ["1"] * n} for name, n in [("a", 5), ("b", 2)]]
+    (path := tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(MetacogError, match="'b' has 2"):
+        run(responses=path)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_areas_equal_plain_ones(seed):
+    pool = made_up(40, 5, seed)
+    scores = pool.scores.round(seed)  # with ties
+    auroc, aurc = (draws[0] for draws in areas(scores, pool.correct, Redraws(40)))
+    assert auroc == pytest.approx(roc_auc_score(pool.correct.ravel(), scores.ravel()))
+    assert aurc == pytest.approx(risk_curve(scores, pool.correct, np.linspace(1e-6, 1, 100_000)).mean(), abs=1e-4)
+    kept = scores >= np.median(scores)
+    assert risk_curve(scores, pool.correct, np.array([kept.mean()])) == pytest.approx(1 - pool.correct[kept].mean())
+
+
+def test_replayed_votes_equal_votes_over_every_order():
+    pool = made_up(60, 5, 0)
+
+    def vote(question, k):
+        hits = []
+        for order in permutations(range(5), k):
+            tally = Counter(pool.groups[question, list(order)])
+            best = [group for group, votes in tally.items() if votes == max(tally.values())]
+            hits.append((0 in best) / len(best))
+        return np.mean(hits)
+
+    replay = Replay(pool)
+    for k, outcome in replay.votes.items():
+        assert outcome.accuracy.mean() == pytest.approx(np.mean([vote(i, k) for i in range(60)]), abs=0.01)
+        assert outcome.tokens == pytest.approx(20 + k * pool.tokens.mean(1))
+    stopped = replay.early_stop(settled=1)[5]
+    assert np.array_equal(stopped.accuracy, replay.votes[5].accuracy)
+    assert stopped.tokens.mean() < replay.votes[5].tokens.mean()
+
+
+def test_nothing_is_fitted_on_the_questions_that_it_scores():
+    pool, (fit, score) = made_up(50, 5, 0), next(folds(50))
+    other = Pool(
+        np.where(score[:, None], 1 - pool.correct, pool.correct), pool.groups, pool.tokens, pool.prompt, pool.scores
+    )
+    chances = [calibrated(each.scores, each.correct) for each in (pool, other)]
+    gates = [Gate(Replay(each), each.scores, 2).goes(SHARES) for each in (pool, other)]
+    assert np.array_equal(chances[0][score], chances[1][score]) and np.array_equal(gates[0][score], gates[1][score])
+    assert not np.array_equal(chances[0][fit], chances[1][fit])
+
+
+def test_noise_seldom_shows_a_lead_or_names_a_skill():
+    leads = names = 0
+    for seed in range(40):
+        pool, redraws = made_up(80, 5, seed, signal=0), Redraws(80)
+        gate = Gate(replay := Replay(pool), pool.scores, 2)
+        leads += (
+            redraws.estimate(lead_over_vote(gate.outcome(gate.goes(SHARES)), replay.votes, redraws.weights)).low > 0
+        )
+        sheet = knowing.Sheet(pool, knowing.skill_rows([[str(i % 5)] for i in range(80)], 8), "m", "d", "noise")
+        names += "No skill" not in knowing.verdict_section(sheet, calibrated(pool.scores, pool.correct), 8).text
+    assert leads <= 3 and names <= 2
+
+
+def test_published_samples_give_their_own_accuracy_and_tokens(public_data, tmp_path):
+    [path] = (public_data / "samples_boinf").glob("*.jsonl")
+    rows = {str(row["problem_num"]): row for row in map(json.loads, path.read_text().splitlines())}
+    report = diagnosis.run(stage_params("diagnosis", "published:boinf", {"limit": 30, "out": tmp_path}))
+    own = [rows[item["id"]] for item in report.items]
+    tokens = np.mean([[count for _, count in row["all_answers"]] for row in own])
+    exact = 100 * np.mean([[answer == row["gold_answer"] for answer, _ in row["all_answers"]] for row in own])
+    assert figure(report, "strategies", "plain", "tokens").value == pytest.approx(tokens)
+    assert figure(report, "strategies", "vote", "tokens").value == pytest.approx(80 * tokens)
+    assert exact <= figure(report, "strategies", "plain", "accuracy").value + 1e-9 < exact + 8
