@@ -37,6 +37,7 @@ export: .venv/installed
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 docs: .venv/installed .quarto-env/bin/quarto
 	rm -rf _proc
+	@echo "Rendering takes some minutes, and prints nothing."
 	PYTHONPATH="$(CURDIR)/nbs/_site" $(CONDA) run --prefix "$(CURDIR)/.quarto-env" "$(CURDIR)/$(BIN)/nbdev-docs"
 	@echo "Open _docs/index.html"
 

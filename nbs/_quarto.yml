@@ -8,9 +8,10 @@ project:
 format:
   html:
     theme: [cosmo, styles.scss]
-    grid: { sidebar-width: 280px, body-width: 1000px, margin-width: 200px }
+    grid: { sidebar-width: 260px, body-width: 1000px, margin-width: 180px }
     code-overflow: wrap
     toc: true
+    tbl-colwidths: false
     html-math-method: mathml
     html-table-processing: none
 
@@ -26,7 +27,7 @@ website:
       - { text: Tour, href: index.ipynb }
       - { section: Guide, contents: guide/*.ipynb }
       - { text: Reference runs, href: reports/runs.md }
-      - { text: Claims and verdicts, href: reports/index.html }
+      - { text: Index of claims, href: reports/index.html }
       - { section: Diagnosis, contents: diagnosis/*.ipynb }
       - { section: Skill exemplars, contents: skills/*.ipynb }
       - { section: Skill-Mix and emergence, contents: skillmix/*.ipynb }

@@ -4,4 +4,7 @@ test "$(basename "$PWD")" = _proc || { echo "Build the site with: make docs" >&2
 rm -rf reports data
 cp -R ../reports ../data .
 rm -f reports/README.md reports/*/*.ipynb
-sed 's|](\.\./nbs/|](../|g' ../reports/README.md > reports/runs.md
+{
+    printf -- '---\ntitle: Reference runs\n---\n'
+    sed -e 1d -e 's|](\.\./nbs/|](../|g' ../reports/README.md
+} > reports/runs.md
