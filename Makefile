@@ -9,6 +9,7 @@ demo: .venv/installed
 		--step "Step 1: The boxes hold 3 * 4 = 12 pens." --step "Step 2: With 2 more, 12 + 2 = 19." \
 		--step "Step 3: So she has 19 pens."
 	$(BIN)/metacog run inference --preset demo
+	$(BIN)/metacog run diagnosis --preset demo
 
 # Analyses the reference runs' items again. It needs no store, weights, data set or network.
 reports: .venv/installed

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tiny import byte_tokenizer, save_tiny
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from writing import teach
 
 from metacog_nbs import MetacogError, load_model
@@ -40,6 +40,13 @@ def losses(report):
 
 def weights(report, name="model"):
     return load_file(report.out / name / "model.safetensors")
+
+
+def test_no_load_asks_the_hub_for_kernels(run, monkeypatch):
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda self, wanted, *_, **__: asked.append(wanted))
+    run(epochs=1)
+    assert len(asked) >= 3 and not any(asked)  # to prepare, to train and to measure
 
 
 def likes_done(text, seed):

@@ -51,6 +51,7 @@ def test_weights_lean_the_data_and_a_zero_leaves_a_skill_out(run, tmp_path):
     ("rows", "message"),
     [
         *((f"a,1\nb,{bad}", "line 3.*plain number") for bad in ["", "-1", "nan", "inf", "high", '"1,000"']),
+        ("a,1\nb,2\nTotal,3", "sum of the weights"),
         ("a,1\nb,1\na,2", "second weight"),
         ("a,1\nb,0", "needs 2 skills, but there are 1"),
     ],

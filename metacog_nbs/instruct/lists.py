@@ -63,7 +63,7 @@ def _as_skill(name: str) -> str:
     spelt = re.sub(r"(?<=\w)#", " sharp ", name.replace("++", " plus plus "))
     return name if re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", name) else skill_name(spelt)
 
-# %% ../../nbs/instruct/01_lists.ipynb #944e9c2e
+# %% ../../nbs/instruct/01_lists.ipynb #62607fd4
 def _text_entries(text: str, described: bool) -> list[Entry]:
     if not described:
         return [Entry(line.replace("**", "").strip()) for line in _lines(text)]
@@ -97,6 +97,11 @@ def _table_entries(path: Path, names: list[str], weighed: bool) -> list[Entry]:
             raise MetacogError(f"{row.where}: {name!r} is empty.")
         called, meaning = (" ".join(row.text(column).split()) for column in (name, definition))
         entries.append(Entry(called, meaning, _weight(row, weight) if weight else None))
+    *others, last = (entry.weight or 0 for entry in entries)
+    if last and re.search(r"(?i)\b(totals?|sum)\b", entries[-1].name) and math.isclose(last, sum(others), rel_tol=0.02):
+        raise MetacogError(
+            f"{rows[-1].where}: {entries[-1].name!r} is the sum of the weights above it. Delete that row."
+        )
     return entries
 
 

@@ -150,7 +150,7 @@ def _keep_epoch(folder: Path, recipe: _Recipe, state: Any) -> None:
     for earlier in set(checkpoint.parent.glob("checkpoint-*")) - {checkpoint}:
         shutil.rmtree(earlier)
 
-# %% ../../nbs/instruct/09_training.ipynb #670c277e
+# %% ../../nbs/instruct/09_training.ipynb #d626ac66
 def _arguments(folder: Path, recipe: _Recipe) -> Any:
     from trl import SFTConfig
 
@@ -202,7 +202,9 @@ def _trainer(folder: Path) -> Any:
         r=recipe.lora_rank, lora_alpha=recipe.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     trainer = Trainer(
-        AutoModelForCausalLM.from_pretrained(folder / "epoch-0", dtype=recipe.dtype if recipe.lora_rank else "float32"),
+        AutoModelForCausalLM.from_pretrained(
+            folder / "epoch-0", dtype=recipe.dtype if recipe.lora_rank else "float32", use_kernels=False
+        ),
         arguments,
         train_dataset=Dataset.from_list(json.loads((folder / "examples.json").read_text())),
         processing_class=AutoTokenizer.from_pretrained(folder / "epoch-0"),

@@ -24,7 +24,7 @@ from ..models.records import Reading, as_messages
 def _reply_length(tokens: Sequence[int], ends: Sequence[int]) -> int:
     return next((i + 1 for i, token in enumerate(tokens) if token in ends), len(tokens))
 
-# %% ../../nbs/launch/04_baselines.ipynb #10259e37
+# %% ../../nbs/launch/04_baselines.ipynb #d4528f15
 Spans = Sequence[tuple[int, int]]
 
 
@@ -32,7 +32,9 @@ class Baseline:
     """A plain transformers model."""
 
     def __init__(self, source: str, revision: str | None, device: str, dtype: torch.dtype) -> None:
-        self.network = AutoModelForCausalLM.from_pretrained(source, revision=revision, dtype=dtype, device_map=device)
+        self.network = AutoModelForCausalLM.from_pretrained(
+            source, revision=revision, dtype=dtype, device_map=device, use_kernels=False
+        )
         self.tokenizer = AutoTokenizer.from_pretrained(source, revision=revision)
         self.device, self._chat, declared = device, Chat(self.tokenizer), self.network.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]

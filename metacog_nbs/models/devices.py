@@ -76,7 +76,7 @@ def pack_weights(network: nn.Module) -> None:
             ):
                 setattr(parent, name, _PackedLinear(child))
 
-# %% ../../nbs/models/13_devices.ipynb #ab42aea6
+# %% ../../nbs/models/13_devices.ipynb #bf1cfc9c
 def load_network(
     kind: Any, source: str, revision: str | None, device: str, dtype: str, optional: str = "pooler."
 ) -> Any:
@@ -92,6 +92,7 @@ def load_network(
             dtype=pick_dtype(device, dtype),
             device_map=place,
             trust_remote_code=False,
+            use_kernels=False,
             output_loading_info=True,
         )
     except (OSError, ValueError) as error:
