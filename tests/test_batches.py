@@ -6,8 +6,9 @@ from batch_server import BatchServer
 from fake_server import HANG_UP, Response, completion, failure, fake_server
 
 from metacog_nbs import MetacogError, load_model
-from metacog_nbs.launch.dry_run import rehearse
+from metacog_nbs.launch.dry_run import bill, rehearse
 from metacog_nbs.models import batches, transport
+from metacog_nbs.models.spending import Budget
 from metacog_nbs.models.upkeep import take_stock
 from metacog_nbs.skills import inference
 
@@ -198,3 +199,32 @@ def test_a_stage_gives_the_same_table_for_half_the_price(tmp_path, settings_file
     assert (
         full["dollars"] == pytest.approx(12 * (1 * 2 + 4 * 8) / 1e6) == 2 * half["dollars"] == 2 * half["dollars_spent"]
     )
+
+
+@pytest.mark.parametrize("parts, spent", [(["abcd"], 8), (["ab", "abcd"], 20)])
+def test_a_batch_collected_after_a_restart_counts_at_its_real_cost(parts, spent, tmp_path, settings_file, monkeypatch):
+    settings_file("[prices]\ntoy = 0, 1000000")
+    monkeypatch.setenv("METACOG_ACCOUNT", str(tmp_path / "account"))
+
+    def ask(prompts):
+        return model_at(server, max_cost=21).generate(list(prompts), max_tokens=10)
+
+    with fake_server(handler := BatchServer(lambda call: "word " * 4)) as server:
+        leave(server, handler, None, monkeypatch, lambda: ask("abcd"))
+        assert Budget(21).left() == 1  # each may cost 5 dollars, and will cost 2
+        for prompts in parts:  # collected in parts, it stays at its most
+            ask(prompts)
+    assert Budget(21).left() == 21 - spent and len(handler.batches) == 1
+
+
+def test_direct_calls_say_that_they_pay_again_for_a_batch_in_flight(tmp_path, settings_file, monkeypatch):
+    with fake_server(lambda call: "ok" if "completions" in call.path else handler(call)) as server:
+        handler = BatchServer(upper)
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        settings_file("[model.m]\nspec = openai:toy\nbatch = true")
+        leave(server, handler, None, monkeypatch, lambda: inference.run(inference.Params(model="m", out=tmp_path)))
+        told = bill(rehearse("inference", inference.Params(model="openai:toy")))
+        assert "8 call(s) are in batches already ordered, and direct calls pay again" in told
+        leave(server, handler := BatchServer(upper), ["a", "b"], monkeypatch)
+        with pytest.warns(UserWarning, match="1 call.* pay again"):
+            model_at(server, batch=False).generate(["b", "c"])

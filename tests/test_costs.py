@@ -5,10 +5,12 @@ import time
 import pytest
 from fake_server import HANG_UP, Response, completion, failure, fake_server
 from teaching import teach
+from tiny import save_tiny
 
 from metacog_nbs import MetacogError, load_model, load_problems
 from metacog_nbs.launch.cli import main
 from metacog_nbs.launch.dry_run import bill, rehearse
+from metacog_nbs.launch.jobs import plan
 from metacog_nbs.launch.stages import STAGES, stage_params
 from metacog_nbs.models.spending import Budget, price
 from metacog_nbs.skills import inference
@@ -150,10 +152,33 @@ def test_a_walk_foresees_the_calls_that_follow_a_trace():
     assert {phase: line.calls for (phase, _), line in lines.items()} == {"think": 5, "budget 64": 10, "split": 5}
 
 
-def test_a_walk_that_ends_early_says_so(monkeypatch):
+def test_a_walk_that_ends_early_says_so(monkeypatch, capsys):
     monkeypatch.setattr("metacog_nbs.launch.stand_ins._form", lambda phase: lambda *arguments: "?")
     rehearsal = rehearse("inference", inference.Params(model="openai:toy"))
     assert "INCOMPLETE" in bill(rehearsal) and rehearsal.steps[-1].visit is None
+    plan("inference", inference.Params(model="openai:toy"), 2)
+    assert rehearsal.fault in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--dry-run"], ["--shards", "2"]])
+def test_a_model_that_cannot_do_a_later_phase_is_refused_before_the_first(flags, tmp_path, monkeypatch, capsys):
+    save_tiny(tmp_path / "tiny")
+    command = f"run step_errors -p model openai:toy -p reader {tmp_path / 'tiny'} -p out {tmp_path}".split()
+    with fake_server(lambda call: "Step 1: Add.\nStep 2: The answer is 4.") as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        assert main([*command, *flags]) == 2
+    assert "Rollouts need a model that can continue" in capsys.readouterr().err and not server.calls
+
+
+def test_a_very_large_call_is_counted_exactly_and_what_rests_on_it_is_flagged(tmp_path, monkeypatch):
+    save_tiny(tmp_path / "tiny")
+    values = {"model": tmp_path / "tiny", "limit": 3, "n_samples": 4, "lenses": "entropy"}
+    whole = rehearse("best_of_n", params := stage_params("best_of_n", given=values))
+    monkeypatch.setattr("metacog_nbs.launch.dry_run.MANY", 10)
+    short = rehearse("best_of_n", params)
+    calls = [{phase: line.calls for (phase, _), line in walk.lines.items()} for walk in (whole, short)]
+    assert [(each["sample"], each["read"]) for each in calls] == [(12, 3 + 12), (12, 3 + 3)]  # 3 train the probe
+    assert "too low" not in bill(whole) and bill(short).endswith(" read.")
 
 
 @pytest.mark.parametrize("refusal", [{"code": "context_length_exceeded"}, {"code": "content_filter"}])

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -19,8 +20,9 @@ import pytest
 from cluster import wait_for
 from fake_server import HANG_UP, Response, failure, fake_server
 from teaching import teach
+from tiny import save_tiny
 
-from metacog_nbs import MetacogError
+from metacog_nbs import MetacogError, load_model
 from metacog_nbs.launch.cli import main
 from metacog_nbs.models import store, transport
 from metacog_nbs.models.upkeep import take_stock
@@ -254,3 +256,34 @@ def test_a_store_of_a_newer_format_is_refused_untouched(study, capsys):
     assert main(["store", "merge", str(newer), "--store", str(other)]) == 2
     assert capsys.readouterr().err.count("Upgrade") == 4 and not study.server.calls
     assert [path.name for folder in (newer, other) for path in folder.iterdir()] == ["store.json"] * 2
+
+
+def test_an_embedder_that_runs_out_of_memory_goes_on_with_smaller_batches(tmp_path):
+    save_tiny(tmp_path / "tiny")
+    texts, sizes, room = ["x" * i for i in range(1, 41)], [], {"tokens": 300}
+    expected = load_model(tmp_path / "tiny", tmp_path / "other", dtype="float32").embed(texts)
+
+    def allocate(_, inputs):
+        sizes.append(len(inputs[0]))
+        if inputs[0].numel() > room["tokens"]:
+            raise RuntimeError("CUDA out of memory")
+
+    model = load_model(tmp_path / "tiny", dtype="float32")
+    model._encoder.get_input_embeddings().register_forward_pre_hook(allocate)
+    assert model.embed(texts) == pytest.approx(expected, abs=1e-5)
+    assert sizes == [32, 16, 16, 8, 8, 8, 4, 4] and model.usage["new"] == 40
+    with pytest.raises(MetacogError, match="out of memory on one prompt"):
+        model.embed(["short", "y" * 400])
+    assert model.usage["new"] == 41
+
+
+def test_an_embedding_is_noted_only_if_its_text_was_cut_or_its_numbers_are_rough(tmp_path):
+    save_tiny(tmp_path / "tiny")
+    model = load_model(tmp_path / "tiny", dtype="float32")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model.embed("x" * 511)  # with the start token, just the 512 that it can see
+    assert not model.notes
+    with pytest.warns(UserWarning, match="Text 2 .* first 512 tokens"):
+        model.embed(["a", "x" * 512])
+    (rough := load_model(tmp_path / "tiny", dtype="bfloat16")).embed("a")
+    assert list(rough.notes) == ["Computed in bfloat16, where a result can depend on its batch."]

@@ -11,9 +11,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers, processors
 
+from metacog_nbs import load_problems
 from metacog_nbs.core.errors import CapabilityError, MetacogError
+from metacog_nbs.launch.dry_run import Step
+from metacog_nbs.launch.shards import work_shard
 from metacog_nbs.models import rewards
 from metacog_nbs.models.reward_formats import lay_out
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.sampling import coverage
 
 load_reward_model = partial(rewards.load_reward_model, dtype="float32")  # a GPU would otherwise round to bfloat16
 PROCESS = ["qwen", "math_shepherd", "rlhflow", "skywork"]
@@ -174,13 +179,27 @@ def test_logits_are_made_only_where_they_are_read(tiny):
 
 def test_long_solutions_are_named_and_the_rest_replay_by_format(tiny):
     folder = tiny["rlhflow"].folder
-    with pytest.raises(MetacogError, match=r"exceed the 400 tokens.*solution 2 needs 5\d\d\.$"):
+    with pytest.raises(MetacogError, match=r"exceed the 400 tokens.*solution 2 needs 5\d\d\. The others"):
         load_reward_model(folder).score([QUESTION] * 3, [[], ["x" * 500], STEPS])
     replay = load_reward_model(folder, offline=True)
     assert replay.score([QUESTION], [STEPS]) == [tiny["rlhflow"].naive(STEPS)]
     assert "network" not in vars(replay) and "tokenizer" not in vars(replay)
     with pytest.raises(MetacogError, match="Offline"):
         load_reward_model(folder, offline=True, format="math_shepherd").score([QUESTION], [STEPS])
+
+
+@pytest.mark.parametrize("shards", [0, 3])
+def test_a_stage_names_the_questions_of_long_solutions_and_can_skip_them(tiny, tmp_path, shards):
+    bad = load_problems("bundled", "test")[3:5]
+    models = {"m": ScriptedModel(lambda text, seed: "x" * 500 if any(p.question in text for p in bad) else "4")}
+    params = coverage.Params(model="m", limit=None, n_samples=1, reward_model=tiny["outcome"].folder, out=tmp_path)
+    with pytest.raises(MetacogError, match=f"2 solution.*`-p skip {bad[0].id},{bad[1].id}`"):
+        if shards:
+            work_shard("coverage", params, tmp_path, 0, shards, Step("all", None, once=False), models)
+        else:
+            coverage.run(params, models)
+    report = coverage.run(params.model_copy(update={"skip": [p.id for p in bad]}), models)
+    assert len(report.items) == 38 and report.record["models"][params.reward_model]["new"] == 0
 
 
 def test_an_unknown_format_comes_from_the_settings_or_the_store(tiny, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from metacog_nbs.automeco import step_errors
 from metacog_nbs.launch import shards
 from metacog_nbs.launch.cli import main
 from metacog_nbs.launch.dry_run import Step, rehearse
-from metacog_nbs.launch.jobs import visible_gpus
+from metacog_nbs.launch.jobs import plan, visible_gpus
 from metacog_nbs.launch.shards import Claims, work_shard
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.models.upkeep import take_stock
@@ -102,7 +102,9 @@ def test_local_processes_with_a_float32_model_equal_one_process(tmp_path):
 
 def test_max_cost_holds_for_all_shards_together(tmp_path, monkeypatch, settings_file, capsys):
     settings_file("[prices]\ntoy = 0, 1000000")
-    monkeypatch.setattr("metacog_nbs.launch.jobs.rehearse", lambda *given: type("Plan", (), {"steps": [ALL]}))
+    monkeypatch.setattr(
+        "metacog_nbs.launch.jobs.rehearse", lambda *given: type("Plan", (), {"steps": [ALL], "fault": ""})
+    )
     values = {"model": "openai:toy", "limit": "all", "max_tokens": "10", "max_cost": "100", "out": str(tmp_path / "o")}
     with fake_server(lambda call: "word " * 4) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
@@ -111,12 +113,14 @@ def test_max_cost_holds_for_all_shards_together(tmp_path, monkeypatch, settings_
     assert len(server.calls) == 23 and "Stopped by max_cost" in capsys.readouterr().err
 
 
-def test_training_is_one_job():
+def test_training_is_one_job(capsys):
     from metacog_nbs.instruct import finetuning
 
     rehearsal = rehearse("finetuning", finetuning.Params(judge="openai:toy", epochs=2))
     assert rehearsal.steps == [Step("train", None, once=True)]
     assert rehearsal.lines["judge", "openai:toy"].calls == 3 * 3 * 2  # epochs and the untuned, examples, orders
+    plan("finetuning", finetuning.Params(), 8)
+    assert "--shards has no effect" in (said := capsys.readouterr().err) and "`processes`" in said
 
 
 @pytest.mark.parametrize("listed, gpus", [("2,5", ["2", "5"]), ("", []), ("-1", [])])

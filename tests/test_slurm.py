@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 from collections import Counter
 
@@ -10,7 +11,8 @@ from teaching import teach
 from metacog_nbs import MetacogError
 from metacog_nbs.launch.cli import main
 from metacog_nbs.launch.slurm import resources, submit
-from metacog_nbs.skills import clustering
+from metacog_nbs.launch.stages import stage_params
+from metacog_nbs.skills import clustering, labelling
 
 KEY = "sk-very-secret"
 SLURM = "[slurm]\npartition = study\ngpus = 1\ncpus = 1\nmem = 10M\ntime = 1:30:00\n"
@@ -85,6 +87,22 @@ def test_a_refused_submission_is_one_message(cluster, settings_file):
     settings_file("[slurm]\npartition = elsewhere")
     with pytest.raises(MetacogError, match="Slurm refused a job.*nvalid partition"):
         submit("clustering", clustering.Params(model="openai:toy"), 2)
+    assert not list(clustering.Params().folder("clustering").glob("launches/*/"))
+
+
+def test_jobs_do_not_inherit_the_job_that_submits_them(cluster, tmp_path, monkeypatch, settings_file):
+    settings_file(f"{SLURM}setup = env > seen.txt; exit")
+    monkeypatch.setenv("SLURM_JOB_ID", "999")
+    monkeypatch.setenv("SLURM_CPU_BIND", "mask_cpu:0x8")
+    submit("labelling", labelling.Params(model="openai:toy"), 1)
+    cluster.drain()
+    seen = {line.partition("=")[0] for line in (tmp_path / "seen.txt").open()}
+    assert "OPENAI_API_KEY" in seen and "SLURM_CPU_BIND" not in seen and os.environ["SLURM_JOB_ID"] == "999"
+
+
+def test_training_with_too_few_gpus_is_refused_before_the_queue(cluster):
+    with pytest.raises(MetacogError, match=r"a job gets 1.*`gpus = 2` under \[slurm.finetuning\]"):
+        submit("finetuning", stage_params("finetuning", given={"processes": 2}), 1)
 
 
 @pytest.mark.parametrize(

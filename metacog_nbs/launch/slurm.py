@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['minutes', 'resources', 'Submitted', 'submit']
 
-# %% ../../nbs/launch/24_slurm.ipynb #123bf7bf
+# %% ../../nbs/launch/24_slurm.ipynb #9d4e9998
+import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.errors import MetacogError, unknown
 from ..core.settings import settings, write_whole
-from .dry_run import rehearse
-from .jobs import new_launch, run_job
+from .jobs import new_launch, plan, run_job
 from .stages import STAGES
 
 # %% ../../nbs/launch/24_slurm.ipynb #b81d4c32
@@ -68,7 +70,17 @@ class Submitted(NamedTuple):
     name: str
     tasks: int
 
-# %% ../../nbs/launch/24_slurm.ipynb #92173ebb
+# %% ../../nbs/launch/24_slurm.ipynb #9e0284b6
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    names = [name for name in os.environ if re.match(r"SLURMD?_(?!CONF|CLUSTERS|JWT)", name)]
+    hidden = {name: os.environ.pop(name) for name in names if "SLURM_JOB_ID" in names}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+# %% ../../nbs/launch/24_slurm.ipynb #ae33b5de
 def _still_queued(out: Path) -> list[str]:
     ours = {name for path in out.glob("launches/*/jobs.txt") for name in path.read_text().split()}
     listed = subprocess.run(["squeue", "--noheader", "--format=%F"], capture_output=True, text=True) if ours else None
@@ -83,7 +95,13 @@ def submit(stage: str, params: Any, shards: int) -> tuple[Path, list[Submitted]]
 
     if queued := _still_queued(params.folder(stage)):
         raise MetacogError(f"An earlier launch into this folder is still queued. Wait, or: scancel {' '.join(queued)}")
-    kinds, steps = {remote: resources(stage, remote) for remote in (False, True)}, rehearse(stage, params).steps
+    kinds = {remote: resources(stage, remote) for remote in (False, True)}
+    if (processes := getattr(params, "processes", 1)) > (gpus := kinds[False].get("gpus_per_node", processes)):
+        raise MetacogError(
+            f"{processes} processes need a GPU each, and a job gets {gpus}. "
+            f"In settings.ini, put `gpus = {processes}` under [slurm.{stage}]."
+        )
+    steps = plan(stage, params, shards)
     folder, chain = new_launch(stage, params), list[Submitted]()
     try:
         for step in [*steps, None]:
@@ -94,12 +112,15 @@ def submit(stage: str, params: Any, shards: int) -> tuple[Path, list[Submitted]]
             executor = submitit.SlurmExecutor(folder / "logs", max_num_timeout=asked.pop("max_num_timeout"))
             title = re.sub(r"[^\w.+@]+", "-", f"{stage}-{name}")
             executor.update_parameters(**asked, job_name=title, stderr_to_stdout=True, additional_parameters=after)
-            jobs = executor.map_array(_Job(), [folder] * count, [step] * count, range(count), [count] * count)
+            with _outside_any_job():
+                jobs = executor.map_array(_Job(), [folder] * count, [step] * count, range(count), [count] * count)
             chain.append(Submitted(jobs[0].job_id.partition("_")[0], name, count))
             write_whole(folder / "jobs.txt", " ".join(job.id for job in chain))
     except BaseException as error:
         if chain:
             subprocess.run(["scancel", *(job.id for job in chain)], check=False)
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, submitit.core.utils.FailedJobError | submitit.core.utils.FailedSubmissionError):
             raise MetacogError(f"Slurm refused a job, so none is queued: {' '.join(str(error).split())}") from None
         raise

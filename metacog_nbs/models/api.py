@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ApiModel']
 
-# %% ../../nbs/models/11_api.ipynb #b11e7451
+# %% ../../nbs/models/11_api.ipynb #6680cdfa
 import json
 import math
 import os
@@ -22,7 +22,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from ..core.errors import MetacogError
 from ..core.thinking import split_thinking
-from .batches import run_batches
+from .batches import PAID_TWICE, ordered_keys, run_batches
 from .dialects import Caller, Dialect, option_probabilities, too_long
 from .interface import Keep, Model, Work
 from .metering import Meter, Pace, Size
@@ -160,7 +160,7 @@ class _Served(Model):
             raise MetacogError(f"{self.name}: {error} Finished samples are kept; run again to go on.") from None
         caller.raise_refused()
 
-# %% ../../nbs/models/11_api.ipynb #b6b9a261
+# %% ../../nbs/models/11_api.ipynb #3696f5a9
 class _ApiWriter(_Served):
     """Sampling and embedding."""
 
@@ -180,6 +180,8 @@ class _ApiWriter(_Served):
                 self._shelf.prepare()
                 run_batches(*way, self._shelf.folder, jobs, keep, self._queue, self._poll)
             else:
+                if twice := len(ordered_keys(self._shelf.folder).intersection(job.key for job in jobs)):
+                    warnings.warn(f"{self.name}: {twice:,} {PAID_TWICE}", stacklevel=1)
                 work = partial(_complete, *way)
                 run_concurrently(work, jobs, lambda job, value: keep(job, value) if value else None, self.concurrency)
 

@@ -92,23 +92,20 @@ class Weights(Model):
 
             free_memory()
 
-# %% ../../nbs/models/16_local.ipynb #59373979
-def _drive(
+# %% ../../nbs/models/16_local.ipynb #478459b2
+def _persist(
     model: Weights,
-    sizes: dict[Job, int],
+    jobs: list[Job],
     keep: Keep,
-    work: Callable[[Any, list[Job], Keep, int, int], None],
-    extra: int = 0,
+    work: Callable[[list[Job], Keep, int, int], None],
+    batch: int,
+    chunk: int,
 ) -> None:
-    """Run `work(path, jobs, keep, batch, chunk)` until every job whose `sizes` fit the context is kept."""
-    from metacog_nbs.models import attention, decoding, devices, plain
+    """Run `work(jobs, keep, batch, chunk)` until every job is kept, with half the sizes whenever memory runs out."""
+    from metacog_nbs.models import devices
 
-    network, context = model.network, model.context
-    left = {job: size for job, size in sizes.items() if size <= context}
-    batch, chunk = (64, 512) if network.device.type == "cpu" else (256, 4096)
+    left, dtype = dict.fromkeys(jobs), model.runtime["dtype"]
     batch = min(model.batch_size or batch, max(len(left), 1))
-
-    dtype = model.runtime["dtype"]
     rough = [] if dtype == "float32" else [f"Computed in {dtype}, where a result can depend on its batch."]
 
     def kept(job: Job, value: dict[str, Any]) -> None:
@@ -116,9 +113,8 @@ def _drive(
         del left[job]
 
     while left:
-        tuned = model.tuned and attention.suits(network.config, max(left.values()) + extra)
         try:
-            work(decoding if tuned else plain, list(left), kept, batch, chunk)
+            work(list(left), kept, batch, chunk)
         except (RuntimeError, MemoryError) as error:
             if not devices.out_of_memory(error):
                 raise
@@ -129,6 +125,26 @@ def _drive(
             batch, chunk = max(batch // 2, 1), max(chunk // 2, 32)
         if left:
             devices.free_memory()
+
+# %% ../../nbs/models/16_local.ipynb #09d45487
+def _drive(
+    model: Weights,
+    sizes: dict[Job, int],
+    keep: Keep,
+    work: Callable[[Any, list[Job], Keep, int, int], None],
+    extra: int = 0,
+) -> None:
+    """Run `work(path, jobs, keep, batch, chunk)` until every job whose `sizes` fit the context is kept."""
+    from metacog_nbs.models import attention, decoding, plain
+
+    network, context = model.network, model.context
+
+    def attempt(left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
+        tuned = model.tuned and attention.suits(network.config, max(sizes[job] for job in left) + extra)
+        work(decoding if tuned else plain, left, kept, batch, chunk)
+
+    batch, chunk = (64, 512) if network.device.type == "cpu" else (256, 4096)
+    _persist(model, [job for job, size in sizes.items() if size <= context], keep, attempt, batch, chunk)
     if long := {job.item: size for job, size in sizes.items() if size > context}:
         listed = ", ".join(f"prompt {item + 1} needs {size}" for item, size in list(long.items())[:10])
         message = f"{len(long)} prompt(s) exceed the {context} tokens that {model.name} can see: {listed}."
@@ -227,7 +243,30 @@ def _weigh_options(model: Weights, jobs: list[Job], keep: Keep) -> None:
 
     _drive(model, {job: max(map(len, sequences)) for job, sequences in options.items()}, keep, work)
 
-# %% ../../nbs/models/16_local.ipynb #845ba29c
+# %% ../../nbs/models/16_local.ipynb #96fba1d9
+def _embed(model: Weights, jobs: list[Job], keep: Keep) -> None:
+    tokenizer, encoder = model.tokenizer, model._encoder
+    limit = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+
+    def work(left: list[Job], kept: Keep, batch: int, _: int) -> None:
+        for start in range(0, len(left), batch):
+            texts = [job.request for job in left[start : start + batch]]
+            sizes = map(len, tokenizer(texts, verbose=False).input_ids)
+            inputs = tokenizer(
+                texts, padding=True, padding_side="right", truncation=True, max_length=limit, return_tensors="pt"
+            ).to(encoder.device)
+            sums = (encoder(**inputs).last_hidden_state.float() * inputs.attention_mask[..., None]).sum(1)
+            for job, vector, size in zip(left[start : start + batch], sums, sizes, strict=True):
+                notes = [f"A text was embedded by its first {limit} tokens."] if size > limit else []
+                if notes:
+                    warnings.warn(f"Text {job.item + 1} ({job.request[:40]!r}…): {notes[0]}", stacklevel=1)
+                unit = (vector / vector.norm()).cpu().numpy()
+                kept(job, {"vector": unit, "prompt_tokens": min(size, limit), "notes": notes})
+
+    _persist(model, sorted(jobs, key=lambda job: len(job.request)), keep, work, batch=32, chunk=32)
+
+# %% ../../nbs/models/16_local.ipynb #80cfc899
 class LocalModel(Weights):
     """A model that runs in this process."""
 
@@ -247,22 +286,4 @@ class LocalModel(Weights):
         return [Choice(max(chance, key=chance.__getitem__), chance) for chance in chances]
 
     def _embed(self, jobs: list[Job], keep: Keep) -> None:
-        limit = min(self.tokenizer.model_max_length, self._encoder.config.max_position_embeddings)
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        jobs = sorted(jobs, key=lambda job: len(job.request))
-        for start in range(0, len(jobs), 32):
-            batch = jobs[start : start + 32]
-            inputs = self.tokenizer(
-                [job.request for job in batch],
-                padding=True,
-                padding_side="right",
-                truncation=True,
-                max_length=limit,
-                return_tensors="pt",
-            ).to(self._encoder.device)
-            sums = (self._encoder(**inputs).last_hidden_state.float() * inputs.attention_mask[..., None]).sum(1)
-            for job, vector, size in zip(batch, sums, inputs.attention_mask.sum(1).tolist(), strict=True):
-                notes = [f"A text was embedded by its first {limit} tokens."] if size == limit else []
-                if notes:
-                    warnings.warn(f"Text {job.item + 1} ({job.request[:40]!r}…): {notes[0]}", stacklevel=1)
-                keep(job, {"vector": (vector / vector.norm()).cpu().numpy(), "prompt_tokens": size, "notes": notes})
+        _embed(self, jobs, keep)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RewardModel', 'load_reward_model']
 
-# %% ../../nbs/models/17_rewards.ipynb #cfc2c431
+# %% ../../nbs/models/17_rewards.ipynb #533d6efb
 import math
 import os
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ from ..core.errors import CapabilityError, MetacogError
 from .interface import Keep
 from .loading import checked_options, resolve_spec
 from .local import Weights
-from .records import Job
+from .records import Job, Refused
 from .reward_files import Files, detect_format
 from .reward_formats import Layout, lay_out
 from .store import stored_models
@@ -76,16 +76,16 @@ def _forward(format: str, network: Any, head: list[Any], layout: Layout) -> Any:
         return linear(states, *head).sigmoid()[:, 0]
     return linear(linear(states, *head[:2]).relu(), *head[2:]).softmax(-1)[:, 1]
 
-# %% ../../nbs/models/17_rewards.ipynb #e7834d04
+# %% ../../nbs/models/17_rewards.ipynb #1c8e414f
 def _judge(model: "RewardModel", jobs: list[Job], keep: Keep, items: Sequence[int]) -> None:
     from metacog_nbs.models.devices import out_of_memory
 
-    long = []
+    long = {}
     for job in jobs:
         layout = lay_out(model.format, model.tokenizer, job.request.question, job.request.steps)
         number, size = items[job.item] + 1, len(layout.tokens)
         if size > model.context:
-            long.append(f"solution {number} needs {size}")
+            long[job] = f"solution {number} needs {size}"
             continue
         try:
             rewards = _forward(model.format, model.network, model._head, layout).tolist()
@@ -97,10 +97,9 @@ def _judge(model: "RewardModel", jobs: list[Job], keep: Keep, items: Sequence[in
             raise MetacogError(f"{model.name} gave solution {number} a reward that is not a number. Try dtype float32.")
         keep(job, {"rewards": rewards, "prompt_tokens": size})
     if long:
-        listed = ", ".join(long[:10])
-        raise MetacogError(
-            f"{len(long)} solution(s) exceed the {model.context} tokens that {model.name} can see: {listed}."
-        )
+        listed = ", ".join(list(long.values())[:10])
+        message = f"{len(long)} solution(s) exceed the {model.context} tokens that {model.name} can see: {listed}."
+        raise Refused(f"{message} The others are stored.", long)
 
 # %% ../../nbs/models/17_rewards.ipynb #4eb930f2
 def _find_format(model: "RewardModel") -> str:

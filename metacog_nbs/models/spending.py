@@ -52,7 +52,7 @@ def dollars(rates: Rates, value: Mapping[str, Any]) -> float:
     full: float = (rates[0] * value.get("prompt_tokens", 0) + rates[1] * value.get("n_tokens", 0)) / 1e6
     return full / 2 if value.get("batch") else full
 
-# %% ../../nbs/models/18_spending.ipynb #d035c591
+# %% ../../nbs/models/18_spending.ipynb #d2167fa7
 class Budget:
     """A limit in dollars, for any number of models and threads."""
 
@@ -96,3 +96,15 @@ class Budget:
             self._spent += paid
             self._changed.notify_all()
             self._total()
+
+    def lodge(self, name: str, most: float) -> bool:
+        """Move a hold into the account, if there is one, so that a later process can settle it by `name`."""
+        if self._file:
+            write_whole(self._file.with_stem(f"lodged-{name}"), repr(most))
+            self.settle(most, 0.0)
+        return self._file is not None
+
+    def settle_lodged(self, name: str, paid: float) -> None:
+        """Replace a hold that this account has under `name` by what was paid."""
+        if self._file and (path := self._file.with_stem(f"lodged-{name}")).exists():
+            write_whole(path, repr(paid))
