@@ -174,6 +174,7 @@ def test_a_full_disk(place, study, undisturbed, monkeypatch):
 
 
 def test_eight_writers_in_one_store(study, undisturbed):
+    study.fault = lambda call: wait_for(lambda: len(study.server.calls) >= 8 * IN_FLIGHT, "all eight to be at work")
     processes = [PROCESSES.Process(target=run, args=[study.folder, f"out{i}"]) for i in range(8)]
     for process in processes:
         process.start()
@@ -181,7 +182,7 @@ def test_eight_writers_in_one_store(study, undisturbed):
         process.join()
     assert all(study.outputs(f"out{i}") == undisturbed for i in range(8))
     [stock] = take_stock(study.folder / "store")
-    assert not stock.faults and stock.counts["records"] == CALLS and len(list(stock.folder.glob("*.jsonl"))) > 1
+    assert not stock.faults and stock.counts["records"] == CALLS and len(list(stock.folder.glob("*.jsonl"))) == 8
     assert stock.counts["records"] + stock.counts["repeats"] == len(study.answered)
 
 
