@@ -703,6 +703,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'metacog_nbs/instruct/synthesis.py'),
                                                 'metacog_nbs.instruct.synthesis._publish': ( 'instruct/synthesis.html#_publish',
                                                                                              'metacog_nbs/instruct/synthesis.py'),
+                                                'metacog_nbs.instruct.synthesis._shown': ( 'instruct/synthesis.html#_shown',
+                                                                                           'metacog_nbs/instruct/synthesis.py'),
                                                 'metacog_nbs.instruct.synthesis._spoil': ( 'instruct/synthesis.html#_spoil',
                                                                                            'metacog_nbs/instruct/synthesis.py'),
                                                 'metacog_nbs.instruct.synthesis._views': ( 'instruct/synthesis.html#_views',

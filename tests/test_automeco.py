@@ -115,6 +115,15 @@ def test_peoples_labels_probes_and_transfer(reader, tmp_path):
         step_errors.run(step_errors.Params(model=tmp_path / "other", responses=files, probe=saved, out=tmp_path))
 
 
+@pytest.mark.parametrize("stage", [step_errors, best_of_n])
+def test_rollouts_that_cannot_be_made_are_refused_before_any_call(reader, tmp_path, stage):
+    api = ScriptedModel(lambda text, seed: "Step 1: The answer is 1.")
+    api.can_prefill = False
+    with pytest.raises(MetacogError, match="Rollouts need a model that can continue"):
+        stage.run(stage.Params(model="api", reader=reader, out=tmp_path), {"api": api})
+    assert not api.usage["new"]
+
+
 def test_one_class_is_undefined(reader, tmp_path):
     file = labelled(tmp_path / "a.json", range(6), wrong=False)
     report = step_errors.run(step_errors.Params(model=reader, responses=file, out=tmp_path / "out"))

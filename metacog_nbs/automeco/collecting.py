@@ -67,7 +67,7 @@ class StudyParams(StageParams):
             raise MetacogError("Each lens of your own needs a name that no other lens has")
         return names
 
-# %% ../../nbs/automeco/07_collecting.ipynb #8b6ec07c
+# %% ../../nbs/automeco/07_collecting.ipynb #4d992700
 @dataclass
 class Subject:
     """A model under study: who writes, who reads, and the saved probe for that reader."""
@@ -113,6 +113,8 @@ def subjects(params: StudyParams, ledger: Ledger, datasets: Sequence[str]) -> li
     for name, reads in zip(params.model, params.reader or params.model, strict=True):
         if not (reader := ledger.model(reads)).can_read:
             raise CapabilityError(f"{reads} gives no hidden states. Name a local model as `reader`.")
+        if datasets and "rollouts" in (params.judge or ["rollouts"]):
+            roll_out(ledger.model(name), [], params.rollouts, params.temperature, params.max_tokens)  # may it prefill?
         if reads != name:
             ledger.deviate(f"The text of {short_name(name)} was read by {short_name(reads)}.")
         own = [probe for probe in probes if probe.fits(reader.identity)]

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['PoolParams', 'sampled_items', 'imported_items']
 
-# %% ../../nbs/diagnosis/04_collecting.ipynb #c540de43
+# %% ../../nbs/diagnosis/04_collecting.ipynb #eda118c0
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -148,7 +148,7 @@ def _enough(count: int) -> None:
     if count < 2:
         raise MetacogError(f"Confidence is calibrated on other questions, so at least 2 are needed, not {count}.")
 
-# %% ../../nbs/diagnosis/04_collecting.ipynb #47cb3013
+# %% ../../nbs/diagnosis/04_collecting.ipynb #21fc7a3a
 def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     """An item for each test question, from fresh samples."""
     [name], model, lens = params.dataset, ledger.model(params.model), _lens(params, ledger)
@@ -163,7 +163,7 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     start = prompts["solve_start"] * (model.can_prefill and not (bare and prompts == PROMPTS))
     small = params.model == PoolParams.model_fields["model"].default
     cap = (64 if small else 512) if params.max_tokens == "auto" else params.max_tokens
-    decoding = {"temperature": params.temperature, "max_tokens": cap, "seed": params.seed}
+    decoding: dict[str, Any] = {"temperature": params.temperature, "max_tokens": cap, "seed": params.seed}
     generate = partial(model.generate, **decoding, prefill=start, stop=["\nQuestion:"])
     asked, again = (
         [solving_prompt(p.question, d.exemplars, prompts, params.domain) for p, d in zip(problems, draws, strict=False)]
@@ -171,9 +171,9 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     )
     logprobs = not lens and params.confidence != "agreement" and _gives_logprobs(params, generate, asked[0])
     with phase("sample"):
-        plain = generate(asked, 7 if params.n_samples == "auto" else params.n_samples, logprobs=logprobs)
+        plain = generate(asked, n=7 if params.n_samples == "auto" else params.n_samples, logprobs=logprobs)
     with phase("sample: skill"):
-        skilled = generate(again, params.extra_samples)
+        skilled = generate(again, n=params.extra_samples)
     items = []
     for i, problem in enumerate(problems):
         further = _as_samples(problem, params.model, skilled[i]) if skilled else None

@@ -50,7 +50,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ledger.outputs["skill_weights.csv"] = safe_csv(weights)
     return items
 
-# %% ../../nbs/diagnosis/07_diagnosis.ipynb #81846e5f
+# %% ../../nbs/diagnosis/07_diagnosis.ipynb #07515048
 def _opening(items: Sequence[Item], sheet: knowing.Sheet) -> Section:
     reader = items[0].get("reader", "the model itself")
     meaning = {
@@ -62,7 +62,7 @@ def _opening(items: Sequence[Item], sheet: knowing.Sheet) -> Section:
     return Section(
         "This run",
         f"Model: {sheet.model}. Data: {count} questions of {sheet.dataset}, with {n} samples each. Confidence is "
-        f"{meaning}. Every n counts questions, and so do the intervals: a question's samples are never taken as independent.",
+        f"{meaning}. Every n counts questions, and no interval takes a question's samples as independent.",
     )
 
 
@@ -71,8 +71,9 @@ def _weight_sections(items: Sequence[Item], params: Params, sheet: knowing.Sheet
     for name, weight, questions in zip(weights.index, weights.weight, weights.questions, strict=True):
         sheet.add("skill_weights", name, {"weight": 100 * weight}, questions)
     about = (
-        f"skill_weights.csv lists {len(weights)} skill(s) for synthesis, and the heaviest are below, in percent. A weight "
-        f"follows the skill's error rate, shrunk toward the overall rate by {params.prior_questions:g} questions' worth. "
+        f"skill_weights.csv lists {len(weights)} skill(s) for synthesis, and the heaviest are below, in percent. "
+        "A weight follows the skill's error rate, shrunk toward the overall rate by "
+        f"{params.prior_questions:g} questions' worth. "
         "The weights come from these questions, so test a model trained with them on others."
     )
     shown = weights.assign(weight=(100 * weights.weight).round(1)).head(12).astype(str)

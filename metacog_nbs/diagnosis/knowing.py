@@ -101,7 +101,7 @@ def solving_section(sheet: Sheet) -> Section:
     figure = interval_plot(shown, "Questions solved (%)", group="metric")
     return Section("What it solves", about, sheet.by_skill("solving"), figure)
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #129153a1
+# %% ../../nbs/diagnosis/05_knowing.ipynb #0d9e5b88
 def separation_sections(sheet: Sheet) -> list[Section]:
     """AUROC and the risk–coverage curve, for confidence and for the control."""
     pool, shares = sheet.pool, np.linspace(0.05, 1, 96)
@@ -122,7 +122,7 @@ def separation_sections(sheet: Sheet) -> list[Section]:
         axes.set_xlim(0, 100)
 
     about = (
-        "AUROC is the chance that a right sample is more confident than a wrong one: 50 is no better than a guess. It is "
+        "AUROC is the chance that a right sample is more confident than a wrong one: 50 is a guess. It is "
         "undefined where all are right or all wrong, and its interval is too narrow where few questions have one kind. "
     ) + (
         "The control is the shortness of the reply." if signals.keys() - {""} else "No lengths are known for a control."
@@ -175,7 +175,7 @@ def calibration_section(sheet: Sheet, chances: Array) -> Section:
     )
     return Section("Calibration", about, sheet.by_skill("calibration"), figure)
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #b2aed248
+# %% ../../nbs/diagnosis/05_knowing.ipynb #db04b24c
 def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
     """Names the skills that fall short of their confidence."""
     promised, accuracy = chances.mean(1), sheet.pool.correct.mean(1)
@@ -197,7 +197,7 @@ def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
         "wrong_when_sure is the error rate among samples of at least the run's median confidence. "
         "Overconfidence is calibrated confidence less accuracy. A skill is named if it gets less right than the same "
         "confidence earns over all skills: a one-sided binomial test with a question as one trial, at 5% after Holm's "
-        f"correction. Skills tested: {len(tested)}. Those with fewer than {fewest} questions are pooled, and not tested. "
+        f"correction. Skills tested: {len(tested)}. Those with fewer than {fewest} questions are pooled, untested. "
         "The test is cautious, so a skill that is not named may still be overconfident."
     )
     return Section("Where it is confidently wrong", f"{found}\n\n{rule}", table)

@@ -23,7 +23,7 @@ from ..skills.picking import pick_nearest
 from ..skills.prompts import PROMPTS
 from ..skills.repository import Draw, Exemplar, Repository
 
-# %% ../../nbs/diagnosis/03_skills.ipynb #db0c8197
+# %% ../../nbs/diagnosis/03_skills.ipynb #814707c4
 class SkillParams(PickingParams, DataParams):
     """Where the questions and their skills come from."""
 
@@ -38,7 +38,7 @@ class SkillParams(PickingParams, DataParams):
 
 
 class Matched(NamedTuple):
-    """By question: its skills, its fixed exemplars, and those of its skill. `pick_tokens` is the mean cost of a pick."""
+    """By question: its skills, its fixed exemplars, and those of its skill. `pick_tokens` is a pick's mean cost."""
 
     skills: list[list[str]]
     plain: list[Draw]

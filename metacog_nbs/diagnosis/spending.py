@@ -42,7 +42,7 @@ def _plot(points: Mapping[str, Outcome], lines: Mapping[str, Sequence[Outcome]],
     figure.legend(loc="outside right upper", frameon=False, fontsize=9)
     return figure
 
-# %% ../../nbs/diagnosis/06_spending.ipynb #4e9d36c9
+# %% ../../nbs/diagnosis/06_spending.ipynb #9f9f54f9
 def _strategies(
     replay: Replay, extra: int, settled: float, passes: int
 ) -> tuple[dict[str, Outcome], dict[str, list[Outcome]], float]:
@@ -71,7 +71,7 @@ def _strategies(
 def _costs(sheet: Sheet, passes: int) -> str:
     pool, unit = sheet.pool, sheet.pool.unit
     sentences = {
-        "Tokens are all new ones, and each prompt once: its samples share it, as with a prefix cache.": pool.prompt.any(),
+        "Tokens are all new ones, and each prompt once, as with a prefix cache.": pool.prompt.any(),
         "Tokens are the replies' alone, as no prompt lengths are known.": unit == "tokens" and not pool.prompt.any(),
         "No token counts are known, so every sample costs 1.": unit != "tokens",
         "A skill prompt is a second prompt, and picking its skill is charged with it.": pool.skilled,
@@ -85,7 +85,7 @@ def _costs(sheet: Sheet, passes: int) -> str:
     }
     return " ".join(filter(sentences.get, sentences))
 
-# %% ../../nbs/diagnosis/06_spending.ipynb #ce946eee
+# %% ../../nbs/diagnosis/06_spending.ipynb #c2bda864
 def spending_sections(sheet: Sheet, extra: int, settled: float, passes: int = 1) -> list[Section]:
     """Accuracy against cost, and the paired comparison at equal cost."""
     replay, (count, n), unit = Replay(sheet.pool, sheet.seed), sheet.pool.correct.shape, sheet.pool.unit
@@ -103,8 +103,9 @@ def spending_sections(sheet: Sheet, extra: int, settled: float, passes: int = 1)
     skilled, first = sheet.pool.skilled, 2 if sheet.pool.scores is None else 1
     more = f"{skilled.correct.shape[1]} more with skill exemplars" if skilled else f"{min(extra, n - first)} more"
     about = (
-        f"adaptive doubted {100 * doubted:.1f}% of its first answers, drew {more} for each, and voted. Its threshold was "
-        f"fitted on other questions. vote is a majority of {n}, and early_stop ends it once the leader cannot be "
+        f"adaptive doubted {100 * doubted:.1f}% of its first answers, drew {more} for each, and voted. Its "
+        f"threshold was fitted on other questions. vote is a majority of {n}, and early_stop ends it once its leader "
+        "cannot be "
         f"overtaken or is ahead with probability {settled:g}. Lines follow each method as its budget grows, and large "
         f"markers are the table's rows.\n\n{_costs(sheet, passes)}"
     )
@@ -112,7 +113,7 @@ def spending_sections(sheet: Sheet, extra: int, settled: float, passes: int = 1)
         f"Each method's accuracy less that of a fixed majority vote with the same mean {unit}, in points, paired by "
         "question. The vote is interpolated between odd sizes, and the lead is undefined for a method that costs more "
         "than the largest. The random gate goes on as often as adaptive, so only a lead over it is due to confidence. "
-        "The length controls use shortness as confidence. Intervals keep the fitted thresholds and weights as they are, "
+        "The length controls use shortness as confidence. Intervals keep fitted thresholds and weights as they are, "
         "and do not allow for the number of methods."
     )
     bars = interval_plot(sheet.results.frame.query("metric == 'lead_over_vote'"), "Lead over a fixed vote (points)", 0)

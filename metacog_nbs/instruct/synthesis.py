@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #377fcb48
+# %% ../../nbs/instruct/05_synthesis.ipynb #a2551bea
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from html import escape
 from typing import Literal, Self
 
-import pandas as pd
 from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
@@ -173,7 +173,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     weights = {"weights": found.weights} if found.weights else {}
     return [{"kind": "lists", **lists, **weights, "counts": dict(found.counts)}, *items]
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #6c54e633
+# %% ../../nbs/instruct/05_synthesis.ipynb #b885ad0f
 def _figures(params: Params, lists: Item, own: Sequence[Item], results: Results, names: tuple[str, str, str]) -> None:
     kept, statuses = [item for item in own if item["status"] == "kept"], Counter(item["status"] for item in own)
     counts = {status: statuses[status] for status in ("kept", "duplicate", "truncated", "unparsed")}
@@ -215,6 +215,12 @@ def _leaning(weights: Mapping[str, float], kept: Sequence[Item], results: Result
     return Section("Skill weights", about, results.wide("weights").head(20))
 
 
+def _shown(item: Item) -> str:
+    parts = ("instruction", "response")
+    rows = "".join(f'<tr><th>{part}</th><td class="prose">{escape(item["text"][part])}</td></tr>' for part in parts)
+    return f"<details><summary>{escape(', '.join(item['skills']))}</summary><table>{rows}</table></details>"
+
+
 def _views(kept: Sequence[Item]) -> list[Section]:
     figure, panels = new_figure(columns=2, height=2.8)
     for place, (axes, part) in enumerate(zip(panels, ["instruction", "response"], strict=True)):
@@ -224,15 +230,8 @@ def _views(kept: Sequence[Item]) -> list[Section]:
     sections = [Section("Lengths", figure=figure)]
     if types := Counter(item["query_type"] for item in kept if item["query_type"]):
         sections.append(Section("Query types", figure=count_plot(dict(types.most_common(30)), "examples")))
-    shown = [
-        {"skills": ", ".join(item["skills"]).replace("_", " ")}
-        | {n: item["text"][n] for n in ("instruction", "response")}
-        for item in kept[:5]
-        if "text" in item
-    ]
-    return sections + (
-        [Section("Examples", "Model-written.", pd.DataFrame(shown).set_index("skills"))] if shown else []
-    )
+    shown = "\n".join(_shown(item) for item in kept[:5] if "text" in item)
+    return sections + [Section("Examples", "Model-written, and listed by their skills.", html=shown)] * bool(shown)
 
 
 def analyse(items: list[Item], params: Params) -> Findings:

@@ -69,7 +69,7 @@ def stage_params(stage: str, preset: str = "", given: Mapping[str, Any] | None =
             values |= sections.get(f"preset.{layer}.{stage}", {})
     return kind(**values | dict(given or {}))
 
-# %% ../../nbs/launch/00_stages.ipynb #79557a1c
+# %% ../../nbs/launch/00_stages.ipynb #69334fad
 def run_notebook(stage: str, params: Any) -> Path:
     """Execute the stage's notebook with `params`, and return the folder of its report."""
     import papermill
@@ -77,6 +77,7 @@ def run_notebook(stage: str, params: Any) -> Path:
 
     out: Path = params.folder(stage)
     logging.getLogger("papermill").setLevel(logging.ERROR)
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # or Ctrl-C may log the kernel's death with a traceback
     with tempfile.TemporaryDirectory() as scratch:
         executed = Path(scratch) / f"{stage}.ipynb"
         try:
