@@ -161,6 +161,42 @@ def test_imported_samples_need_enough_of_each(run, tmp_path):
         run(responses=path)
 
 
+@pytest.mark.parametrize(
+    ("key", "header", "columns"), [("id", "Topic", {}), ("question", "unit", {"topic": "unit", "answer": "pred"})]
+)
+def test_imported_samples_bring_their_own_topics(run, tmp_path, key, header, columns):
+    rows = [f"q{i},1,{1 + i % 2},{['sums', 'angles'][i % 2]}" for i in range(4) for _ in range(3)]
+    (path := tmp_path / "mine.csv").write_text("\n".join([f"{key},gold,pred,{header}", *rows]))
+    report = run(responses=path, columns=columns)
+    weights = pd.read_csv(report.out / "skill_weights.csv")
+    assert weights[["skill", "questions", "accuracy"]].to_numpy().tolist() == [["angles", 2, 0], ["sums", 2, 100]]
+    page = (report.out / "report.html").read_text("utf-8")
+    assert "mine.csv, so picking" in page and "garbled" in page
+
+
+@pytest.mark.parametrize(
+    ("groups", "skills", "words"),
+    [
+        ([0, 0, 0], "ab", "stands out from the rest. 100.0% of all samples count as sure"),
+        ([0, 0, 0], "aa", "could be tested against the rest. 100.0% of all samples count as sure"),
+        ([0, 0, 1], "ab", "at least 0.5, and 100.0% of those are wrong."),
+        ([0, 1, -1], "ab", "none counts as sure"),
+    ],
+)
+def test_a_model_that_is_always_wrong_gets_no_clean_bill(groups, skills, words):
+    pool = Pool.of([{"correct": [0, 0, 0], "groups": groups}] * 16)
+    sheet = knowing.Sheet(pool, knowing.skill_rows([[name] for name in skills * 8], 8), "m", "d", "agreement")
+    assert words in knowing.verdict_section(sheet, calibrated(pool.confidence, pool.correct), 8).text
+
+
+@pytest.mark.parametrize("scores", [{}, {"scores": [-1.0, -1.0, -2.0, None]}])
+def test_empty_replies_give_confidence_no_lead_over_shortness(scores):
+    pool = Pool.of([{"correct": [1, 1, 0, 0], "groups": [0, 0, 1, -1], "tokens": [5, 5, 9, 0]} | scores] * 2)
+    sheet = knowing.Sheet(pool, knowing.skill_rows([[], []], 8), "m", "d", "some")
+    knowing.separation_sections(sheet)
+    assert list(sheet.results.frame.query("table == 'separation'").value) == [100, 100, 0]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_areas_equal_plain_ones(seed):
     pool = made_up(40, 5, seed)
@@ -212,7 +248,7 @@ def test_noise_seldom_shows_a_lead_or_names_a_skill():
             redraws.estimate(lead_over_vote(gate.outcome(gate.goes(SHARES)), replay.votes, redraws.weights)).low > 0
         )
         sheet = knowing.Sheet(pool, knowing.skill_rows([[str(i % 5)] for i in range(80)], 8), "m", "d", "noise")
-        names += "No skill" not in knowing.verdict_section(sheet, calibrated(pool.scores, pool.correct), 8).text
+        names += "confidently wrong in" in knowing.verdict_section(sheet, calibrated(pool.scores, pool.correct), 8).text
     assert leads <= 3 and names <= 2
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PoolParams', 'sampled_items', 'imported_items']
 
-# %% ../../nbs/diagnosis/04_collecting.ipynb #eda118c0
+# %% ../../nbs/diagnosis/04_collecting.ipynb #b97b6cc6
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,6 +21,7 @@ from ..core.errors import CapabilityError, MetacogError, unknown
 from ..core.grading import grade_answer
 from ..core.records import Problem
 from ..core.responses import Samples, drawn_ids, match_problems, read_responses
+from ..core.tables import find_column, read_rows
 from .skills import SkillParams, match_skills
 from ..models.interface import phase
 from ..models.records import Reply
@@ -189,7 +190,24 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
         _read(params, ledger, lens, items, asked, start)
     return [item | {"confidence": lens or ("logprob" if logprobs else "agreement")} for item in items]
 
-# %% ../../nbs/diagnosis/04_collecting.ipynb #17deda42
+# %% ../../nbs/diagnosis/04_collecting.ipynb #859eb8af
+def _sample_columns(params: PoolParams) -> dict[str, str]:
+    return {role: name for role, name in params.columns.items() if role != "topic"}
+
+
+def _own_topics(params: PoolParams, ledger: Ledger) -> dict[str, str]:
+    """The topic that the responses' own files give each id."""
+    topics, named = dict[str, str](), params.columns.get("topic")
+    usual = ["topic", "skill", "subject", "category"]
+    for path in ledger.files(params.responses) if named != "" else []:
+        rows = read_rows(path, [*usual, *filter(None, params.columns.values())])
+        found = (find_column(rows, "topic", [name], named, required=False) for name in usual)
+        if column := next(filter(None, found), None):  # read in the model's place, so that ids are made as before
+            for samples in read_responses([path], _sample_columns(params) | {"model": column}):
+                topics[samples.id] = topics.get(samples.id) or samples.model
+    return topics
+
+
 def _with_problems(params: PoolParams, ledger: Ledger, found: list[Samples]) -> list[tuple[Problem, Samples]]:
     name = "" if params.dataset == ["bundled"] else params.dataset[0]
     bare = not any(samples.gold or samples.correct for samples in found)
@@ -201,11 +219,14 @@ def _with_problems(params: PoolParams, ledger: Ledger, found: list[Samples]) -> 
             raise MetacogError(f"The ids are not row numbers of {name}: {same} of {len(found)} gold answers agree.")
         ledger.deviate(f"Ids were taken as row numbers of {name}; {same} of the {len(found)} gold answers agree.")
         problems = [replace(problem, id=row) for row, problem in rows.items()]
-    return match_problems(found, problems, name)
+    pairs = match_problems(found, problems, name)
+    topics = {} if all(problem.topic for problem, _ in pairs) else _own_topics(params, ledger)
+    return [(replace(problem, topic=problem.topic or topics.get(s.id, "")), s) for problem, s in pairs]
 
 
 def _chosen(params: PoolParams, ledger: Ledger) -> list[Samples]:
-    found, source = read_responses(ledger.files(params.responses), params.columns), short_name(params.responses)
+    found = read_responses(ledger.files(params.responses), _sample_columns(params))
+    source = short_name(params.responses)
     if len(names := list(dict.fromkeys(samples.model for samples in found))) > 1:
         if params.model not in names:
             raise MetacogError(f"{source} holds several models. Set `model` to one of {', '.join(names)}.")
@@ -224,7 +245,7 @@ def _chosen(params: PoolParams, ledger: Ledger) -> list[Samples]:
     lists = ["texts", "answers", "correct", "tokens", "rewards"]
     return [replace(s, n=n, **{name: vars(s)[name] and vars(s)[name][:n] for name in lists}) for s in found]
 
-# %% ../../nbs/diagnosis/04_collecting.ipynb #f58726fe
+# %% ../../nbs/diagnosis/04_collecting.ipynb #d255cb1a
 def imported_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     """An item for each problem in `responses`."""
     lens, pairs = _lens(params, ledger), _with_problems(params, ledger, _chosen(params, ledger))
@@ -237,6 +258,8 @@ def imported_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     items = [_item(s if timed else replace(s, tokens=None), names) for s, names in zip(found, skills, strict=True)]
     if any(samples.correct for samples in found):
         ledger.deviate("Verdicts are the file's own, and were not checked again.")
+    elif any(samples.answers for samples in found):
+        ledger.deviate("Answers are as the file's makers extracted them. One that they garbled counts as wrong.")
     kind = lens or ("reward" if rewarded and params.confidence != "agreement" else "agreement")
     if lens:
         _read(params, ledger, lens, items, [samples.question for samples in found])

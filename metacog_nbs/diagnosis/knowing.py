@@ -101,11 +101,11 @@ def solving_section(sheet: Sheet) -> Section:
     figure = interval_plot(shown, "Questions solved (%)", group="metric")
     return Section("What it solves", about, sheet.by_skill("solving"), figure)
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #0d9e5b88
+# %% ../../nbs/diagnosis/05_knowing.ipynb #2c1fbde3
 def separation_sections(sheet: Sheet) -> list[Section]:
     """AUROC and the risk–coverage curve, for confidence and for the control."""
     pool, shares = sheet.pool, np.linspace(0.05, 1, 96)
-    signals = {"": pool.confidence} | ({"_of_shortness": -pool.tokens} if np.ptp(pool.tokens) else {})
+    signals = {"": pool.confidence} | ({"_of_shortness": pool.shortness} if np.ptp(pool.tokens) else {})
     for name, rows in sheet.rows.items():
         redraws = Redraws(len(rows))
         found = [areas(signal[rows], pool.correct[rows], redraws) for signal in signals.values()]
@@ -127,6 +127,11 @@ def separation_sections(sheet: Sheet) -> list[Section]:
     ) + (
         "The control is the shortness of the reply." if signals.keys() - {""} else "No lengths are known for a control."
     )
+    if pool.scores is None:
+        about += (
+            f" Agreement here consults all {pool.correct.shape[1]} samples of a question, so these figures are not "
+            "those of a single answer. Its cost is counted under the strategies."
+        )
     risk = (
         "Keep only the most confident samples, and count the wrong ones among them. AURC is the area under that curve. "
         "Lower is better, and confidence that says nothing gives the error rate."
@@ -175,13 +180,25 @@ def calibration_section(sheet: Sheet, chances: Array) -> Section:
     )
     return Section("Calibration", about, sheet.by_skill("calibration"), figure)
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #db04b24c
+# %% ../../nbs/diagnosis/05_knowing.ipynb #a5f24a1b
+def _sure(pool: Pool) -> tuple[Array, str]:
+    """Which samples are sure, and a sentence on them."""
+    confidence = pool.confidence
+    least = max(float(np.median(confidence)), 0.5 if pool.scores is None else -np.inf)
+    if not (sure := confidence >= least).any():
+        return sure, f"No sample reaches a confidence of {least:.3g}, so none counts as sure."
+    return sure, (
+        f"{100 * sure.mean():.1f}% of all samples count as sure, with a confidence of at least {least:.3g}, "
+        f"and {100 * (1 - pool.correct[sure].mean()):.1f}% of those are wrong."
+    )
+
+
 def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
     """Names the skills that fall short of their confidence."""
     promised, accuracy = chances.mean(1), sheet.pool.correct.mean(1)
     tested = {name: rows for name, rows in sheet.rows.items() if name not in (ALL, POOLED, UNLABELLED)}
     p_values = holm({name: shortfall_p(promised[rows], accuracy[rows]) for name, rows in tested.items()})
-    sure = (confidence := sheet.pool.confidence) >= np.median(confidence)
+    sure, overall = _sure(sheet.pool)
     for name, rows in sheet.rows.items():
         redraws, means = Redraws(len(rows)), {"confidence": promised, "overconfidence": promised - accuracy}
         figures = {metric: redraws.mean(mean[rows]).percent() for metric, mean in means.items()}
@@ -192,12 +209,15 @@ def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
     table, named = sheet.by_skill("overconfidence"), [name for name, p in p_values.items() if p < 0.05]
     shown = {name: "< 0.001" if p < 0.001 else f"{p:.3f}" for name, p in p_values.items()}
     table["adjusted p"] = [shown.get(name, "not tested") for name in table.index]
-    found = f"The model is confidently wrong in: {', '.join(named)}." if named else "No skill is named."
+    found = f"The model is confidently wrong in: {', '.join(named)}." if named else "No skill stands out from the rest."
+    if not named and all(len(rows) == len(accuracy) for rows in tested.values()):
+        found = "No skill could be tested against the rest."
     rule = (
-        "wrong_when_sure is the error rate among samples of at least the run's median confidence. "
+        "wrong_when_sure is the error rate among the sure samples. "
         "Overconfidence is calibrated confidence less accuracy. A skill is named if it gets less right than the same "
         "confidence earns over all skills: a one-sided binomial test with a question as one trial, at 5% after Holm's "
         f"correction. Skills tested: {len(tested)}. Those with fewer than {fewest} questions are pooled, untested. "
-        "The test is cautious, so a skill that is not named may still be overconfident."
+        "The test is cautious, and cannot see overconfidence that all skills share, so a skill that is not named may "
+        "still be overconfident."
     )
-    return Section("Where it is confidently wrong", f"{found}\n\n{rule}", table)
+    return Section("Where it is confidently wrong", f"{found} {overall}\n\n{rule}", table)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ..automeco.metrics import _estimate, _redraws
 from ..core.statistics import Estimate
 
-# %% ../../nbs/diagnosis/00_pool.ipynb #a7c9f4aa
+# %% ../../nbs/diagnosis/00_pool.ipynb #d9d13b04
 Array = NDArray[Any]
 
 
@@ -55,6 +55,12 @@ class Pool:
             return self.scores
         others = (self.groups[:, :, None] == self.groups[:, None, :]).sum(2) - 1
         return np.where(self.groups < 0, 0, others / (self.groups.shape[1] - 1))
+
+    @property
+    def shortness(self) -> Array:
+        """The control for confidence. An empty reply is the shortest, but comes last here as it does in confidence."""
+        confidence = self.confidence
+        return -np.where((self.groups < 0) & (confidence == confidence.min()), self.tokens.max() + 1, self.tokens)
 
 # %% ../../nbs/diagnosis/00_pool.ipynb #995b5236
 def folds(count: int, seed: int = 0) -> Iterator[tuple[Array, Array]]:

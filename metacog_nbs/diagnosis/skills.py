@@ -60,7 +60,7 @@ def _by_topic(
         raise MetacogError(f"No exemplar from {source} has a test question's topic. Set picking=nearest.")
     return skill_exemplars(problems, topics, repository, params.shots, params.seed)
 
-# %% ../../nbs/diagnosis/03_skills.ipynb #b837f182
+# %% ../../nbs/diagnosis/03_skills.ipynb #c20441f7
 def _source(params: SkillParams, problems: Sequence[Problem]) -> str:
     if params.skills_from != "auto":
         return params.skills_from
@@ -78,8 +78,9 @@ def match_skills(params: SkillParams, ledger: Ledger, problems: Sequence[Problem
     """The skills of `problems`, and their exemplars unless the samples are imported."""
     source, name, shots = _source(params, problems), params.dataset[0], 0 if params.responses else params.shots
     if source == "topics":
-        check_topics(problems, short_name(name), "skills_from=topics")
-        ledger.deviate(f"The skills are the topics of {short_name(name)}, so picking one costs no tokens.")
+        origin = short_name(params.responses if params.responses and name == "bundled" else name)
+        check_topics(problems, origin, "skills_from=topics")
+        ledger.deviate(f"The skills are the topics of {origin}, so picking one costs no tokens.")
     if source == "teacher" and not all(problem.question for problem in problems):
         raise MetacogError("A teacher needs the questions, and the responses lack them. Name their `dataset`.")
     skills = [[problem.topic] if problem.topic and source == "topics" else [] for problem in problems]

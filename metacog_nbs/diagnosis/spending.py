@@ -42,7 +42,7 @@ def _plot(points: Mapping[str, Outcome], lines: Mapping[str, Sequence[Outcome]],
     figure.legend(loc="outside right upper", frameon=False, fontsize=9)
     return figure
 
-# %% ../../nbs/diagnosis/06_spending.ipynb #9f9f54f9
+# %% ../../nbs/diagnosis/06_spending.ipynb #97e1707d
 def _strategies(
     replay: Replay, extra: int, settled: float, passes: int
 ) -> tuple[dict[str, Outcome], dict[str, list[Outcome]], float]:
@@ -62,9 +62,9 @@ def _strategies(
     points |= {"early_stop": stopped[n], "adaptive": gate.outcome(goes)}
     points["control_random_gate"] = gate.outcome(np.full(goes.shape, goes.mean()))
     if np.ptp(pool.tokens):
-        by_length = Gate(replay, -pool.tokens, extra)
+        by_length = Gate(replay, pool.shortness, extra)
         points["control_length_gate"] = by_length.outcome(by_length.goes(SHARES))
-        points["control_length_vote"] = replay.weighted(-pool.tokens)[n]
+        points["control_length_vote"] = replay.weighted(pool.shortness)[n]
     return points, lines, float(goes.mean())
 
 
