@@ -66,6 +66,7 @@ def test_it_names_the_skill_that_is_wrong_and_sure_and_not_the_one_that_is_wrong
     assert figure(report, "overconfidence", "geometry", "wrong_when_sure").value == 100
     assert figure(report, "separation", "(all)", "auroc").value == pytest.approx(75)  # half the wrong ones tie
     assert figure(report, "gate", "adaptive", "doubted").value <= 10
+    assert (report.out / "summary.txt").read_text("utf-8").count("yes") == 1
     assert "confidently wrong in: geometry." in (report.out / "report.html").read_text("utf-8")
 
 
@@ -172,6 +173,15 @@ def test_imported_samples_bring_their_own_topics(run, tmp_path, key, header, col
     assert weights[["skill", "questions", "accuracy"]].to_numpy().tolist() == [["angles", 2, 0], ["sums", 2, 100]]
     page = (report.out / "report.html").read_text("utf-8")
     assert "mine.csv, so picking" in page and "garbled" in page
+
+
+def test_topics_stay_with_their_problems_across_files_without_ids(run, tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    for part, topic in enumerate(["angles", "sums"]):
+        row = {"gold": "1", "answers": [str(part)] * 3, "skill": ["not", "text"], "subject": topic}
+        (folder / f"test-0000{part}-of-00002.jsonl").write_text(json.dumps(row))
+    found = {item["skills"][0]: item["correct"] for item in run(responses=folder).items}
+    assert found == {"angles": [0] * 3, "sums": [1] * 3}
 
 
 @pytest.mark.parametrize(

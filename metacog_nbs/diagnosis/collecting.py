@@ -190,22 +190,25 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
         _read(params, ledger, lens, items, asked, start)
     return [item | {"confidence": lens or ("logprob" if logprobs else "agreement")} for item in items]
 
-# %% ../../nbs/diagnosis/04_collecting.ipynb #859eb8af
+# %% ../../nbs/diagnosis/04_collecting.ipynb #1d2e1f77
 def _sample_columns(params: PoolParams) -> dict[str, str]:
     return {role: name for role, name in params.columns.items() if role != "topic"}
 
 
 def _own_topics(params: PoolParams, ledger: Ledger) -> dict[str, str]:
     """The topic that the responses' own files give each id."""
-    topics, named = dict[str, str](), params.columns.get("topic")
+    paths, named = ledger.files(params.responses), params.columns.get("topic")
+    if named == "" or params.skills_from in ("teacher", "none"):
+        return {}
     usual = ["topic", "skill", "subject", "category"]
-    for path in ledger.files(params.responses) if named != "" else []:
-        rows = read_rows(path, [*usual, *filter(None, params.columns.values())])
-        found = (find_column(rows, "topic", [name], named, required=False) for name in usual)
-        if column := next(filter(None, found), None):  # read in the model's place, so that ids are made as before
-            for samples in read_responses([path], _sample_columns(params) | {"model": column}):
-                topics[samples.id] = topics.get(samples.id) or samples.model
-    return topics
+    tables = [read_rows(path, [*usual, *filter(None, params.columns.values())]) for path in paths]
+    for name in usual:
+        found = [(rows, find_column(rows, "topic", [name], named, required=False)) for rows in tables]
+        cells = (row.get(column) for rows, column in found if column for row in rows)
+        if all(column for _, column in found) and (named or not any(isinstance(cell, list | dict) for cell in cells)):
+            roles = _sample_columns(params) | {"model": named or name}  # in the model's place, so ids stay the same
+            return {samples.id: samples.model for samples in read_responses(paths, roles) if samples.model}
+    return {}
 
 
 def _with_problems(params: PoolParams, ledger: Ledger, found: list[Samples]) -> list[tuple[Problem, Samples]]:

@@ -180,7 +180,7 @@ def calibration_section(sheet: Sheet, chances: Array) -> Section:
     )
     return Section("Calibration", about, sheet.by_skill("calibration"), figure)
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #a5f24a1b
+# %% ../../nbs/diagnosis/05_knowing.ipynb #50b56283
 def _sure(pool: Pool) -> tuple[Array, str]:
     """Which samples are sure, and a sentence on them."""
     confidence = pool.confidence
@@ -209,6 +209,7 @@ def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
     table, named = sheet.by_skill("overconfidence"), [name for name, p in p_values.items() if p < 0.05]
     shown = {name: "< 0.001" if p < 0.001 else f"{p:.3f}" for name, p in p_values.items()}
     table["adjusted p"] = [shown.get(name, "not tested") for name in table.index]
+    table["named"] = ["yes" if name in named else "no" for name in table.index]
     found = f"The model is confidently wrong in: {', '.join(named)}." if named else "No skill stands out from the rest."
     if not named and all(len(rows) == len(accuracy) for rows in tested.values()):
         found = "No skill could be tested against the rest."
