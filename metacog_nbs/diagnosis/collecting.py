@@ -149,7 +149,7 @@ def _enough(count: int) -> None:
     if count < 2:
         raise MetacogError(f"Confidence is calibrated on other questions, so at least 2 are needed, not {count}.")
 
-# %% ../../nbs/diagnosis/04_collecting.ipynb #21fc7a3a
+# %% ../../nbs/diagnosis/04_collecting.ipynb #d86b9f60
 def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     """An item for each test question, from fresh samples."""
     [name], model, lens = params.dataset, ledger.model(params.model), _lens(params, ledger)
@@ -165,7 +165,9 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     small = params.model == PoolParams.model_fields["model"].default
     cap = (64 if small else 512) if params.max_tokens == "auto" else params.max_tokens
     decoding: dict[str, Any] = {"temperature": params.temperature, "max_tokens": cap, "seed": params.seed}
-    generate = partial(model.generate, **decoding, prefill=start, stop=["\nQuestion:"])
+    generate: Callable[..., list[list[Reply]]] = partial(
+        model.generate, **decoding, prefill=start, stop=["\nQuestion:"]
+    )
     asked, again = (
         [solving_prompt(p.question, d.exemplars, prompts, params.domain) for p, d in zip(problems, draws, strict=False)]
         for draws in (matched.plain, matched.skilled)
