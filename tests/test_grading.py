@@ -227,3 +227,18 @@ def test_reference_solutions_are_correct(public_data):
     pairs = [(row["solution"], row["answer"]) for row in rows(public_data / "math500/test.jsonl")]
     pairs += [(row["solution"], last_boxed(row["solution"])) for row in rows(public_data / "minerva_math/test.jsonl")]
     assert [gold for solution, gold in pairs if not grade(solution, gold).correct] == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "right"),
+    [
+        (r"12^{\mathrm{th}}", "12", True),
+        (r"12^{th}", "12", True),
+        (r"2^\text{nd}", "2", True),
+        (r"3^{\text{rd}} \text{ grade}", "3", True),
+        (r"11^{\text{th}}", "12", False),
+        (r"2^{nd}", "2", False),
+    ],
+)
+def test_raised_ordinals(answer, gold, right):
+    assert grade(rf"\boxed{{{answer}}}", gold).correct == right

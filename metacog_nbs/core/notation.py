@@ -12,7 +12,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-# %% ../../nbs/core/07_notation.ipynb #7d336d39
+# %% ../../nbs/core/07_notation.ipynb #c0f5e0f7
 _GLYPHS = str.maketrans({"−": "-", "–": "-", "⁄": "/", "×": r"\times ", "π": r"\pi ", "∞": r"\infty ", "’": "'"})
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _TYPESETTING = [
@@ -25,6 +25,7 @@ _TYPESETTING = [
     (r"\^\s*(?:\\circ|\{\\circ\})|\\degree", "°"),
     (r"√\s*(?:([\d.]+|\w)|\(([^()]*)\))", r"\\sqrt{\1\2}"),
     (r"\\(?:textbf|textit|textrm|mbox)\b", r"\\text"),
+    (r"^\s*(\d+)\^(?:\{th\}|\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?)", r"\1th"),  # a bare 2^{nd} may be a power
     (r"\\(?:mathbf|boldsymbol)\{([^{}]*)\}", r"\1"),
     (r"\s+", " "),
     (r"^[ *]+|[ *.。।]+$", ""),

@@ -31,7 +31,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     here, notebooks = Path.cwd().resolve(), resource("nbs").resolve()
     return (notebooks.parent if here.is_relative_to(notebooks) else here) / Path(path).expanduser()
 
-# %% ../../nbs/core/02_settings.ipynb #27192215
+# %% ../../nbs/core/02_settings.ipynb #bd420fc6
 def settings() -> dict[str, dict[str, str]]:
     """Every section of the settings."""
     own = user_path(os.environ.get("METACOG_SETTINGS") or "settings.ini")
@@ -47,9 +47,9 @@ def settings() -> dict[str, dict[str, str]]:
     return {name: dict(parser[name]) for name in parser.sections()}
 
 
-def read_text(path: Path) -> str:
-    """A small text file in UTF-8, or in UTF-16 with a byte-order mark."""
-    data = read_bytes(path, small=True)
+def read_text(path: Path, small: bool = True) -> str:
+    """A text file in UTF-8, or in UTF-16 with a byte-order mark. A `small` file has the lower limit."""
+    data = read_bytes(path, small)
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:

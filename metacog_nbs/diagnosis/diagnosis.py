@@ -100,7 +100,7 @@ def _counts(items: Sequence[Item], sheet: knowing.Sheet) -> Section:
     about = "".join(f" {name}: {meaning}." for name, meaning in meanings.items() if name in table.index)
     return Section("Counts", f"All samples stay in the denominator.{about}", table)
 
-# %% ../../nbs/diagnosis/07_diagnosis.ipynb #a492b0ae
+# %% ../../nbs/diagnosis/07_diagnosis.ipynb #ff6eb906
 def analyse(items: list[Item], params: Params) -> Findings:
     """The diagnosis and the strategies, from the items alone."""
     items = sorted(items, key=lambda item: item["id"])
@@ -123,4 +123,4 @@ def analyse(items: list[Item], params: Params) -> Findings:
 
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Sample or import, diagnose, and write the report and the skill weights."""
-    return run_stage("diagnosis", "What the model knows about what it knows", params, collect, analyse, models)
+    return run_stage("diagnosis", "Diagnosis", params, collect, analyse, models)

@@ -84,7 +84,7 @@ class Sheet:
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
         return figure
 
-# %% ../../nbs/diagnosis/05_knowing.ipynb #77226550
+# %% ../../nbs/diagnosis/05_knowing.ipynb #20668d11
 def solving_section(sheet: Sheet) -> Section:
     """Accuracy, and the unbiased pass@k at about half of the samples and at all of them."""
     n = sheet.pool.correct.shape[1]
@@ -95,7 +95,8 @@ def solving_section(sheet: Sheet) -> Section:
         sheet.add("solving", name, {"accuracy": figures.pop("pass@1")} | figures)
     about = (
         f"Accuracy is that of one sample. Coverage, pass@k, is the chance that at least one of k is right. Each of the "
-        f"n questions has {n} samples. Rates are in percent."
+        f"n questions has {n} samples. Rates are in percent. These intervals are Wilson's, "
+        "which suit small skills, and are wider than the redrawn ones below."
     )
     shown = sheet.results.frame.query(f"table == 'solving' and metric != 'pass@{ks[1]}'").head(60)
     figure = interval_plot(shown, "Questions solved (%)", group="metric")

@@ -76,7 +76,7 @@ class Replay:
             outcomes[k] = Outcome(*(np.take_along_axis(part, last, 2).mean((1, 2)) for part in (self.hits, self.spent)))
         return outcomes
 
-# %% ../../nbs/diagnosis/02_strategies.ipynb #2b396a71
+# %% ../../nbs/diagnosis/02_strategies.ipynb #d5c1e848
 def lead_over_vote(outcome: Outcome, votes: dict[int, Outcome], weights: Array) -> Array:
     """Accuracy less that of a fixed vote of the same mean cost, for each row of question `weights`."""
     shares = weights / weights.sum(1, keepdims=True)
@@ -85,7 +85,7 @@ def lead_over_vote(outcome: Outcome, votes: dict[int, Outcome], weights: Array) 
     if spent[0] > costs[0, -1] * (1 + 1e-9):
         return np.full(len(weights), np.nan)
     rival = np.array([np.interp(*row) for row in zip(spent, costs, accuracies, strict=True)])
-    return np.asarray(np.round(shares @ outcome.accuracy - rival, 12))
+    return np.asarray(np.round(shares @ outcome.accuracy - rival, 12) + 0.0)  # which turns -0.0 into 0.0
 
 # %% ../../nbs/diagnosis/02_strategies.ipynb #c8fc5412
 class Gate:

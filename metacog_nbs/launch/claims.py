@@ -22,7 +22,7 @@ from ..core.errors import MetacogError
 from ..core.settings import read_text, resource
 from ..report.papers import paper_figures
 
-# %% ../../nbs/launch/10_claims.ipynb #f0571c7f
+# %% ../../nbs/launch/10_claims.ipynb #f69627a8
 _NAMES = ["table", "model", "dataset", "method", "metric"]
 
 
@@ -52,7 +52,7 @@ def read_run(folder: Path) -> Run:
     """The run in `folder`."""
     failed = (folder / "failure.json").is_file()
     try:
-        record = json.loads(read_text(folder / ("failure.json" if failed else "run.json")))
+        record = json.loads(read_text(folder / ("failure.json" if failed else "run.json"), small=False))
         run = Run(folder.name, record | {name: record[name] for name in ("stage", "parameters")})
         if failed:
             run.failure = record["failure"]

@@ -21,11 +21,11 @@ from .stages import stage_module, stage_notebook
 if TYPE_CHECKING:
     from metacog_nbs.report.page import Findings
 
-# %% ../../nbs/launch/13_rebuild.ipynb #23c10733
+# %% ../../nbs/launch/13_rebuild.ipynb #69127849
 def _saved(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    account, lines = (read_text(folder / name, small=False) for name in ("run.json", "items.jsonl"))
     try:
-        record = json.loads(read_text(folder / "run.json"))
-        items = [json.loads(line) for line in read_text(folder / "items.jsonl").split("\n") if line.strip()]
+        record, items = json.loads(account), [json.loads(line) for line in lines.split("\n") if line.strip()]
     except ValueError as error:
         raise MetacogError(f"run.json or items.jsonl in {folder} is damaged: {error}.") from None
     if not items or not isinstance(record, dict) or not {"stage", "parameters"} <= record.keys():
@@ -57,16 +57,16 @@ def changed_figures(before: str, after: str) -> list[tuple[str, ...]]:
     same = {name for name in old if len(old[name]) == len(new.get(name, [])) and all(map(_close, old[name], new[name]))}
     return [name for name in old | new if name not in same]
 
-# %% ../../nbs/launch/13_rebuild.ipynb #297862b6
+# %% ../../nbs/launch/13_rebuild.ipynb #4ce7ab7f
 def rebuild_run(folder: Path) -> None:
     """Write the results, page, tables and figures of the run in `folder` again, and say how many figures changed."""
     from metacog_nbs.report.page import write_report
 
     (record, items), results = _saved(folder), folder / "results.csv"
-    before = read_text(results) if results.is_file() else ""
-    heading = json.loads(read_text(stage_notebook(record["stage"])))["cells"][0]["source"][0]
+    before = read_text(results, small=False) if results.is_file() else ""
+    heading = json.loads(read_text(stage_notebook(record["stage"]), small=False))["cells"][0]["source"][0]
     write_report(folder, heading.removeprefix("#").strip(), reanalyse(folder), items, record)
-    if not (changed := changed_figures(before, read_text(results))):
+    if not (changed := changed_figures(before, read_text(results, small=False))):
         write_whole(results, before)
     print(f"{folder.name}: {f'{len(changed)} figures changed' if before else 'written'}", flush=True)
 

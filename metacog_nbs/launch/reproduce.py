@@ -93,7 +93,7 @@ def planned_runs(
             raise MetacogError(f"{name}: {error}") from None
     return plan
 
-# %% ../../nbs/launch/12_reproduce.ipynb #d72d1a81
+# %% ../../nbs/launch/12_reproduce.ipynb #a05ab516
 def _paid(params: Any) -> list[str]:
     """The API models that a run may call."""
     from metacog_nbs.models.loading import resolve_spec
@@ -111,7 +111,7 @@ def _check_prices(plan: Collection[Planned]) -> None:
 
 
 def _spent(folder: Path) -> float:
-    accounts = json.loads(read_text(folder / "run.json"))["models"].values()
+    accounts = json.loads(read_text(folder / "run.json", small=False))["models"].values()
     return float(sum(account["dollars_spent"] or 0 for account in accounts))
 
 # %% ../../nbs/launch/12_reproduce.ipynb #5e6b9db1
