@@ -155,6 +155,13 @@ def test_bad_input_is_named(run, values, message):
         run(planted, **values)
 
 
+def test_skipped_imports_are_counted_and_named(run, tmp_path):
+    rows = [{"id": name, "gold": "1", "answers": ["1", "1", "2"]} for name in "abc"]
+    (path := tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    said = (run(responses=path, skip="b,z").out / "run.json").read_text()
+    assert "2 of the 3 problems" in said and "were skipped: b." in said and "no effect for z:" in said
+
+
 def test_imported_samples_need_enough_of_each(run, tmp_path):
     rows = [{"id": name, "gold": "1", "answers": ["1"] * n} for name, n in [("a", 5), ("b", 2)]]
     (path := tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -192,7 +192,7 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
         _read(params, ledger, lens, items, asked, start)
     return [item | {"confidence": lens or ("logprob" if logprobs else "agreement")} for item in items]
 
-# %% ../../nbs/diagnosis/04_collecting.ipynb #1d2e1f77
+# %% ../../nbs/diagnosis/04_collecting.ipynb #b328618a
 def _sample_columns(params: PoolParams) -> dict[str, str]:
     return {role: name for role, name in params.columns.items() if role != "topic"}
 
@@ -236,8 +236,11 @@ def _chosen(params: PoolParams, ledger: Ledger) -> list[Samples]:
         if params.model not in names:
             raise MetacogError(f"{source} holds several models. Set `model` to one of {', '.join(names)}.")
         found = [samples for samples in found if samples.model == params.model]
-    found = [samples for samples in found if samples.id not in params.skip]
-    kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
+    drawn = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
+    kept = set(drawn) - set(params.skip)
+    if skipped := [name for name in params.skip if name in drawn]:
+        ledger.handed += [Problem(name, "", "") for name in skipped]
+        ledger.deviate(f"These problems of {source} were skipped: {', '.join(skipped)}.")
     _enough(len(kept))
     ledger.deviate(f"{len(kept)} of the {len(found)} problems of {source} were used, with its prompts and settings.")
     found = [replace(samples, model=samples.model or "imported") for samples in found if samples.id in kept]
