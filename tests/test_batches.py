@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from batch_server import BatchServer
@@ -38,7 +39,7 @@ def leave(server, handler, prompts, monkeypatch, run=None):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(batches.time, "sleep", interrupt)
+        patch.setattr(batches, "time", SimpleNamespace(sleep=interrupt))  # other threads must still sleep
         run() if run else model_at(server).generate(prompts)
     assert len(handler.batches) == 1 and not handler.asked
 

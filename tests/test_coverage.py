@@ -74,7 +74,8 @@ def test_k_above_n_is_refused(tmp_path):
 def test_flat_counts_get_no_fit(tmp_path, right):
     found = figures(Params(responses=saved(tmp_path, [{"n": 8, "c": right}] * 5)))
     assert found["coverage", "imported", "oracle", "pass@8"] == 100 * right / 8
-    assert {table for table, *_ in found} == {"coverage", "counts"}
+    assert {table for table, *_ in found} == {"coverage", "growth", "counts"}
+    assert found["growth", "imported", "oracle", "gain"] == 0
 
 
 def test_two_models_at_equal_cost_and_without_text(tmp_path):
