@@ -53,7 +53,9 @@ def _given(params: Params, ledger: Ledger, name: str) -> list[Solution]:
             f"{len(kept)} of the {len(questions)} questions of {short_name(name)} were used, drawn at random."
         )
     ledger.deviate(f"The reader did not write the solutions in {short_name(name)}; in the paper a model reads its own.")
-    return [solution for solution in found if question_key(solution.problem.question) in kept]
+    found = [solution for solution in found if question_key(solution.problem.question) in kept]
+    gone = ledger.skipped([solution.problem for solution in found], f"solutions of {short_name(name)}")
+    return [solution for solution in found if solution.problem.id not in gone]
 
 
 def collect_subject(

@@ -216,7 +216,7 @@ def _own_topics(params: PoolParams, ledger: Ledger) -> dict[str, str]:
 def _with_problems(params: PoolParams, ledger: Ledger, found: list[Samples]) -> list[tuple[Problem, Samples]]:
     name = "" if params.dataset == ["bundled"] else params.dataset[0]
     bare = not any(samples.gold or samples.correct for samples in found)
-    problems = ledger.problems(params.dataset[0]) if name or bare else []
+    problems = ledger.originals(params.dataset[0]) if name or bare else []
     rows = {row[1]: p for p in problems if (row := re.fullmatch(r".+-test-(\d+)", p.id))}
     if all(samples.id in rows and samples.gold and not samples.question for samples in found):
         same = sum(grade_answer(samples.gold, rows[samples.id].answer).correct for samples in found)
@@ -237,10 +237,8 @@ def _chosen(params: PoolParams, ledger: Ledger) -> list[Samples]:
             raise MetacogError(f"{source} holds several models. Set `model` to one of {', '.join(names)}.")
         found = [samples for samples in found if samples.model == params.model]
     drawn = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
-    kept = set(drawn) - set(params.skip)
-    if skipped := [name for name in params.skip if name in drawn]:
-        ledger.handed += [Problem(name, "", "") for name in skipped]
-        ledger.deviate(f"These problems of {source} were skipped: {', '.join(skipped)}.")
+    asked = [Problem(samples.id, samples.question, "") for samples in found if samples.id in drawn]
+    kept = drawn - ledger.skipped(asked, f"problems of {source}")
     _enough(len(kept))
     ledger.deviate(f"{len(kept)} of the {len(found)} problems of {source} were used, with its prompts and settings.")
     found = [replace(samples, model=samples.model or "imported") for samples in found if samples.id in kept]
@@ -258,6 +256,7 @@ def imported_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     """An item for each problem in `responses`."""
     lens, pairs = _lens(params, ledger), _with_problems(params, ledger, _chosen(params, ledger))
     found, timed = [samples for _, samples in pairs], all(samples.tokens for _, samples in pairs)
+    ledger.handed += [Problem(samples.id, samples.question, "") for samples in found]  # now with their questions
     if lens and not all(samples.texts and samples.question for samples in found):
         raise MetacogError("A reader needs every question and the full text of every sample.")
     if not (rewarded := all(samples.rewards for samples in found)) and params.confidence == "reward":

@@ -221,6 +221,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         drawn = set(subset(ids, params.limit, params.seed))
         items = [item for item in items if item["id"] in drawn]
         ledger.deviate(f"{params.limit} of the {len(ids)} annotated instructions were used, drawn at random.")
+    gone = ledger.skipped([Problem(item["id"], "", "") for item in items], "annotated instructions")
+    items = [item for item in items if item["id"] not in gone]
     if outputs or not records:
         items += _judged(params, ledger, outputs)
     return [*items, *_fits(params, ledger, items)]

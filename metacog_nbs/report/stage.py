@@ -84,20 +84,34 @@ class Ledger:
     def _subset(
         self, problems: list[Problem], dataset: str, split: str, limit: int | None, from_end: bool
     ) -> list[Problem]:
-        self.data[f"{short_name(dataset)}/{split}"] = digest(
-            [(p.id, p.question, p.answer, p.solution) for p in problems]
-        )
+        self._record(problems, dataset, split)
         if limit is not None and limit < len(problems):
             self.deviate(
                 f"{limit} of the {len(problems)} {split} questions of {short_name(dataset)} were used, drawn at random."
             )
-        drawn, skip = subset(problems, limit, self.params.seed, from_end), set(self.params.skip)
-        if skipped := [problem.id for problem in drawn if problem.id in skip]:
-            self.deviate(f"These {split} questions of {short_name(dataset)} were skipped: {', '.join(skipped)}.")
-            if len(skipped) == len(drawn):
-                raise MetacogError(f"skip leaves none of the {split} questions of {short_name(dataset)}.")
+        drawn = subset(problems, limit, self.params.seed, from_end)
+        gone = self.skipped(drawn, f"{split} questions of {short_name(dataset)}")
+        return [problem for problem in drawn if problem.id not in gone]
+
+    def _record(self, problems: list[Problem], dataset: str, split: str) -> None:
+        rows = [(p.id, p.question, p.answer, p.solution) for p in problems]
+        self.data[f"{short_name(dataset)}/{split}"] = digest(rows)
+
+    def originals(self, dataset: str) -> list[Problem]:
+        """All the test problems of a data set, to match imported responses against. `skip` names the responses' ids."""
+        self._record(problems := load_problems(dataset, "test"), dataset, "test")
+        return problems
+
+    def skipped(self, drawn: Sequence[Problem], what: str) -> set[str]:
+        """The ids to leave out of `drawn`: those in `skip`, and any other that asks the same question."""
         self.handed += drawn
-        return [problem for problem in drawn if problem.id not in skip]
+        named = set(self.params.skip)
+        asked = {problem.question for problem in drawn if problem.id in named} - {""}
+        if gone := dict.fromkeys(p.id for p in drawn if p.id in named or p.question in asked):
+            self.deviate(f"These {what} were skipped: {', '.join(gone)}.")
+            if all(problem.id in gone for problem in drawn):
+                raise MetacogError(f"skip leaves none of the {what}.")
+        return set(gone)
 
     def files(self, name: str, split: str = "test") -> list[Path]:
         """The files that a catalogue name or a path stands for."""
@@ -138,7 +152,8 @@ def _check_prices(params: StageParams) -> None:
 
 
 def _asked_in(text: str, problems: Sequence[Problem]) -> str:
-    ends = {p: place + len(tail) for p in problems if (place := text.rfind(tail := p.question.strip()[-200:])) >= 0}
+    tails = {p: p.question.strip()[-200:] for p in problems}
+    ends = {p: place + len(tail) for p, tail in tails.items() if tail and (place := text.rfind(tail)) >= 0}
     return max(ends, key=lambda p: (ends[p], p.question.strip() in text, len(p.question))).id if ends else ""
 
 
@@ -260,7 +275,7 @@ def run_stage(
     (out / ".writable").unlink()
     items = gather(collect, ledger)
     if idle := sorted(set(params.skip) - {problem.id for problem in ledger.handed}):
-        ledger.deviate(f"skip had no effect for {', '.join(idle)}: no question drawn from a data set has such an id.")
+        ledger.deviate(f"skip had no effect for {', '.join(idle)}: no question of this run has such an id.")
     items = items if params.keep_text else _without_text(items)
     findings, record = analyse(items, params), _record(stage, ledger, time.monotonic() - started)
     for path in [*out.glob(".*.partial"), *out.glob("figures/.*.partial")]:  # left by a run that was killed

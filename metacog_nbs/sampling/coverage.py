@@ -153,7 +153,7 @@ def _import(params: Params, ledger: Ledger) -> list[_Drawn]:
     if len(names) > 1:
         ledger.deviate("Imported samples have no prompt lengths, so costs leave the prompt out.")
     bare = not any(s.gold or s.correct or s.n_correct is not None for s in found)
-    problems = ledger.problems(params.dataset) if params.dataset != "bundled" or bare else []
+    problems = ledger.originals(params.dataset) if params.dataset != "bundled" or bare else []
     rates = {name: price(name) for name in names}
     pairs = match_problems(found, problems, "" if params.dataset == "bundled" else params.dataset)
     return [(problem, samples, {"price": rates[samples.model]} if len(names) > 1 else {}) for problem, samples in pairs]
@@ -166,6 +166,8 @@ def _limited(params: Params, ledger: Ledger, drawn: list[_Drawn]) -> list[_Drawn
         ledger.deviate(
             f"{len(kept)} of the {total} problems of {short_name(params.responses)} were used, drawn at random."
         )
+    asked = [Problem(samples.id, samples.question, "") for samples in found if samples.id in kept]
+    kept -= ledger.skipped(asked, f"problems of {short_name(params.responses)}")
     return [row for row in drawn if row[1].id in kept]
 
 # %% ../../nbs/sampling/06_coverage.ipynb #97652704
@@ -255,7 +257,8 @@ def collect(params: Params, ledger: Ledger, check: checkers.Checker | None = Non
         ledger.model(params.reward_model, load_reward_model)  # a wrong name should fail before the sampling
     drawn = _import(params, ledger) if params.responses else _sample(params, ledger)
     if params.responses:
-        golds, drawn = {samples.id: samples.gold for _, samples, _ in drawn}, _limited(params, ledger, drawn)
+        golds = {samples.id: samples.gold for _, samples, _ in drawn if samples.id not in params.skip}
+        drawn = _limited(params, ledger, drawn)
     else:
         golds = {p.id: p.answer for p in ledger.problems(params.dataset, columns=params.columns)}
     if params.reward_model:

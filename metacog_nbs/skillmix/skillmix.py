@@ -16,7 +16,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.errors import MetacogError, unknown
-from ..core.records import digest, subset
+from ..core.records import Problem, digest, subset
 from ..core.settings import file_sha256
 from ..core.statistics import mean_estimate
 from ..models.interface import Model, phase
@@ -115,6 +115,8 @@ def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submis
     tasks = [
         t for k in params.k for t in draw_tasks(listed, subjects, k, params.limit, params.seed, params.drop_common)
     ]
+    gone = ledger.skipped([Problem(task.id, "", "") for task in tasks], "tasks")
+    tasks = [task for task in tasks if task.id not in gone]
     origin = " The bundled lists are model-written." if "bundled" in (params.skills, params.topics) else ""
     ledger.deviate(f"{len(listed)} skills and {len(subjects)} topics stand in for the paper's 101 and 100.{origin}")
     if (params.limit, params.generations) != (100, 3):
@@ -136,6 +138,8 @@ def _recorded(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submi
     paths = record_files(params.responses)
     ledger.data |= {path.name: file_sha256(path) for path in paths}
     entries = read_submissions(paths, listed)
+    gone = ledger.skipped([Problem(entry.task.id, "", "") for entry in entries], "tasks")
+    entries = [entry for entry in entries if entry.task.id not in gone]
     if not params.judge and not any(entry.gradings for entry in entries):
         raise MetacogError("The records hold no gradings. Name a `judge` to grade them.")
     if (params.judge or params.harsher) and not all(entry.draft for entry in entries):
