@@ -1516,6 +1516,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'metacog_nbs/models/records.py'),
                                             'metacog_nbs.models.records.Request': ( 'models/records.html#request',
                                                                                     'metacog_nbs/models/records.py'),
+                                            'metacog_nbs.models.records._asking': ( 'models/records.html#_asking',
+                                                                                    'metacog_nbs/models/records.py'),
                                             'metacog_nbs.models.records.as_messages': ( 'models/records.html#as_messages',
                                                                                         'metacog_nbs/models/records.py'),
                                             'metacog_nbs.models.records.request_text': ( 'models/records.html#request_text',

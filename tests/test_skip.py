@@ -8,7 +8,8 @@ from tiny import save_tiny
 from metacog_nbs import MetacogError
 from metacog_nbs.automeco import step_errors
 from metacog_nbs.diagnosis import diagnosis
-from metacog_nbs.instruct import win_rate
+from metacog_nbs.instruct import finetuning, win_rate
+from metacog_nbs.models.records import Job, Refused
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.report.stage import Ledger, gather
 from metacog_nbs.sampling import coverage
@@ -43,12 +44,12 @@ def test_imported_samples_are_skipped_by_their_own_ids(write, stage, matched):
         ids(stage, **values, skip="a,b,c")
 
 
-def test_a_long_imported_solution_is_named_and_skipping_takes_its_whole_question(write, tmp_path):
+def test_a_long_solution_is_named_by_its_question_and_not_by_one_that_it_quotes(write, tmp_path):
     save_tiny(reader := tmp_path / "reader")
     shapes = [("a", "First?", 5), ("b", "Second?", 5), ("c", "Second?", 600), ("d", "Third?", 5)]
-    rows = [{"id": name, "problem": asked, "steps": ["x" * size, "y"], "label": 1} for name, asked, size in shapes]
+    rows = [{"id": name, "problem": asked, "steps": ["x" * size, "Third?"], "label": 1} for name, asked, size in shapes]
     values = {"model": reader, "responses": write("steps.json", rows), "lenses": "ppl"}
-    with pytest.raises(MetacogError, match="`-p skip b`"):
+    with pytest.raises(MetacogError, match="`-p skip b,c`"):
         ids(step_errors, **values)
     assert ids(step_errors, **values, skip="b") == ["a", "d"]
 
@@ -83,3 +84,54 @@ def test_skillmix_tasks_are_skipped(write, imported):
         values = {"responses": write("records.json", rows)}
     first, *rest = ids(skillmix, models, **values)
     assert len(rest) == 2 and ids(skillmix, models, **values, skip=first) == rest
+
+
+def test_a_refused_skillmix_text_is_named_by_its_task(write, tmp_path):
+    save_tiny(judge := tmp_path / "judge", max_position_embeddings=2000)
+    texts = {"Kites": "A kite is a string's idea of a bird.", "Knots": "A knot" + " and a knot" * 300}
+    rows = [{"skills": "red herring", "topic": topic, "answer": f"Answer: {text}"} for topic, text in texts.items()]
+    values = {"responses": write("records.json", rows), "decoy_limit": 0}
+    short, long = ids(skillmix, {"j": ScriptedModel(lambda text, seed: "Yes")}, **values, judge="j", grading="choose")
+    with pytest.raises(MetacogError, match=f"`-p skip {long}`"):
+        ids(skillmix, **values, judge=judge, grading="choose")
+    assert ids(skillmix, **values, judge=judge, grading="choose", skip=long) == [short]
+
+
+def test_rows_skipped_for_their_question_leave_the_guessing_control(write):
+    golds = {"x": 9, "x2": 9, "x3": 9, "a": 1, "b": 1, "c": 2}
+    rows = [{"id": name, "question": name[0], "gold": gold, "answers": ["1"]} for name, gold in golds.items()]
+    params = coverage.Params(responses=write("samples.json", rows), skip="x")
+    assert [item["gold_rank"] for item in gather(coverage.collect, Ledger(params))] == [1, 1, 2]
+
+
+def test_nothing_is_drawn_in_place_of_a_skipped_instruction():
+    models = {"m": ScriptedModel(lambda text, seed: "A")}
+    values = {"model": "m", "judge": "m", "limit": 5, "lc_files": "none"}
+    first, *rest = ids(win_rate, models, **values)
+    assert ids(win_rate, models, **values, skip=first) == rest
+
+    train, held = finetuning._examples(params := finetuning.Params(), Ledger(params))
+    params = finetuning.Params(skip=[train[0].id, held[0].id])
+    assert finetuning._examples(params, Ledger(params)) == (train[1:], held[1:])
+
+
+def test_a_skipped_instruction_leaves_annotated_and_judged_models_alike(write):
+    asked = write("set.json", [{"id": f"i{i}", "instruction": f"q{i}", "output": "a"} for i in range(3)])
+    annotated = [{"instruction": f"q{i}", "output_1": "a", "output_2": "b", "preference": 2} for i in range(3)]
+    outputs = [{"instruction": f"q{i}", "output": "c", "generator": "mine"} for i in range(3)]
+    files = [write("annotations.json", annotated), write("outputs.json", outputs)]
+    params = win_rate.Params(responses=files, dataset=asked, judge="j", lc_files="none", skip="i1")
+    items = gather(win_rate.collect, Ledger(params, {"j": ScriptedModel(lambda text, seed: "A")}))
+    assert [item["text"]["instruction"] for item in items if item["kind"] == "pair"] == ["q0", "q2"] * 2
+
+
+def test_advice_quotes_an_id_with_a_comma_and_never_repeats_one(write):
+    path = write("set.json", [{"id": name, "question": f"Is {name} odd?", "answer": 1} for name in ("1,5", "7", "9")])
+
+    def refuse(params, ledger):
+        ledger.problems(path)
+        raise Refused("No.", [Job("", 0, "Is 1,5 odd? Is 7 odd?")])
+
+    with pytest.raises(MetacogError, match="""-p skip '7,"1,5"'`"""):
+        gather(refuse, Ledger(coverage.Params(skip="7")))
+    assert coverage.Params(skip='7,"1,5"').skip == ["7", "1,5"]

@@ -18,6 +18,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
+from ..core.instructions import load_instructions
 from ..core.problems import splits
 from ..core.records import Problem, digest, question_key, subset
 from ..core.settings import resource, user_path
@@ -87,7 +88,7 @@ class Params(StageParams):
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #76b4c823
 def _answered(ledger: Ledger, source: str, split: str, columns: Mapping[str, str]) -> list[Problem]:
-    found = ledger.instructions(source, split, None, columns)
+    found = ledger.originals(source, split, columns, load_instructions)
     if not (kept := [example for example in found if example.solution]):
         raise MetacogError(f"{source} has instructions but no responses. Name the column: columns solution=NAME.")
     if len(kept) < len(found):
@@ -131,6 +132,11 @@ def _examples(params: Params, ledger: Ledger) -> tuple[list[Problem], list[Probl
     if len(fresh) < len(held):
         ledger.deviate(f"{len(held) - len(fresh)} held-out instructions are also training ones, and were left out.")
     chosen = subset(fresh, limit, params.seed)
+    gone = ledger.skipped(used, "training examples"), ledger.skipped(chosen, "held-out examples")
+    used, chosen = (
+        [each for each in used if each.id not in gone[0]],
+        [each for each in chosen if each.id not in gone[1]],
+    )
     ledger.deviate(
         f"{len(used)} of {len(train)} training examples and {len(chosen)} of {len(fresh)} held-out ones were used. "
         "The paper trains on 1,000 to 4,000, and holds out 100."

@@ -14,6 +14,7 @@ from pydantic import Field, PositiveInt
 
 from ..core.catalogue import locate
 from ..core.errors import MetacogError
+from ..core.instructions import load_instructions
 from ..core.records import Problem, digest, subset
 from ..core.statistics import Estimate, mean_estimate
 from . import judging, length_control
@@ -56,7 +57,7 @@ class Params(StageParams):
 # %% ../../nbs/instruct/12_win_rate.ipynb #70f46b07
 def _instructions(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Problem]:
     bundled, name = params.dataset == "bundled", short_name(params.dataset)
-    every = ledger.instructions(params.dataset, "train" if bundled else "test", None, params.columns)
+    every = ledger.originals(params.dataset, "train" if bundled else "test", params.columns, load_instructions)
     asked = list({each.question: each for each in reversed(every)}.values())[::-1]
     if len(asked) < len(every):
         ledger.deviate(f"{len(every) - len(asked)} repeated instructions of {name} were left out.")
@@ -67,6 +68,8 @@ def _instructions(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> li
             among = " from those with outputs" * (len(pool) < len(asked))
             ledger.deviate(f"{len(drawn)} of the {len(asked)} instructions of {name} were drawn at random{among}.")
         asked = drawn
+    gone = ledger.skipped(asked, f"instructions of {name}")
+    asked = [each for each in asked if each.id not in gone]
     if not params.baseline and (bare := [each.id for each in asked if not each.solution]):
         raise MetacogError(f"{params.dataset} has no response to instruction {bare[0]}. Name a model as `baseline`.")
     return asked
@@ -221,10 +224,11 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         drawn = set(subset(ids, params.limit, params.seed))
         items = [item for item in items if item["id"] in drawn]
         ledger.deviate(f"{params.limit} of the {len(ids)} annotated instructions were used, drawn at random.")
-    gone = ledger.skipped([Problem(item["id"], "", "") for item in items], "annotated instructions")
-    items = [item for item in items if item["id"] not in gone]
+    ledger.skipped([Problem(i["id"], i["text"]["instruction"].strip(), "") for i in items], "annotated instructions")
     if outputs or not records:
         items += _judged(params, ledger, outputs)
+    gone = {each.question for each in ledger.handed if each.id in params.skip}  # annotations have ids of their own
+    items = [item for item in items if item["text"]["instruction"].strip() not in gone]
     return [*items, *_fits(params, ledger, items)]
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #03eb084c

@@ -85,13 +85,16 @@ class Job:
         return (int(self.key[:8], 16) + int(self.key.rpartition(":")[2])) % 2**31
 
 # %% ../../nbs/models/00_records.ipynb #af2e1938
+def _asking(request: Any) -> list[str]:
+    if isinstance(request, str):
+        return [request]
+    return [*(turn["content"] for turn in getattr(request, "messages", [])), getattr(request, "question", "")]
+
+
 def request_text(request: Any) -> str:
     """All the wording of a request of any kind."""
-    if isinstance(request, str):
-        return request
-    parts = [turn["content"] for turn in getattr(request, "messages", [])]
-    parts += [getattr(request, name, "") for name in ("question", "prefill", "response")]
-    return "\n\n".join(filter(None, [*parts, *getattr(request, "steps", ())]))
+    answering = [getattr(request, "prefill", ""), getattr(request, "response", ""), *getattr(request, "steps", ())]
+    return "\n\n".join(filter(None, [*_asking(request), *answering]))
 
 
 class Refused(MetacogError):
@@ -99,7 +102,8 @@ class Refused(MetacogError):
 
     def __init__(self, message: str, jobs: Iterable[Job] = ()) -> None:
         super().__init__(message)
-        self.texts = list(dict.fromkeys(request_text(job.request) for job in jobs))
+        # Without the response, which may quote another question.
+        self.texts = list(dict.fromkeys("\n\n".join(_asking(job.request)) for job in jobs))
 
 # %% ../../nbs/models/00_records.ipynb #0acfcd17
 @dataclass(frozen=True)

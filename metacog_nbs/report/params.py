@@ -8,6 +8,7 @@ __all__ = ['assigned_names', 'StageParams', 'among']
 # %% ../../nbs/report/00_params.ipynb #87063dc1
 import ast
 import os
+import re
 import types
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -22,7 +23,8 @@ from ..core.settings import user_path
 def _split(text: str) -> list[Any]:
     bare = text.strip()
     bare = bare[1:-1] if bare.startswith("[") and bare.endswith("]") else bare
-    return [part.strip().strip("'\"") for part in bare.split(",") if part.strip()]
+    parts = re.findall(r"""\s*(?:"[^"]*"|'[^']*')\s*(?=,|$)|[^,]+""", bare)  # a quoted value may hold commas
+    return [part.strip().strip("'\"") for part in parts if part.strip()]
 
 
 def _convert(name: str, value: Any, declared: Any) -> Any:

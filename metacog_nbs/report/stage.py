@@ -97,9 +97,15 @@ class Ledger:
         rows = [(p.id, p.question, p.answer, p.solution) for p in problems]
         self.data[f"{short_name(dataset)}/{split}"] = digest(rows)
 
-    def originals(self, dataset: str) -> list[Problem]:
-        """All the test problems of a data set, to match imported responses against. `skip` names the responses' ids."""
-        self._record(problems := load_problems(dataset, "test"), dataset, "test")
+    def originals(
+        self,
+        dataset: str,
+        split: str = "test",
+        columns: Mapping[str, str] | None = None,
+        load: Callable[..., list[Problem]] = load_problems,
+    ) -> list[Problem]:
+        """A whole split, for a stage that makes its own draw and then asks what is `skipped`."""
+        self._record(problems := load(dataset, split, columns=columns or None), dataset, split)
         return problems
 
     def skipped(self, drawn: Sequence[Problem], what: str) -> set[str]:
@@ -151,10 +157,11 @@ def _check_prices(params: StageParams) -> None:
                 known_price(model)
 
 
-def _asked_in(text: str, problems: Sequence[Problem]) -> str:
+def _asked_in(text: str, problems: Sequence[Problem]) -> list[str]:
     tails = {p: p.question.strip()[-200:] for p in problems}
     ends = {p: place + len(tail) for p, tail in tails.items() if tail and (place := text.rfind(tail)) >= 0}
-    return max(ends, key=lambda p: (ends[p], p.question.strip() in text, len(p.question))).id if ends else ""
+    last = max(ends, key=lambda p: (ends[p], p.question.strip() in text, len(p.question)), default=None)
+    return [p.id for p in ends if last and p.question == last.question]
 
 
 def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list[Item]:
@@ -168,8 +175,9 @@ def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list
     try:
         return collect(ledger.params, ledger)
     except Refused as error:
-        ids = list(dict.fromkeys(filter(None, (_asked_in(text, ledger.handed) for text in error.texts))))
-        skip = shlex.quote(",".join([*ledger.params.skip, *ids]))
+        left = [problem for problem in ledger.handed if problem.id not in ledger.params.skip]
+        ids = list(dict.fromkeys(name for text in error.texts for name in _asked_in(text, left)))
+        skip = shlex.quote(",".join(f'"{name}"' if "," in name else name for name in [*ledger.params.skip, *ids]))
         advice = f" Shorten the prompts, or leave their questions out with `-p skip {skip}`."
         raise MetacogError(f"{error}{advice if ids else ''}") from None
     finally:

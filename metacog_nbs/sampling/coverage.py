@@ -159,7 +159,8 @@ def _import(params: Params, ledger: Ledger) -> list[_Drawn]:
     return [(problem, samples, {"price": rates[samples.model]} if len(names) > 1 else {}) for problem, samples in pairs]
 
 
-def _limited(params: Params, ledger: Ledger, drawn: list[_Drawn]) -> list[_Drawn]:
+def _limited(params: Params, ledger: Ledger, drawn: list[_Drawn]) -> tuple[list[_Drawn], dict[str, str]]:
+    """The problems to use, and the gold answers of all that were not skipped, from which the control guesses."""
     found = [samples for _, samples, _ in drawn]
     kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
     if len(kept) < (total := len({samples.id for samples in found})):
@@ -167,8 +168,10 @@ def _limited(params: Params, ledger: Ledger, drawn: list[_Drawn]) -> list[_Drawn
             f"{len(kept)} of the {total} problems of {short_name(params.responses)} were used, drawn at random."
         )
     asked = [Problem(samples.id, samples.question, "") for samples in found if samples.id in kept]
-    kept -= ledger.skipped(asked, f"problems of {short_name(params.responses)}")
-    return [row for row in drawn if row[1].id in kept]
+    gone = ledger.skipped(asked, f"problems of {short_name(params.responses)}") | set(params.skip)
+    golds = {samples.id: samples.gold for samples in found if samples.id not in gone}
+    kept -= gone
+    return [row for row in drawn if row[1].id in kept], golds
 
 # %% ../../nbs/sampling/06_coverage.ipynb #97652704
 def _statuses(
@@ -257,8 +260,7 @@ def collect(params: Params, ledger: Ledger, check: checkers.Checker | None = Non
         ledger.model(params.reward_model, load_reward_model)  # a wrong name should fail before the sampling
     drawn = _import(params, ledger) if params.responses else _sample(params, ledger)
     if params.responses:
-        golds = {samples.id: samples.gold for _, samples, _ in drawn if samples.id not in params.skip}
-        drawn = _limited(params, ledger, drawn)
+        drawn, golds = _limited(params, ledger, drawn)
     else:
         golds = {p.id: p.answer for p in ledger.problems(params.dataset, columns=params.columns)}
     if params.reward_model:

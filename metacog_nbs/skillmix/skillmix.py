@@ -52,7 +52,7 @@ from metacog_nbs.skillmix.tasks import (
     load_topics,
     name_key,
 )
-from .writing import write_texts
+from .writing import first_turn, write_texts
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #684ed8ab
 class Params(StageParams):
@@ -128,6 +128,7 @@ def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submis
             ledger.deviate(f"The replies of {short_name(spec)} were begun for it, and ended after one line.")
         for turn in range(params.generations):
             options = params.temperature, params.max_tokens, params.prefill, params.seed
+            ledger.handed += [Problem(task.id, first_turn(task, turn, templates, params.seed), "") for task in tasks]
             drafts = write_texts(student, tasks, turn, templates, *options)
             entries += [Submission(short_name(spec), t, str(turn + 1), d) for t, d in zip(tasks, drafts, strict=True)]
         student.release()
@@ -277,6 +278,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     for spec in judges:
         ledger.model(spec)  # a wrong name fails now, before any text is paid for
     entries = (_recorded if params.responses else _written)(params, ledger, listed)
+    # A grader's refusal is traced by the text. A very short one could be found in any prompt.
+    ledger.handed += [Problem(entry.task.id, entry.text, "") for entry in entries if len(entry.text) > 20]
     verdicts = read_spot_check(sheets[0], entries) if sheets else {}
     if judges:
         _add_decoy_tasks(params, ledger, entries, listed)
