@@ -103,7 +103,7 @@ class Refused(MetacogError):
     def __init__(self, message: str, jobs: Iterable[Job] = ()) -> None:
         super().__init__(message)
         # Without the response, which may quote another question.
-        self.texts = list(dict.fromkeys("\n\n".join(_asking(job.request)) for job in jobs))
+        self.texts = list(dict.fromkeys("\n\n".join(filter(None, _asking(job.request))) for job in jobs))
 
 # %% ../../nbs/models/00_records.ipynb #0acfcd17
 @dataclass(frozen=True)
