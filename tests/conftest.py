@@ -1,5 +1,7 @@
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 import pytest
 from teaching import teach
@@ -18,6 +20,20 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("METACOG_CACHE", str(tmp_path / "cache"))
     for name in ("METACOG_STORE", "METACOG_SETTINGS", "METACOG_ACCOUNT", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_public_data_unasked(request, monkeypatch):
+    """A test sees public data only through `public_data`, and downloads data only from its own server."""
+
+    def open_loopback(url, **options):
+        if urlsplit(url).hostname != "127.0.0.1":
+            pytest.fail(f"The test would download {url}. Use bundled data, or the `public_data` fixture.")
+        return urlopen(url, **options)
+
+    monkeypatch.setattr("metacog_nbs.core.catalogue.urlopen", open_loopback)
+    if "public_data" not in request.fixturenames:
+        monkeypatch.delenv("METACOG_DATA", raising=False)
 
 
 @pytest.fixture(scope="session")

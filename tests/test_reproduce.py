@@ -283,9 +283,11 @@ def test_the_command_ends_in_an_error_after_writing_the_index(tmp_path, monkeypa
 
 def test_a_dry_run_prices_what_it_can_and_writes_nothing(tmp_path, capsys):
     words = ["--stages", "synthesis,win_rate", "-p", "n_examples", "2", "-p", "n_heldout", "0", "-p", "n_topics", "2"]
+    words += ["-p", "eval_prompts", "bundled", "-p", "responses", tmp_path / "absent.json"]
     command("reproduce", "--preset", "paper", "--out", tmp_path / "out", *words, "--dry-run")
     quotes = dict(part.split("\n", 1) for part in capsys.readouterr().out.split("== ")[1:])
     assert "dollars" in quotes["synthesis"] and "finetuning, which has not run" in quotes["win_rate"]
+    assert quotes["win_rate_published"].startswith("Not priced") and "absent.json" in quotes["win_rate_published"]
     assert not (tmp_path / "out").exists()
 
 
