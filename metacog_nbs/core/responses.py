@@ -39,6 +39,11 @@ class Samples:
     rewards: list[float] | None = None
     n_correct: int | None = None
 
+    @property
+    def problem(self) -> Problem:
+        """The problem, as far as the file gives it."""
+        return Problem(self.id, self.question, self.gold)
+
 # %% ../../nbs/core/15_responses.ipynb #626727f1
 _USUAL = {
     "id": "problem_id question_id task_id unique_id problem_num problem_idx id uid idx",
@@ -286,7 +291,7 @@ def match_problems(
             if dataset:
                 hint = " Its id is, with another question: to trust ids, set columns to 'question='." if problem else ""
                 raise MetacogError(f"Problem {samples.id!r} of the responses is not in {dataset}.{hint}")
-            problem = Problem(samples.id, samples.question, samples.gold)
+            problem = samples.problem
         pairs.append(
             (
                 problem,

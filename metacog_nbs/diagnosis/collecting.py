@@ -237,7 +237,7 @@ def _chosen(params: PoolParams, ledger: Ledger) -> list[Samples]:
             raise MetacogError(f"{source} holds several models. Set `model` to one of {', '.join(names)}.")
         found = [samples for samples in found if samples.model == params.model]
     drawn = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
-    asked = [Problem(samples.id, samples.question, "") for samples in found if samples.id in drawn]
+    asked = [samples.problem for samples in found if samples.id in drawn]
     kept = drawn - ledger.skipped(asked, f"problems of {source}")
     _enough(len(kept))
     ledger.deviate(f"{len(kept)} of the {len(found)} problems of {source} were used, with its prompts and settings.")
@@ -256,7 +256,7 @@ def imported_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     """An item for each problem in `responses`."""
     lens, pairs = _lens(params, ledger), _with_problems(params, ledger, _chosen(params, ledger))
     found, timed = [samples for _, samples in pairs], all(samples.tokens for _, samples in pairs)
-    ledger.handed += [Problem(samples.id, samples.question, "") for samples in found]  # now with their questions
+    ledger.handed += [samples.problem for samples in found]  # now with their questions
     if lens and not all(samples.texts and samples.question for samples in found):
         raise MetacogError("A reader needs every question and the full text of every sample.")
     if not (rewarded := all(samples.rewards for samples in found)) and params.confidence == "reward":

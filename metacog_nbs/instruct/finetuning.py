@@ -131,12 +131,8 @@ def _examples(params: Params, ledger: Ledger) -> tuple[list[Problem], list[Probl
         raise MetacogError("Every held-out instruction is also a training one. Name other examples in heldout.")
     if len(fresh) < len(held):
         ledger.deviate(f"{len(held) - len(fresh)} held-out instructions are also training ones, and were left out.")
-    chosen = subset(fresh, limit, params.seed)
-    gone = ledger.skipped(used, "training examples"), ledger.skipped(chosen, "held-out examples")
-    used, chosen = (
-        [each for each in used if each.id not in gone[0]],
-        [each for each in chosen if each.id not in gone[1]],
-    )
+    used = ledger.without_skipped(used, "training examples")
+    chosen = ledger.without_skipped(subset(fresh, limit, params.seed), "held-out examples")
     ledger.deviate(
         f"{len(used)} of {len(train)} training examples and {len(chosen)} of {len(fresh)} held-out ones were used. "
         "The paper trains on 1,000 to 4,000, and holds out 100."

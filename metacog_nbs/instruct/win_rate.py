@@ -68,8 +68,7 @@ def _instructions(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> li
             among = " from those with outputs" * (len(pool) < len(asked))
             ledger.deviate(f"{len(drawn)} of the {len(asked)} instructions of {name} were drawn at random{among}.")
         asked = drawn
-    gone = ledger.skipped(asked, f"instructions of {name}")
-    asked = [each for each in asked if each.id not in gone]
+    asked = ledger.without_skipped(asked, f"instructions of {name}")
     if not params.baseline and (bare := [each.id for each in asked if not each.solution]):
         raise MetacogError(f"{params.dataset} has no response to instruction {bare[0]}. Name a model as `baseline`.")
     return asked

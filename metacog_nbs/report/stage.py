@@ -68,7 +68,7 @@ class Ledger:
         from_end: bool = False,
     ) -> list[Problem]:
         """A seeded subset of a data set."""
-        return self._subset(load_problems(dataset, split, columns=columns or None), dataset, split, limit, from_end)
+        return self._subset(self.originals(dataset, split, columns), dataset, split, limit, from_end)
 
     def instructions(
         self,
@@ -79,23 +79,17 @@ class Ledger:
         from_end: bool = False,
     ) -> list[Problem]:
         """A seeded subset of a set of instructions."""
-        return self._subset(load_instructions(source, split, columns), source, split, limit, from_end)
+        return self._subset(self.originals(source, split, columns, load_instructions), source, split, limit, from_end)
 
     def _subset(
         self, problems: list[Problem], dataset: str, split: str, limit: int | None, from_end: bool
     ) -> list[Problem]:
-        self._record(problems, dataset, split)
         if limit is not None and limit < len(problems):
             self.deviate(
                 f"{limit} of the {len(problems)} {split} questions of {short_name(dataset)} were used, drawn at random."
             )
         drawn = subset(problems, limit, self.params.seed, from_end)
-        gone = self.skipped(drawn, f"{split} questions of {short_name(dataset)}")
-        return [problem for problem in drawn if problem.id not in gone]
-
-    def _record(self, problems: list[Problem], dataset: str, split: str) -> None:
-        rows = [(p.id, p.question, p.answer, p.solution) for p in problems]
-        self.data[f"{short_name(dataset)}/{split}"] = digest(rows)
+        return self.without_skipped(drawn, f"{split} questions of {short_name(dataset)}")
 
     def originals(
         self,
@@ -105,7 +99,9 @@ class Ledger:
         load: Callable[..., list[Problem]] = load_problems,
     ) -> list[Problem]:
         """A whole split, for a stage that makes its own draw and then asks what is `skipped`."""
-        self._record(problems := load(dataset, split, columns=columns or None), dataset, split)
+        problems = load(dataset, split, columns=columns or None)
+        rows = [(p.id, p.question, p.answer, p.solution) for p in problems]
+        self.data[f"{short_name(dataset)}/{split}"] = digest(rows)
         return problems
 
     def skipped(self, drawn: Sequence[Problem], what: str) -> set[str]:
@@ -118,6 +114,11 @@ class Ledger:
             if all(problem.id in gone for problem in drawn):
                 raise MetacogError(f"skip leaves none of the {what}.")
         return set(gone)
+
+    def without_skipped(self, drawn: Sequence[Problem], what: str) -> list[Problem]:
+        """`drawn`, less what is `skipped`."""
+        gone = self.skipped(drawn, what)
+        return [problem for problem in drawn if problem.id not in gone]
 
     def files(self, name: str, split: str = "test") -> list[Path]:
         """The files that a catalogue name or a path stands for."""

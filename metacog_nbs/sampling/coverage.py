@@ -167,7 +167,7 @@ def _limited(params: Params, ledger: Ledger, drawn: list[_Drawn]) -> tuple[list[
         ledger.deviate(
             f"{len(kept)} of the {total} problems of {short_name(params.responses)} were used, drawn at random."
         )
-    asked = [Problem(samples.id, samples.question, "") for samples in found if samples.id in kept]
+    asked = [samples.problem for samples in found if samples.id in kept]
     gone = ledger.skipped(asked, f"problems of {short_name(params.responses)}") | set(params.skip)
     golds = {samples.id: samples.gold for samples in found if samples.id not in gone}
     kept -= gone

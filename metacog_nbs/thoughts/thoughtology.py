@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ..core.errors import MetacogError
 from ..core.grading import grade
 from ..core.prompts import fill
-from ..core.records import Problem, subset
+from ..core.records import subset
 from ..core.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..report.page import Findings
@@ -126,7 +126,7 @@ def _read(params: Params, ledger: Ledger, name: str, graded: bool) -> list[Sampl
     found = [samples for samples in found if samples.id in kept]
     if graded and params.dataset != "bundled" and not all(samples.gold or samples.correct for samples in found):
         found = [samples for _, samples in match_problems(found, ledger.originals(params.dataset), params.dataset)]
-    gone = ledger.skipped([Problem(s.id, s.question, "") for s in found], f"problems of {short_name(name)}")
+    gone = ledger.skipped([samples.problem for samples in found], f"problems of {short_name(name)}")
     return [samples for samples in found if samples.id not in gone]
 
 
