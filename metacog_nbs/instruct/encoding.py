@@ -36,14 +36,6 @@ def set_template(tokenizer: Any, template: Literal["auto", "alpaca", "chat"] = "
     tokenizer.chat_template = ("{{ bos_token }}" if starts else "") + _ALPACA
     return "alpaca"
 
-# %% ../../nbs/instruct/08_encoding.ipynb #27b1ef74
-def _stop_token(tokenizer: Any) -> int:
-    talk = [*as_messages("?"), {"role": "assistant", "content": "THE REPLY"}]
-    closing = tokenizer.apply_chat_template(talk, tokenize=False).rpartition("THE REPLY")[2]
-    special = {token for token, word in tokenizer.added_tokens_decoder.items() if word.special}
-    tokens = tokenizer(closing, add_special_tokens=False).input_ids
-    return int(next((token for token in tokens if token in special), tokenizer.eos_token_id))
-
 # %% ../../nbs/instruct/08_encoding.ipynb #7726507b
 class Encoded(NamedTuple):
     """An example's tokens and labels. `length` is the number of tokens before any cut."""
@@ -58,7 +50,8 @@ def encode_examples(
     tokenizer: Any, examples: list[tuple[str, str]], max_length: int, truncate: bool = True
 ) -> list[Encoded]:
     """Each (instruction, response), labelled on the response and the stop. Without `truncate`, long ones drop."""
-    chat, stop, encoded = Chat(tokenizer), _stop_token(tokenizer), []
+    chat, encoded = Chat(tokenizer), []
+    stop = chat.end_of_turn
     for instruction, response in examples:
         opening = chat.opening(as_messages(instruction))
         prompt, joint = chat.encode(opening).input_ids, chat.encode(opening + response).input_ids

@@ -160,7 +160,11 @@ def _sample(model: Weights, jobs: list[Job], keep: Keep) -> None:
     if empty := [item for item, prompt in prompts.items() if not prompt]:
         raise MetacogError(f"Prompt {empty[0] + 1} is empty.")
     declared = model.network.generation_config.eos_token_id
-    end_tokens = {model.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
+    end_tokens = {
+        model.tokenizer.eos_token_id,
+        chat.end_of_turn,
+        *(declared if isinstance(declared, list) else [declared]),
+    }
 
     def ends(stops: Sequence[str], tokens: list[int]) -> bool:
         tail = max((len(stop.encode()) + 1 for stop in stops), default=0)

@@ -9,12 +9,10 @@ __all__ = ['Layout', 'lay_out']
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
-from jinja2 import TemplateError
-
 from ..core.errors import MetacogError
+from .chat import render
 
 # %% ../../nbs/models/17_reward_formats.ipynb #7d9e84d1
 @dataclass(frozen=True)
@@ -48,12 +46,7 @@ def _token(tokenizer: Any, word: str, after: str = "") -> int:
 def _chat(tokenizer: Any, turns: Sequence[tuple[str, str]]) -> list[int]:
     if not tokenizer.chat_template:
         raise MetacogError("This format needs a chat template, and the tokenizer has none. Check the `format` option.")
-    messages = [{"role": role, "content": content} for role, content in turns]
-    try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, strftime_now=datetime(2025, 1, 1).strftime)
-    except TemplateError as error:
-        raise MetacogError(f"The reward model's chat template refuses these messages: {error}") from None
-    return _encode(tokenizer, text)
+    return _encode(tokenizer, render(tokenizer, [{"role": role, "content": content} for role, content in turns]))
 
 
 def _positions(tokens: list[int], prefixes: Sequence[list[int]], tag: int) -> list[int]:
