@@ -24,8 +24,9 @@ from ..core.records import Problem, digest, question_key, subset
 from ..core.settings import resource, user_path
 from ..core.statistics import Estimate, bootstrap, mean_estimate, paired_difference
 from . import judging, training
-from .encoding import _stop_token, encode_examples, set_template
+from .encoding import encode_examples, set_template
 from .prompts import JUDGE_PROMPTS
+from ..models.chat import Chat
 from ..models.interface import Model, may_work_alone, phase
 from ..models.loading import load_model
 from ..models.local import Weights
@@ -314,7 +315,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
             for each, example in zip(train, encoded, strict=True)
         ),
         *({"kind": "step", **step} for step in training._progress(folder)["steps"]),
-        *_measure(params, ledger, folder, recipe.dtype, held, tokenizer.decode([_stop_token(tokenizer)])),
+        *_measure(params, ledger, folder, recipe.dtype, held, tokenizer.decode([Chat(tokenizer).end_of_turn])),
     ]
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #86138b90

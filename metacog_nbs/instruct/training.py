@@ -24,7 +24,8 @@ from tqdm import tqdm
 
 from ..core.errors import MetacogError
 from ..core.settings import write_whole
-from .encoding import Encoded, _stop_token
+from .encoding import Encoded
+from ..models.chat import Chat
 
 # %% ../../nbs/instruct/09_training.ipynb #c4440254
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def _prepare(folder: Path, recipe: _Recipe, tokenizer: Any, examples: Sequence[E
     if not (folder / "epoch-0").is_dir():
         network = _load(recipe.source, recipe.dtype, recipe.revision)
         declared = network.generation_config.eos_token_id
-        stops = [_stop_token(tokenizer), *(declared if isinstance(declared, list) else [declared])]
+        stops = [Chat(tokenizer).end_of_turn, *(declared if isinstance(declared, list) else [declared])]
         network.generation_config.eos_token_id = [stop for stop in dict.fromkeys(stops) if stop is not None]
         with _whole_folder(folder / "epoch-0") as partial:
             network.save_pretrained(partial)
