@@ -1,19 +1,22 @@
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from tiny import TEMPLATE, save_tiny
+from tiny import SHAPES, TEMPLATE, save_tiny
 
 from metacog_nbs import MetacogError, load_model, score_steps
 from metacog_nbs.core.steps import join_steps
-from metacog_nbs.models import attention, decoding, devices
+from metacog_nbs.models import attention, decoding, devices, kernels, progress
 from metacog_nbs.models.chat import Chat
 from metacog_nbs.models.records import as_messages
 
 SHARED = "A prefix that is long enough to stay in the trunk, shared by all of the prompts. "
 PROMPTS = ["Hi", "Hi there", "A rather longer prompt, with é and 猫.", "Hi", "Z" * 150]
-KINDS = ["llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma2"]
+MISFITS = ["gpt_oss", "lfm2"]
+KINDS = list(SHAPES)
+pytestmark = pytest.mark.filterwarnings("ignore:.*takes the plain path")
 
 
 @pytest.fixture
@@ -50,6 +53,98 @@ def test_greedy_equals_transformers(tiny, kind, changes, prefix):
         assert reply.n_tokens == len(tokens)
         expected = [logits[0].log_softmax(0)[token] for logits, token in zip(output.logits, tokens, strict=True)]
         assert np.allclose(reply.logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_check_passes_the_models_that_fit_and_names_the_others_once(tiny, kind, dtype, recwarn):
+    model = tiny(kind)[1](dtype=dtype)
+    for prompt in ("Hi", "Bye"):
+        model.generate(prompt, max_tokens=2)
+        model.release()
+    assert sum("takes the plain path" in str(warning.message) for warning in recwarn) == (kind in MISFITS)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", *MISFITS])
+def test_experts_and_misfits_get_the_fast_weights(tiny, kind, monkeypatch):
+    monkeypatch.setattr(kernels, "_packing_wins", lambda: True)
+    network, load = tiny(kind)
+    packed, tokens = load(device="cpu").network, torch.arange(5, 40)[None]
+    assert [name for name, weight in packed.named_parameters() if "proj" in name and "bias" not in name] == []
+    assert torch.allclose(packed(tokens).logits, network(tokens).logits, atol=1e-4)
+
+
+def test_rules_that_change_with_the_length_are_left_to_the_model(tiny):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "original_max_position_embeddings": 64}
+    rope = {"rope_type": "longrope", "rope_theta": 10000.0, **factors}
+    network, load = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    model = load()
+    for prompt, reading in zip(["Hi", "Z" * 150], model.read(["Hi", "Z" * 150], ["a", "a"]), strict=True):
+        expected = network(torch.tensor([ids(model, prompt, "a")])).logits[0, -2].logsumexp(0).item()
+        assert reading.logsumexp == pytest.approx([expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "qwen2_moe", "lfm2"])
+def test_int8_logits_are_the_same_to_the_last_bit_in_any_batch(tiny, kind):
+    _, load = tiny(kind)
+
+    def logits(prompts, **options):
+        model, seen = load(dtype="int8", **options), set()
+        model.network.register_forward_hook(
+            lambda _, __, output: seen.update(row.numpy().tobytes() for row in output.logits.flatten(0, 1))
+        )
+        samples = model.generate(prompts, n=2, temperature=1.0, max_tokens=12, stop=list("aeiouAEIOU"))
+        assert not model.notes
+        return texts(samples), seen
+
+    prompts = [SHARED + prompt for prompt in PROMPTS]
+    together, alone, few = logits(prompts), logits(prompts[2:3], batch_size=1), logits(prompts[::-1], batch_size=3)
+    assert together[0][2:3] == alone[0] and together[0] == few[0][::-1]
+    assert alone[1] < together[1] == few[1]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "granite", "phi", "gpt_oss"])
+def test_int8_is_near_float32_and_stored_apart(tiny, kind):
+    _, load = tiny(kind)
+    small, full = load(dtype="int8"), load()
+    found, expected = (model.read("Q", "A reply of some length.")[0].logprob for model in (small, full))
+    assert 0 < np.median(np.abs(found - expected)) < 0.1 * expected.std()
+    assert small.identity == full.identity | {"dtype": "int8"} and small.runtime == {"device": "cpu", "dtype": "int8"}
+
+
+def test_int8_is_refused_on_a_gpu(tiny):
+    with pytest.raises(MetacogError, match="int8 runs on the CPU"):
+        tiny()[1](dtype="int8", device="cuda").generate("Hi")
+
+
+@pytest.mark.parametrize(
+    "settings, package",
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "gptq", "bits": 4}, "gptqmodel"),
+        ({"quant_method": "awq", "bits": 4}, "gptqmodel"),
+        ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
+        ({"quant_method": "a-new-method"}, "transformers"),
+    ],
+)
+def test_a_quantised_checkpoint_names_what_to_install(tiny, tmp_path, settings, package):
+    _, load = tiny()
+    path = tmp_path / "llama" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": settings}))
+    with pytest.raises(MetacogError, match=f"quantised with.*pip install.*{package}"):
+        load().generate("Hi")
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_progress_moves_before_any_reply_ends(tiny, tuned, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    model = tiny()[1](tuned=tuned)
+    model.generate(PROMPTS[:2], max_tokens=10)
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("generate")]
+    shares = [int(line.split()[1].rstrip("%:")) for line in lines]
+    assert shares == sorted(shares) and shares[-1] == 100 and lines[-1].endswith("about 00:00 left")
+    assert len({share for share, line in zip(shares, lines, strict=True) if "0/2 done" in line}) > 5
+    assert "tokens/s written" in lines[-1]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -203,9 +298,11 @@ def test_large_attention_scores_are_not_rounded_to_bfloat16():
     device = devices.pick_device()
     query, cache = torch.randn(3, 4, 16, device=device).bfloat16(), torch.randn(2, 2, 40, 16, device=device).bfloat16()
     query[..., 0], cache[0, ..., 0] = 64, 64  # every score gains 1,024, which a softmax should not notice
-    own, mask = cache[:, None, :, 30:].repeat(1, 3, 1, 1, 1), query.new_zeros(10)
-    half = attention._attend_rows(query, cache[:, :, :30], own, mask, 0.25)
-    exact = attention._attend_rows(query.float(), cache[:, :, :30].float(), own.float(), mask.float(), 0.25)
+    own, mask = cache[:, None, :, 30:].repeat(1, 3, 1, 1, 1), query.new_zeros(40)
+    half = attention._attend_rows(query, cache[:, :, :30], own, mask, attention._Rule(0.25))
+    exact = attention._attend_rows(
+        query.float(), cache[:, :, :30].float(), own.float(), mask.float(), attention._Rule(0.25)
+    )
     assert (half - exact).abs().max() < 0.02
 
 

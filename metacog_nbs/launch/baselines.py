@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..models.chat import Chat
-from ..models.devices import pack_weights
+from ..models.kernels import pack_weights
 from ..models.records import Reading, as_messages
 
 # %% ../../nbs/launch/04_baselines.ipynb #230f56f8

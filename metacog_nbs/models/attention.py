@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 # %% ../../nbs/models/06_attention.ipynb #59240df6
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -59,43 +59,65 @@ class Feeder:
         return segments
 
 # %% ../../nbs/models/06_attention.ipynb #18276d36
+class _Rule(NamedTuple):
+    """How one layer attends."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+
+
+def _scores(query: Tensor, keys: Tensor) -> Tensor:
+    if query.is_cuda and query.dtype is not torch.float32:
+        return torch.bmm(query.flatten(0, -3), keys.flatten(0, -3).mT, torch.float32).view(*query.shape[:-1], -1)
+    wide = torch.promote_types(query.dtype, torch.float32)
+    return query.to(wide) @ keys.to(wide).mT
+
+
+def _weights(scores: Tensor, mask: Tensor | None, rule: _Rule) -> Tensor:
+    scores = scores.mul_(rule.scale / rule.cap).tanh_().mul_(rule.cap) if rule.cap else scores.mul_(rule.scale)
+    return (scores if mask is None else scores.add_(mask)).softmax(-1)
+
+
 def _fused(query: Tensor, cache: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
     keys, values = cache[:1], cache[1:]
     # Of CUDA's kernels that never hold all the scores, only the 16-bit one with no written mask takes grouped heads.
     if query.is_cuda and (query.dtype is torch.float32 or type(mask) is Tensor):
         keys, values = (part.repeat_interleave(len(query) // part.shape[1], 1) for part in (keys, values))
     grouped = keys.shape[1] < len(query)
-    return scaled_dot_product_attention(query[None], keys, values, mask, 0.0, causal, scale=scale, enable_gqa=grouped)[
-        0
-    ]
+    output = scaled_dot_product_attention(query[None], keys, values, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+    return output[0]
 
-
-def _attend_segment(query: Tensor, trunk: Tensor, start: int, scale: float, masks: dict[Any, Tensor]) -> Tensor:
-    """`query` is [heads, n, size] and `trunk` is [2, key heads, start + n, size]. All layers share `masks`."""
-    n = query.shape[1]
-    if (key := (start, n, query.device, query.dtype)) not in masks and start and n > 1:
-        if query.is_cuda:
+# %% ../../nbs/models/06_attention.ipynb #11cb70ed
+def _attend_segment(query: Tensor, trunk: Tensor, rule: _Rule, masks: dict[Any, Any]) -> Tensor:
+    """`query` is [heads, n, size], and the last n of `trunk` [2, key heads, tokens, size] are its own."""
+    n, window = query.shape[1], rule.window if rule.window and rule.window < trunk.shape[2] else None
+    trunk = trunk[:, :, -(n + window - 1) :] if window else trunk
+    start, usual = trunk.shape[2] - n, not (window or rule.cap)
+    if usual and (n == 1 or not start):
+        return _fused(query, trunk, None, rule.scale, causal=not start)
+    if (key := (start, n, window, usual, query.device, query.dtype)) not in masks:
+        if usual and query.is_cuda:
             masks[key] = causal_lower_right(n, start + n)
         else:
-            masks[key] = query.new_full((n, start + n), -torch.inf).triu_(start + 1)
-    return _fused(query, trunk, masks.get(key), scale, causal=not start)
+            hidden = query.new_full((n, start + n), -torch.inf)
+            masks[key] = hidden.triu(start + 1) + (hidden.tril(start - window) if window else 0)
+    if not rule.cap:
+        return _fused(query, trunk, masks[key], rule.scale)
+    keys, values = trunk.repeat_interleave(len(query) // trunk.shape[1], 1)
+    return _weights(_scores(query, keys), masks[key], rule).to(query.dtype) @ values
 
 
-def _scores(query: Tensor, keys: Tensor) -> Tensor:
-    if query.is_cuda and query.dtype is not torch.float32:
-        return torch.bmm(query.flatten(0, -3), keys.flatten(0, -3).mT, torch.float32).view(*query.shape[:-1], -1)
-    return query.float() @ keys.float().mT
-
-
-def _attend_rows(query: Tensor, shared: Tensor, own: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _attend_rows(query: Tensor, shared: Tensor, own: Tensor, mask: Tensor | None, rule: _Rule) -> Tensor:
     """`query` is [rows, heads, size], `shared` [2, key heads, prefix, size] and `own` [2, rows, key heads, n, size]."""
     rows, key_heads, prefix = len(query), shared.shape[1], shared.shape[2]
     query = torch.unflatten(query, 1, (key_heads, -1))
+    if not prefix and rule.cap:
+        return (_weights(_scores(query, own[0]), mask, rule).to(query.dtype) @ own[1]).flatten(1, 2)
     if not prefix:
-        return scaled_dot_product_attention(query, own[0], own[1], mask, scale=scale).flatten(1, 2)
-    query = query * scale
+        return scaled_dot_product_attention(query, own[0], own[1], mask, scale=rule.scale).flatten(1, 2)
     on_shared = torch.unflatten(_scores(query.transpose(0, 1).flatten(1, 2), shared[0]), 1, (rows, -1)).transpose(0, 1)
-    weights = torch.cat([on_shared, _scores(query, own[0]) + mask], 3).softmax(3).to(query.dtype)
+    weights = _weights(torch.cat([on_shared, _scores(query, own[0])], 3), mask, rule).to(query.dtype)
     from_shared = torch.unflatten(weights[..., :prefix].transpose(0, 1).flatten(1, 2) @ shared[1], 1, (rows, -1))
     return (from_shared.transpose(0, 1) + weights[..., prefix:] @ own[1]).flatten(1, 2)
 
@@ -128,88 +150,116 @@ def _bundle(segments: list[Segment], free: int, shared: int, like: Tensor) -> _B
 class Memory:
     """Keys and values for prompts of up to `longest` tokens, and for `slots` rows of `room` tokens past `shared`."""
 
-    def __init__(self, longest: int, slots: int = 0, room: int = 0, shared: int = 0) -> None:
-        self.longest, self.slots, self.room, self.shared = longest, slots, room, shared
+    def __init__(self, longest: int, slots: int = 0, room: int = 0, shared: int = 0, exact: bool = False) -> None:
+        self.longest, self.slots, self.room, self.shared, self.exact = longest, slots, room, shared, exact
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def plan(self, positions: list[int], segments: list[Segment], device: torch.device) -> None:
         """Describe the next pass: the position of each row's token, and the segments that follow."""
         self.masks: dict[Any, Any] = {}
-        self.segments, self.rows = segments, torch.arange(len(positions), device=device)
+        self.positions, self.segments, self.rows = positions, segments, torch.arange(len(positions), device=device)
         self.places = torch.tensor(positions, dtype=torch.long, device=device) - self.shared
-        self.width = max(positions, default=self.shared) - self.shared + 1
-        columns = torch.arange(self.width + -self.width % 16, device=device)  # or CUDA pads the mask in every layer
-        self.mask = torch.where(columns > self.places[:, None, None, None], -torch.inf, 0.0)
 
     def move(self, source: int, target: int, length: int) -> None:
         """Put the row of `length` tokens in slot `source` into slot `target`."""
         for _, slots in self.layers.values():
             slots[:, target, :, : length - self.shared] = slots[:, source, :, : length - self.shared]
 
-    def attend(self, layer: int, query: Tensor, fresh: Tensor, scale: float) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        fresh: Tensor,
+        scale: float,
+        window: int | None = None,
+        cap: float | None = None,
+    ) -> Tensor:
         """Keep `fresh` keys and values [2, key heads, tokens, size], and attend with `query` [heads, tokens, size]."""
         if layer not in self.layers:
-            _, heads, _, size = fresh.shape
-            self.layers[layer] = (
-                fresh.new_empty(2, heads, self.longest, size),
-                fresh.new_zeros(2, self.slots, heads, self.room, size),
-            )
-        trunk, slots = self.layers[layer]
+            (_, heads, _, size), blank = fresh.shape, fresh.new_empty if self.exact else fresh.new_zeros
+            trunk = fresh.new_empty(2, heads, self.longest, size, dtype=torch.float64 if self.exact else None)
+            self.layers[layer] = trunk, blank(2, self.slots, heads, self.room + -self.room % 16, size)
+        (trunk, slots), parts = self.layers[layer], []
+        rule = _Rule(scale, window if window and window < max(self.longest, self.shared + self.room) else None, cap)
         at = free = len(self.rows)
-        parts = []
         if at:
-            self.rows, self.places, self.mask = (
-                self.rows.to(query.device),
-                self.places.to(query.device),
-                self.mask.to(query),
-            )
+            self.rows, self.places = self.rows.to(query.device), self.places.to(query.device)
             slots[:, self.rows, :, self.places] = fresh[:, :, :at].permute(2, 0, 1, 3)
-            own, mask = slots[:, :at, :, : self.width], self.mask[..., : self.width]
-            parts.append(_attend_rows(query[:, :at].transpose(0, 1), trunk[:, :, : self.shared], own, mask, scale))
-        if _worth_bundling(self.segments, query):
-            return torch.cat([*parts, self._attend_bundle(trunk, slots, query[:, at:], fresh[:, :, at:], scale)])
+            attend = _rows_one_by_one if self.exact else _rows_together
+            parts.append(attend(self, query[:, :at].transpose(0, 1), trunk[:, :, : self.shared], slots, rule))
+        if rule == _Rule(scale) and _worth_bundling(self.segments, query):
+            return torch.cat([*parts, _attend_bundle(self, trunk, slots, query[:, at:], fresh[:, :, at:], scale)])
         for _, start, end, last in self.segments:
             here = slice(at, at := at + end - start)
             trunk[:, :, start:end] = fresh[:, :, here]
-            parts.append(_attend_segment(query[:, here], trunk[:, :, :end], start, scale, self.masks).transpose(0, 1))
+            output = _attend_segment(query[:, here].to(trunk.dtype), trunk[:, :, :end], rule, self.masks)
+            parts.append(output.transpose(0, 1).to(query.dtype))
             if last and self.slots:
                 slots[:, free, :, : end - self.shared] = trunk[:, :, self.shared : end]
                 free += 1
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def _attend_bundle(self, trunk: Tensor, slots: Tensor, query: Tensor, fresh: Tensor, scale: float) -> Tensor:
-        if query.device not in self.masks:
-            self.masks[query.device] = _bundle(self.segments, len(self.rows), self.shared, query)
-        mask, line, (slot, place, key) = self.masks[query.device]
-        cache = torch.cat([trunk[:, :, : self.segments[0].start], fresh], 2)
-        trunk[:, :, : len(line)] = cache[:, :, line]
-        if self.slots:
-            slots[:, slot, :, place] = cache[:, :, key].permute(2, 0, 1, 3)
-        return _fused(query, cache, mask, scale).transpose(0, 1)
+# %% ../../nbs/models/06_attention.ipynb #36eec688
+def _rows_together(memory: Memory, query: Tensor, shared: Tensor, slots: Tensor, rule: _Rule) -> Tensor:
+    width = max(memory.positions) + 1
+    if (key := (rule.window, query.device)) not in memory.masks:
+        columns = torch.arange(width + -width % 16, device=query.device)  # or CUDA pads the mask in every layer
+        back = memory.places[:, None, None, None] + memory.shared - columns
+        memory.masks[key] = torch.where((back < 0) | (back >= (rule.window or width)), -torch.inf, 0.0).to(query)
+    own = slots[:, : len(query), :, : width - memory.shared]
+    return _attend_rows(query, shared, own, memory.masks[key][..., :width], rule)
+
+
+def _rows_one_by_one(memory: Memory, query: Tensor, shared: Tensor, slots: Tensor, rule: _Rule) -> Tensor:
+    parts = []
+    for row, position in enumerate(memory.positions):
+        own = slots[:, row : row + 1, :, max(0, position + 1 - rule.window) if rule.window else 0 : position + 1]
+        parts.append(
+            _attend_rows(query[row : row + 1].clone(memory_format=torch.contiguous_format), shared, own, None, rule)
+        )
+    return torch.cat(parts)
+
+
+def _attend_bundle(memory: Memory, trunk: Tensor, slots: Tensor, query: Tensor, fresh: Tensor, scale: float) -> Tensor:
+    if query.device not in memory.masks:
+        memory.masks[query.device] = _bundle(memory.segments, len(memory.rows), memory.shared, query)
+    mask, line, (slot, place, key) = memory.masks[query.device]
+    cache = torch.cat([trunk[:, :, : memory.segments[0].start], fresh], 2)
+    trunk[:, :, : len(line)] = cache[:, :, line]
+    if memory.slots:
+        slots[:, slot, :, place] = cache[:, :, key].permute(2, 0, 1, 3)
+    return _fused(query, cache, mask, scale).transpose(0, 1)
 
 # %% ../../nbs/models/06_attention.ipynb #379bb999
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, scaling: float, memory: Memory, **_: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None, *, memory: Memory, **options: Any
 ) -> tuple[Tensor, None]:
-    return memory.attend(module.layer_idx, query[0], torch.cat([key, value]), scaling)[None], None
+    if unknown := [name for name, value in options.items() if torch.is_tensor(value) and name != "position_ids"]:
+        raise NotImplementedError(f"its attention also takes {unknown[0]}")
+    scale, fresh = options.get("scaling") or query.shape[-1] ** -0.5, torch.cat([key, value])
+    return memory.attend(module.layer_idx, query[0], fresh, scale, window, options.get("softcap"))[None], None
 
 
 @contextmanager
 def sharing_attention(network: Any) -> Iterator[None]:
     """Have `network` use our attention."""
     AttentionInterface.register("metacog", _attention)
+    AttentionMaskInterface.register("metacog", lambda local_size=None, **_: local_size)
     before, network.config._attn_implementation = network.config._attn_implementation, "metacog"
     try:
         yield
     finally:
         network.config._attn_implementation = before
 
-
+# %% ../../nbs/models/06_attention.ipynb #3569224f
 def suits(config: Any, length: int) -> bool:
-    """Whether our attention is known to equal the model's own, for sequences of `length` tokens."""
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    return (
-        config.model_type in {"llama", "qwen2", "qwen3", "mistral", "gpt2"}
-        and length <= (getattr(config, "sliding_window", None) or length)
-        and rope in {"default", "llama3", "linear", "yarn"}  # the others change with the longest sequence in the pass
-    )
+    """Whether a model treats sequences of `length` tokens as it treats short ones."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [getattr(config, "attention_chunk_size", None)]
+    for rule in [rope, *(part for part in rope.values() if isinstance(part, dict))]:
+        if rule.get("rope_type") == "longrope":
+            limits.append(rule["original_max_position_embeddings"])
+        elif rule.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return all(length <= limit for limit in limits if limit)

@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from ..core.errors import CapabilityError, MetacogError
 from ..core.records import digest
 from ..core.settings import store_folder, user_path
 from ..core.thinking import split_thinking
 from .options import match_option
+from .progress import count_job, watching
 from .records import Choice, Job, Passage, Prompt, Question, Reading, Reply, Request, as_messages
 from .spending import Budget
 from .store import Shelf
@@ -152,14 +152,14 @@ class Stored(_Shelved):
 
     def _make(self, kind: str, work: Work, values: dict[str, dict[str, Any]], jobs: list[Job]) -> None:
         title = _PHASE.get().name or kind
-        with tqdm(total=len(jobs), desc=title, delay=2, mininterval=1, smoothing=0, leave=False) as bar:
+        with watching(title, len(jobs), getattr(jobs[0].request, "max_tokens", 0) if jobs else 0):
 
             def keep(job: Job, value: dict[str, Any]) -> None:
                 self._shelf.put(job.key, value)
                 values[job.key] = value
                 self.usage["new"] += 1
                 self._count("new_", [value])
-                bar.update()
+                count_job(value.get("prompt_tokens", 0), value.get("n_tokens", 0))
 
             work(jobs, keep)
 

@@ -10,6 +10,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -25,6 +26,9 @@ from .records import Choice, Job, Question, Refused
 class Weights(Model):
     """A checkpoint that is loaded on demand."""
 
+    _adapter: tuple[str, str | None] | None = None
+    _misfit = ""
+
     def __init__(
         self,
         name: str,
@@ -32,7 +36,7 @@ class Weights(Model):
         offline: bool = False,
         *,
         device: str = "auto",
-        dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+        dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto",
         revision: str | None = None,
         batch_size: PositiveInt | None = None,
         tuned: bool = True,
@@ -61,20 +65,26 @@ class Weights(Model):
 
         from metacog_nbs.models.devices import load_network
 
+        revision = self._checkpoint.get("revision")
         network = load_network(
-            getattr(transformers, kind), self.source, self._checkpoint.get("revision"), self.device, self.dtype
+            getattr(transformers, kind), self.source, revision, self.device, self.dtype, adapter=self._adapter
         )
-        self.runtime = {"device": str(network.device), "dtype": str(network.dtype).removeprefix("torch.")}
+        dtype = "int8" if self.dtype == "int8" else str(network.dtype).removeprefix("torch.")
+        self.runtime = {"device": str(network.device), "dtype": dtype}
         return network
 
     @cached_property
     def network(self) -> Any:
-        from metacog_nbs.models.attention import suits
-        from metacog_nbs.models.devices import pack_weights
+        from metacog_nbs.models.decoding import misfit
+        from metacog_nbs.models.kernels import pack_weights
 
         network = self._load("AutoModelForCausalLM")
-        if self.tuned and suits(network.config, 1):
+        if self.tuned and self.dtype != "int8":
             pack_weights(network)
+        # In a context of its own, so that the check's tokens do not count as progress.
+        if self.tuned and not self._misfit and (reason := Context().run(misfit, network)):
+            self._misfit = reason
+            warnings.warn(f"{self.name} takes the plain path, which is slower. In ours, {reason}.", stacklevel=1)
         return network
 
     @cached_property
@@ -106,7 +116,7 @@ def _persist(
 
     left, dtype = dict.fromkeys(jobs), model.runtime["dtype"]
     batch = min(model.batch_size or batch, max(len(left), 1))
-    rough = [] if dtype == "float32" else [f"Computed in {dtype}, where a result can depend on its batch."]
+    rough = [] if dtype in ("float32", "int8") else [f"Computed in {dtype}, where a result can depend on its batch."]
 
     def kept(job: Job, value: dict[str, Any]) -> None:
         keep(job, value | ({"notes": [*value.get("notes", ()), *rough]} if rough else {}))
@@ -140,8 +150,11 @@ def _drive(
     network, context = model.network, model.context
 
     def attempt(left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
-        tuned = model.tuned and attention.suits(network.config, max(sizes[job] for job in left) + extra)
-        work(decoding if tuned else plain, left, kept, batch, chunk)
+        longest = min(context, max(sizes[job] for job in left) + extra)
+        if model.tuned and not model._misfit and attention.suits(network.config, longest):
+            work(decoding, left, kept, batch, chunk)
+        else:  # where int8 would depend on the padding
+            work(plain, left, kept, 1 if model.dtype == "int8" else batch, chunk)
 
     batch, chunk = (64, 512) if network.device.type == "cpu" else (256, 4096)
     _persist(model, [job for job, size in sizes.items() if size <= context], keep, attempt, batch, chunk)

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from .decoding import stack_states
+from .progress import count_tokens, expect_tokens
 from .tokens import Row, Span, advance
 
 # %% ../../nbs/models/08_plain.ipynb #28f7f5f8
@@ -21,6 +22,7 @@ from .tokens import Row, Span, advance
 def sample(network: Any, rows: Sequence[Row], finished: Callable[[Row], None], batch: int, chunk: int) -> None:
     """Write every row to its end, in batches of similar length."""
     ordered = sorted(rows, key=lambda row: (row.max_tokens, -len(row.prompt)))
+    expect_tokens(sum(len(row.prompt) for row in rows))
     while ordered:
         # Rows near the end of the context have a smaller cap, and must not be run on past it beside the others.
         group = [row for row in ordered[: min(batch, 16)] if row.max_tokens == ordered[0].max_tokens]
@@ -31,6 +33,7 @@ def sample(network: Any, rows: Sequence[Row], finished: Callable[[Row], None], b
 def _sample_batch(network: Any, rows: list[Row], finished: Callable[[Row], None]) -> None:
     def pick(ids: Tensor, logits: Tensor) -> Tensor:
         live = [i for i, row in enumerate(rows) if not row.finish_reason]
+        count_tokens(read=sum(len(row.prompt) for row in rows if not row.tokens))
         if live:
             advance([rows[i] for i in live], logits[live])
         for i in live:
@@ -59,12 +62,14 @@ def scan(
     network: Any, sequences: Sequence[list[int]], firsts: Sequence[int], states: bool, chunk: int
 ) -> Iterator[Span]:
     """The model's output for each sequence from position `firsts[i]` to its end."""
+    expect_tokens(sum(map(len, sequences)))
     for index, (sequence, first) in enumerate(zip(sequences, firsts, strict=True)):
         size = len(sequence) if getattr(network, "_is_stateful", False) else chunk
         cache: dict[str, Any] = {}
         for start in range(0, len(sequence), size):
             ids = torch.tensor([sequence[start : start + size]], device=network.device)
             output = network(ids, use_cache=True, output_hidden_states=states, **cache)
+            count_tokens(read=ids.shape[1])
             cache = {name: value for name, value in output.items() if name in ("cache", "past_key_values")}
             if not cache and start + size < len(sequence):
                 raise RuntimeError(f"{type(network).__name__} returned no cache, so it cannot be read in chunks.")

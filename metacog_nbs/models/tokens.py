@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..core.errors import MetacogError
+from .progress import count_tokens
 
 # %% ../../nbs/models/05_tokens.ipynb #296e6961
 @dataclass(eq=False)
@@ -84,3 +85,4 @@ def advance(rows: Sequence[Row], logits: Tensor) -> None:
     logprobs = logits.gather(1, tokens[:, None])[:, 0] - totals
     for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
         row.accept(token, logprob)
+    count_tokens(written=len(rows))
