@@ -39,15 +39,24 @@ def _prompts(path):
 TABLES = {
     "problems": (load_problems, {"id": "a", "question": "How many?", "answer": "7"}),
     "instructions": (load_instructions, {"messages": ["Say it.", "It."]}),
-    "responses": (lambda path: read_responses([path]), {"id": "a", "responses": ["4", "5"], "verdicts": ["1", "0"]}),
+    "responses": (
+        lambda path, **how: read_responses([path], **how),
+        {"id": "a", "responses": ["4", "5"], "verdicts": ["1", "0"]},
+    ),
     "solutions": (read_solutions, {"problem": "How many?", "steps": ["One.", "Two."], "label": "1"}),
     "list": (read_list, {"skill": "baking", "definition": "Bread.", "weight": "0.5"}),
-    "skills": (lambda path: load_skills(str(path)), {"skill": "pun", "definition": "A joke.", "example": "So."}),
-    "topics": (lambda path: load_topics(str(path)), {"topic": "Sewing"}),
+    "skills": (
+        lambda path, **how: load_skills(str(path), **how),
+        {"skill": "pun", "definition": "A joke.", "example": "So."},
+    ),
+    "topics": (lambda path, **how: load_topics(str(path), **how), {"topic": "Sewing"}),
     "corpus": (read_corpus, {"text": "One. Two."}),
-    "submissions": (lambda path: read_submissions([path]), {"skills": ["pun"], "topic": "Sewing", "answer": "Sew."}),
+    "submissions": (
+        lambda path, **how: read_submissions([path], **how),
+        {"skills": ["pun"], "topic": "Sewing", "answer": "Sew."},
+    ),
     "annotations": (
-        lambda path: _read_records(path, "m"),
+        lambda path, **how: _read_records(path, "m", **how),
         {"instruction": "Say it.", "output_1": "It.", "output_2": "No.", "preference": "1.5"},
     ),
 }

@@ -6,6 +6,7 @@ import pickle
 import openpyxl
 import pandas as pd
 import pytest
+from files import TABLES, table_bytes
 
 from metacog_nbs.core import decoding
 from metacog_nbs.core.errors import MetacogError
@@ -70,22 +71,56 @@ def test_encodings(tmp_path, encoding):
     assert read_json(save(tmp_path, "a.json", json.dumps(ROWS, ensure_ascii=False).encode(encoding))) == ROWS
 
 
-@pytest.mark.parametrize(
-    "text, encoding",
-    [
-        ("У Маши было пять яблок, и она отдала два своему брату. Сколько яблок у неё осталось?", "cp1251"),
-        ("太郎はりんごを五つ持っています。そのうち二つを食べました。残りはいくつですか。", "cp932"),
-        ("小明有五个苹果，他给了朋友两个。现在他还有多少个苹果？", "gbk"),
-        ("Małgosia miała pięć jabłek i zjadła dwa. Ile jabłek jej zostało?", "cp1250"),
-        ("Zoë’s café sells crêpes.", "mac-roman"),
-        ("Wie viele Äpfel hat Jürgen übrig?", "cp850"),
-    ],
-)
-def test_other_code_pages_are_read_rightly_or_refused(text, encoding):
-    try:
-        assert decoding.decode(text.encode(encoding), "a.txt") == text
-    except MetacogError as error:
-        assert "a.txt, line 1" in str(error) and "UTF-8" in str(error)
+WINDOWS = {
+    "cp1250": "Małgosia miała pięć jabłek i zjadła dwa. Ile jabłek jej zostało?",
+    "windows-1250": "Kolik měsíců má půl roku a čtyři týdny?",
+    "cp1251": "У Маши было пять яблок. Сколько яблок у неё осталось?",
+    "cp1252": "What is ½ of £3 × 4?",
+    "cp1254": "Üç kardeşin kaç ayakkabısı olduğunu bulun.",
+    "cp932": "太郎はりんごを五つ持っています。そのうち二つを食べました。残りはいくつですか。",
+    "gbk": "小明有五个苹果，他给了朋友两个。现在他还有多少个苹果？",
+}
+OTHERS = {"mac-roman": "Zoë’s café sells crêpes.", "cp850": "Wie viele Äpfel hat Jürgen übrig?"}
+
+
+@pytest.mark.parametrize("page", WINDOWS)
+def test_a_guessed_code_page_comes_with_a_warning(tmp_path, caplog, page):
+    path = save(tmp_path, "a.csv", f"question,answer\n{WINDOWS[page]},1\n".encode(page))
+    assert read_rows(path)[0]["question"] == WINDOWS[page]
+    assert "a.csv was read as" in caplog.text and "`encoding`" in caplog.text
+
+
+@pytest.mark.parametrize("page", WINDOWS | OTHERS)
+def test_a_named_code_page_is_used_unless_the_file_is_unicode(caplog, page):
+    text = "Ann has three pens. How many has she?,3\n" * 9000 + (WINDOWS | OTHERS)[page]
+    for saved_as in (page, "utf-8", "utf-8-sig", "utf-16"):
+        assert decoding.decode(text.encode(saved_as), "a.csv", page) == text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["", "cp1252"])
+def test_a_last_letter_is_not_taken_for_cut_unicode(encoding):
+    assert decoding.decode("topic\nThe café".encode("cp1252"), "a.csv", encoding) == "topic\nThe café"
+
+
+@pytest.mark.parametrize("text", ["\x1b[32mé\x1b[0m", "<meta charset='cp1251'> é", "BM é", "+AGE- ~{ab~}", ""])
+def test_utf8_is_read_as_such_whatever_it_says(caplog, text):
+    assert decoding.decode(text.encode(), "a.txt") == text and not caplog.text
+
+
+@pytest.mark.parametrize("encoding, cause", [("utf-8", "a.csv, line 2: .* not utf-8"), ("cp125", "encoding 'cp125'")])
+def test_an_encoding_that_does_not_fit_is_refused(encoding, cause):
+    with pytest.raises(MetacogError, match=cause):
+        decoding.decode(CSV.encode("cp1252"), "a.csv", encoding)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_every_reader_of_tables_takes_an_encoding(tmp_path, name):
+    read, row = TABLES[name]
+    row = row | dict.fromkeys(row.keys() & {"id", "problem", "definition", "text", "topic", "instruction"}, "Olé")
+    row |= {"messages": "Human: Olé"} if "messages" in row else {}
+    path = save(tmp_path, "a.csv", table_bytes([row], "csv", "cp850"))
+    assert "Olé" in repr(read(path, encoding="cp850"))
 
 
 BROKEN = [
@@ -95,14 +130,14 @@ BROKEN = [
     ("a.csv", "question,answer,answer\nq,1,2\n", "line 1: two columns"),
     ("a.csv", "question,answer\n", "no rows"),
     ("a.csv", "", "no rows"),
-    ("a.csv", "question,answer\nZoë’s,1\n".encode() + b"caf\xe9,2\n", "line 3: the text is damaged"),
+    ("a.csv", "question,answer\nq,1\nq\0,2\n", "line 3: a zero byte"),
     ("a.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: broken JSON"),
     ("a.jsonl", '{"a": 1}\n[1]\n', "line 2: a record must be an object"),
-    ("a.jsonl", '{"a": 1, "a": 2}\n', "line 1: the key 'a' appears twice"),
+    ("a.jsonl", '{"a": 1, "a": 2}\n', "line 1: .*the key 'a' appears twice"),
     ("a.jsonl", '{"a": ' + "[" * 101 + "]" * 101 + "}", "line 1: nested deeper"),
     ("a.json", "[" * 100_000, "line 1: nested deeper"),
-    ("a.json", '[{"a": 1},\n{"a": 2}', "line 2: broken JSON"),
-    ("a.json", '[{"a": 1}]\n[{"a": 2}]', "line 2: more text"),
+    ("a.json", '[{"a": 1},\n{"a": 2}', "broken JSON.*line 2"),
+    ("a.json", '[{"a": 1}]\n[{"a": 2}]', "line 1: a record must be an object"),
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
     ("a.csv.gz", gzip.compress(CSV.encode())[:-12], "cut short"),
     ("a.parquet", SAVED["a.parquet"][:-9], "not a sound Parquet"),
@@ -127,9 +162,10 @@ def test_limits(tmp_path, monkeypatch):
 
 
 def test_rows_know_their_lines(tmp_path):
-    for name, lines in [("title.csv", [5, 6]), ("gaps.jsonl", [2, 4]), ("indented.json", [2, 6])]:
+    for name, lines in [("title.csv", [5, 6]), ("gaps.jsonl", [2, 4])]:
         path = save(tmp_path, name, SAVED[name])
         assert [row.where for row in read_rows(path, NAMES)] == [f"{path}, line {line}" for line in lines]
+    assert read_rows(save(tmp_path, "a.json", SAVED["indented.json"]))[1].where.endswith("a.json, record 2")
 
 
 def test_json_numbers_keep_their_text(tmp_path):

@@ -101,7 +101,7 @@ def _labels(row: Row, column: str, count: int) -> list[int | None]:
 
 # %% ../../nbs/automeco/04_solutions.ipynb #3bdeaf75
 def read_solutions(
-    path: Path, prompts: Mapping[str, str] = PROMPTS, columns: Mapping[str, str] | None = None
+    path: Path, prompts: Mapping[str, str] = PROMPTS, columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Solution]:
     """The solutions in a file. `columns` names the question, steps, label, answer or id column."""
     usual = {
@@ -114,7 +114,7 @@ def read_solutions(
     named = dict(columns or {})
     if strange := named.keys() - usual.keys():
         raise unknown("column role", min(strange), usual)
-    rows = read_rows(path, [*usual["question"], *usual["steps"], *named.values()])
+    rows = read_rows(path, [*usual["question"], *usual["steps"], *named.values()], encoding)
     found = {
         role: find_column(rows, role, usual[role], named.get(role), role in ("question", "steps")) or ""
         for role in usual

@@ -7,7 +7,6 @@ __all__ = ['MAX_BYTES', 'MAX_SMALL', 'MAX_LINE', 'MAX_DEPTH', 'check_size', 'che
            'check_brackets', 'read_bytes', 'decode', 'WrittenNumber', 'json_values', 'json_records']
 
 # %% ../../nbs/core/03_decoding.ipynb #8579f162
-import codecs
 import gzip
 import io
 import json
@@ -15,17 +14,18 @@ import logging
 import math
 import re
 import zlib
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import chardet
 
 from .errors import MetacogError
 
 # %% ../../nbs/core/03_decoding.ipynb #d4ea049c
 MAX_BYTES = 2**31  # of one file, once unpacked
 MAX_SMALL = 2**20  # bytes in a file of settings or prompts
-MAX_LINE = 2**26  # characters in a line, a cell or a JSON string
+MAX_LINE = 2**26  # bytes in a line; characters in a cell or a JSON string
 MAX_DEPTH = 100  # lists and objects inside one another
 
 # %% ../../nbs/core/03_decoding.ipynb #280a3c0f
@@ -69,105 +69,58 @@ def check_brackets(cell: str, where: str) -> None:
         check_depth(depth, where)
 
 # %% ../../nbs/core/03_decoding.ipynb #02cf6303
-_PACKING = 1032  # gzip shrinks nothing by more than this
+_NO_LINES = re.compile(rb'PK\x03\x04|PAR1|(\xef\xbb\xbf)?\s*\[\s*\{\s*"')
 
 
-def _chunks(stream: io.BufferedIOBase, path: Path, small: bool) -> Iterator[bytes]:
-    size = 0
-    while chunk := stream.read(2**20):
-        check_size(size := size + len(chunk), path, small)
-        yield chunk
+def _measure(file: io.BufferedIOBase, path: Path, small: bool, lines: bool) -> None:
+    line, length = 1, 0
+    while chunk := file.read(min(2**20, MAX_LINE)):
+        check_size(file.tell(), path, small)
+        if lines:
+            first, end, rest = chunk.replace(b"\r", b"\n").partition(b"\n")
+            check_length(length := length + len(first), f"{path}, line {line}")
+            line, length = line + chunk.count(b"\n"), len(rest.rpartition(b"\n")[2]) if end else length
 
 
-def _measure_gzip(file: io.BufferedReader, path: Path) -> None:
-    file.seek(-4, io.SEEK_END)
-    if int.from_bytes(file.read(4), "little") > MAX_BYTES:
-        raise MetacogError(f"{path} unpacks to more than the limit of {MAX_BYTES:,} bytes, or is cut short.")
-    file.seek(0)
-    deque(_chunks(gzip.GzipFile(fileobj=file), path, small=False), maxlen=0)
-    file.seek(0)
-
-
-def read_bytes(path: Path, small: bool = False) -> bytes:
-    """The content of a file, unpacked if it is gzip. A `small` file has the lower limit."""
+def read_bytes(path: Path, small: bool = False, lines: bool = True) -> bytes:
+    """A file's content, unpacked if it is gzip. `small` lowers the limit on size; `lines` applies that on lines."""
     try:
-        check_size(size := path.stat().st_size, path, small)
-        with path.open("rb") as file:
-            packed = file.peek(2)[:2] == b"\x1f\x8b"
-            if packed and not small and size * _PACKING > MAX_BYTES:
-                _measure_gzip(file, path)
-            return b"".join(_chunks(gzip.GzipFile(fileobj=file) if packed else file, path, small))
+        check_size(path.stat().st_size, path, small)
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            whole = path.name.lower().endswith((".json", ".json.gz")) or _NO_LINES.match(file.peek(100))
+            _measure(file, path, small, lines and not whole)
+            file.seek(0)
+            return file.read()
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise MetacogError(f"{path}: the gzip file is damaged or cut short ({error}).") from None
     except OSError as error:
-        raise MetacogError(f"Cannot read {path}: {error.strerror}.") from None
+        raise MetacogError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 # %% ../../nbs/core/03_decoding.ipynb #8836bd8f
-_NOT_WESTERN = re.compile(
-    r"[À-ÖØ-öø-ÿ]{4}|[^\x00-\x7f]{6}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[a-z][‚ƒ„†‡ˆ‰‹˜›¡¢£¤¥¦§¨©ª¬¯¸¹¿][a-z]|[a-z]{2}³[a-z]"
-)
-_CODE_PAGES = ["cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "cp950"]
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_CODE_PAGES = [*(f"cp{page}" for page in range(1250, 1258)), "cp874", "cp932", "cp949", "gb18030", "big5hkscs"]
 
 
-def _code_page(data: bytes) -> str | None:
-    """The Windows code page of `data`, where that is clear."""
-    sample = b"\n".join(line for line in data.splitlines() if not line.isascii())
-    western = sample.decode("cp1252", errors="replace")
-    if "\ufffd" not in western and not _NOT_WESTERN.search(western):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    fits = sorted(from_bytes(sample, cp_isolation=_CODE_PAGES, threshold=0.1), key=lambda fit: -fit.coherence)
-    lead = fits[0].coherence - (fits[1].coherence if fits[1:] else 0) if fits else 0
-    return fits[0].encoding if lead >= 0.1 else None
-
-
-def _mostly_utf8(data: bytes) -> bool:
-    """Text that is mostly sound Unicode has been damaged, and no code page will mend it."""
-    lenient = data.decode(errors="replace")
-    return len(lenient) - len(lenient.encode("ascii", errors="ignore")) >= 2 * lenient.count("\ufffd")
-
-
-def _unicode_form(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = data[:400:2].count(0), data[1:400:2].count(0)
-    if max(even, odd) > len(data[:400]) / 10:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-# %% ../../nbs/core/03_decoding.ipynb #d54f73a1
-def _check_lines(text: str, name: str) -> None:
-    start = 0
-    while len(text) - start > MAX_LINE:
-        if (end := text.rfind("\n", start, start + MAX_LINE + 1)) < 0:
-            line = text.count("\n", 0, start) + 1
-            check_length(MAX_LINE + 1, f"{name}, line {line}")
-        start = end + 1
-
-
-def decode(data: bytes, name: str) -> str:
+def decode(data: bytes, name: str, encoding: str = "") -> str:
     """The text of the file called `name`, with every line ending as a newline."""
-    encoding = _unicode_form(data)
+    among = _UNICODE + _CODE_PAGES
+    found = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=among, no_match_encoding=None)["encoding"] or ""
+    used = found if found.lower() in _UNICODE else encoding or found or "utf-8"
     try:
-        text = data.decode(encoding)
+        text = data.decode(used)
+    except LookupError:
+        raise MetacogError(f"Unknown encoding {encoding!r}. Give a name such as cp1252.") from None
     except UnicodeDecodeError as error:
-        page = _code_page(data) if encoding == "utf-8" and b"\0" not in data and not _mostly_utf8(data) else None
-        if page is None:
-            line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
-            raise MetacogError(
-                f"{name}, line {line}: the text is damaged, or its encoding is unclear. Save the file as UTF-8."
-            ) from None
-        logging.getLogger(__name__).warning("%s is not UTF-8; it was read as %s.", name, page)
-        text = data.decode(page)
+        line = data.count(b"\n", 0, error.start) + 1
+        raise MetacogError(f"{name}, line {line}: the text is damaged, or is not {used}. Save it as UTF-8.") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
     if (position := text.find("\0")) >= 0:
         line = text.count("\n", 0, position) + 1
         raise MetacogError(f"{name}, line {line}: a zero byte. The file is damaged, or is not text.")
-    if not (name.lower().endswith((".json", ".json.gz")) or re.match(r'\s*\[\s*\{\s*"', text)):
-        _check_lines(text, name)
+    if used.lower() not in [*_UNICODE, encoding.lower()] and (sample := re.search(r"\w{0,20}[^\0-\x7f].{0,40}", text)):
+        advice = "If that is wrong, set `encoding` or save the file as UTF-8."
+        logging.getLogger(__name__).warning("%s was read as %s, giving %r. %s", name, used, sample[0], advice)
     return text
 
 # %% ../../nbs/core/03_decoding.ipynb #ecf880fb
@@ -191,72 +144,32 @@ def _number(text: str) -> float:
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
-    if len(fields) < len(pairs):
-        seen: dict[str, Any] = {}
-        for key, value in pairs:
-            if seen.setdefault(key, value) != value:
-                raise ValueError(f"the key {key!r} appears twice, with different values")
+    if len(fields) < len(pairs) and (twice := [key for key, value in pairs if fields[key] != value]):
+        raise ValueError(f"the key {twice[0]!r} appears twice, with different values")
     return fields
 
 # %% ../../nbs/core/03_decoding.ipynb #32aeeac0
 _DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object, strict=False)
-_SPACE = re.compile(r"[\s\ufeff]*")
-
-
-def _value(text: str, start: int, name: str, line: int) -> tuple[Any, int]:
-    """The JSON value at `start`, which is on `line` of the file, and the position after it."""
-    try:
-        value, end = _DECODER.raw_decode(text, start)
-    except json.JSONDecodeError as error:
-        line += text.count("\n", start, error.pos)
-        raise MetacogError(f"{name}, line {line}: broken JSON ({error.msg}: column {error.colno}).") from None
-    except RecursionError:
-        check_depth(math.inf, f"{name}, line {line}")
-    except ValueError as error:
-        raise MetacogError(f"{name}, line {line}: {str(error).split(';')[0]}.") from None
-    if end - start > MAX_LINE or text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
-        check_value(value, f"{name}, line {line}")
-    return value, end
-
-
-def _skip(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position
+_START = re.compile(r"[^\s\ufeff]")
 
 
 def json_values(text: str, name: str, line: int = 1) -> Iterator[tuple[int, Any]]:
     """Each JSON value in `text`, with the line on which it starts."""
-    counted = end = 0
-    while end < len(text) and (start := _skip(text, end)) < len(text):
-        line += text.count("\n", counted, start)
-        value, end = _value(text, start, name, line)
-        counted = start
+    start = end = 0
+    while found := _START.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except RecursionError:
+            check_depth(math.inf, f"{name}, line {line}")
+        except ValueError as error:
+            raise MetacogError(f"{name}, line {line}: broken JSON ({str(error).split(';')[0]}).") from None
+        if end - start > MAX_LINE or text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
+            check_value(value, f"{name}, line {line}")
         yield line, value
 
 # %% ../../nbs/core/03_decoding.ipynb #4cfc7063
-def _list_items(text: str, name: str) -> Iterator[tuple[int, Any]]:
-    counted, line, start = 0, 1, _skip(text, text.index("[") + 1)
-    while text[start : start + 1] != "]":
-        line += text.count("\n", counted, start)
-        value, end = _value(text, start, name, line)
-        yield line, value
-        counted, start = start, _skip(text, end)
-        if text[start : start + 1] == ",":
-            start = _skip(text, start + 1)
-        elif text[start : start + 1] != "]":
-            raise MetacogError(f"{name}, line {line}: broken JSON (no comma or closing bracket after this record).")
-    if (rest := _skip(text, start + 1)) < len(text):
-        line += text.count("\n", counted, rest)
-        raise MetacogError(f"{name}, line {line}: more text follows the list of records.")
-
-
 def json_records(text: str, name: str) -> Iterator[tuple[int, Any]]:
-    """The items of a JSON list, or the values of a JSONL file, each with its line."""
-    if re.match(r"\s*\[", text):
-        yield from _list_items(text, name)
-    elif re.match(r"\s*\{[ \t]*\n|[^\n]*[\[{,][ \t]*\n[ \t]|[^\n]*\[\n", text) or "\n" not in text.strip():
-        yield from json_values(text, name)
-    else:
-        _check_lines(text, name)
-        for number, line in enumerate(text.split("\n"), 1):
-            yield from json_values(line, name, number)
+    """The values of a JSONL file, or the items of a JSON list. Each has the line on which it, or its list, starts."""
+    for line, value in json_values(text, name):
+        yield from ((line, record) for record in (value if isinstance(value, list) else [value]))

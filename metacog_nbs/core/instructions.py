@@ -85,7 +85,7 @@ def _exchange(row: Row, roles: Mapping[str, str | None]) -> tuple[str, str]:
     return request, response
 
 # %% ../../nbs/core/17_instructions.ipynb #a712ccb1
-def _rows(source: str, split: str, expect: list[str]) -> list[Row]:
+def _rows(source: str, split: str, expect: list[str], encoding: str) -> list[Row]:
     if source == "bundled":
         if split not in ("train", "test"):
             raise unknown("split", split, ["train", "test"])
@@ -93,11 +93,11 @@ def _rows(source: str, split: str, expect: list[str]) -> list[Row]:
     split = known[0] if len(known := splits(source)) == 1 else split
     if source.startswith("hf:"):
         return hub_rows(source, split)
-    return [row for path in locate(source, split) for row in read_rows(path, expect)]
+    return [row for path in locate(source, split) for row in read_rows(path, expect, encoding)]
 
 
 def load_instructions(
-    source: str | os.PathLike[str], split: str = "train", columns: Mapping[str, str] | None = None
+    source: str | os.PathLike[str], split: str = "train", columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Problem]:
     """The instructions of a catalogue name, `bundled`, `hf:NAME[:CONFIG]`, a file or a folder.
 
@@ -108,7 +108,7 @@ def load_instructions(
     for role in named.keys() - _COLUMNS.keys():
         raise unknown("column role", role, _COLUMNS)
     expect = [column for groups in _COLUMNS.values() for group in groups for column in group]
-    rows = _rows(name, split, [*expect, *filter(None, named.values())])
+    rows = _rows(name, split, [*expect, *filter(None, named.values())], encoding)
     roles = _roles(rows, named)
     exchanges = [_exchange(row, roles) for row in rows]
     ids = row_ids(rows, None if is_public(name) else roles["id"], [request for request, _ in exchanges])

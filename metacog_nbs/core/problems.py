@@ -217,11 +217,12 @@ def splits(source: str | os.PathLike[str]) -> list[str]:
 
 
 def load_problems(
-    source: str | os.PathLike[str], split: str = "test", *, columns: Mapping[str, str] | None = None
+    source: str | os.PathLike[str], split: str = "test", *, columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Problem]:
     """The problems of a catalogue name, `bundled`, `hf:NAME[:CONFIG]`, a file, or a folder of splits.
 
     `columns` maps a role (id, question, answer, solution, topic) to its column, or to "" for none.
+    `encoding` names the code page of a file that is not Unicode.
     """
     name, named = os.fspath(source), dict(columns or {})
     for role in named.keys() - USUAL_COLUMNS.keys():
@@ -239,9 +240,8 @@ def load_problems(
         rows = hub_rows(name, split)
     else:
         expect = [column for groups in USUAL_COLUMNS.values() for group in groups for column in group]
-        rows = [
-            row for path in locate(name, split) for row in read_rows(path, [*expect, *filter(None, named.values())])
-        ]
+        expect += filter(None, named.values())
+        rows = [row for path in locate(name, split) for row in read_rows(path, expect, encoding)]
     problems = _problems(rows, named)
     if name.startswith("hf:") or (name != "bundled" and file_splits(name)):
         return [replace(problem, id=f"{split}-{problem.id}") for problem in problems]

@@ -257,7 +257,9 @@ def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, st
         _add(found.get(key) or found.setdefault(key, Samples(key[1], key[0], question)), row, roles)
 
 
-def read_responses(paths: Iterable[Path], columns: Mapping[str, str] | None = None) -> list[Samples]:
+def read_responses(
+    paths: Iterable[Path], columns: Mapping[str, str] | None = None, encoding: str = ""
+) -> list[Samples]:
     """The samples in `paths`, by problem and model, in order of first appearance.
 
     `columns` maps a role (id, model, question, gold, text, reasoning, answer, correct, tokens, reward, n, n_correct)
@@ -268,7 +270,7 @@ def read_responses(paths: Iterable[Path], columns: Mapping[str, str] | None = No
         raise unknown("column role", role, _USUAL)
     expect = [*" ".join(_USUAL.values()).split(), "answer", *filter(None, named.values())]
     for path in [paths] if isinstance(paths, str | Path) else paths:
-        _gather(read_rows(Path(path), expect), named, found)
+        _gather(read_rows(Path(path), expect, encoding), named, found)
     for samples in found.values():
         for field, _, _ in _READERS.values():
             if (values := getattr(samples, field)) is not None and len(values) != samples.n:

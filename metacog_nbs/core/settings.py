@@ -16,7 +16,7 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
-from .decoding import read_bytes
+from .decoding import decode, read_bytes
 from .errors import MetacogError
 
 # %% ../../nbs/core/02_settings.ipynb #0e5de29e
@@ -48,14 +48,8 @@ def settings() -> dict[str, dict[str, str]]:
 
 
 def read_text(path: Path, small: bool = True) -> str:
-    """A text file in UTF-8, or in UTF-16 with a byte-order mark. A `small` file has the lower limit."""
-    data = read_bytes(path, small)
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise MetacogError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """A text file in any form of Unicode. A `small` file has the lower limit."""
+    return decode(read_bytes(path, small, lines=False), str(path), "utf-8")
 
 # %% ../../nbs/core/02_settings.ipynb #0593606c
 def cache_folder() -> Path:

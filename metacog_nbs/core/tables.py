@@ -27,8 +27,8 @@ from metacog_nbs.core.decoding import (
     check_depth,
     check_length,
     check_size,
+    check_value,
     decode,
-    json_records,
     json_values,
     read_bytes,
 )
@@ -215,62 +215,43 @@ def _workbook(data: bytes, name: str, expect: set[str]) -> list[Row]:
     return _table(_sheet_lines(book[best[0]], name), f"{name}, sheet {best[0]!r}, row", expect) if best else []
 
 # %% ../../nbs/core/03_tables.ipynb #cf369353
-def _leaves(array: Any) -> Iterator[Any]:
-    """The flat arrays inside lists, maps and structures."""
-    array = getattr(array, "storage", array)
-    if not array.type.num_fields:
-        yield array
-    else:
-        for part in [array.values] if hasattr(array, "values") else array.flatten():
-            yield from _leaves(part)
-
-
-def _depth(kind: Any) -> int:
-    return max((1 + _depth(kind.field(i).type) for i in range(kind.num_fields)), default=0)
-
-
 def _folded(file: Any, source: Any, group: int) -> Any:
     import pyarrow.parquet
 
     texts = [column.path for column in file.schema if column.physical_type == "BYTE_ARRAY"]
-    try:
+    with suppress(OSError, NotImplementedError):  # the delta encodings cannot be read so
         return pyarrow.parquet.ParquetFile(source, read_dictionary=texts).read_row_group(group, use_threads=False)
-    except (OSError, NotImplementedError):  # the delta encodings cannot be read so
-        return file.read_row_group(group, use_threads=False)
+    return file.read_row_group(group, use_threads=False)
 
 
-def _measure_parquet(source: Any, name: str) -> None:
+def _unfolded_size(array: Any) -> int:
     import pyarrow.compute
-    import pyarrow.parquet
 
-    file, unpacked = pyarrow.parquet.ParquetFile(source), f"{name}, unpacked,"
-    check_depth(_depth(pyarrow.struct(file.schema_arrow)), name)
-    # A group's `column(i)` would give exact counts, but on a damaged file it aborts the process.
-    groups, size = [file.metadata.row_group(i) for i in range(file.num_row_groups)], 0
-    check_size(sum(max(group.total_byte_size, 8 * group.num_rows * group.num_columns) for group in groups), unpacked)
-    for number in range(len(groups)):
-        chunks = (chunk for column in _folded(file, source, number).columns for chunk in column.chunks)
-        for leaf in chain.from_iterable(map(_leaves, chunks)):
-            values, size = getattr(leaf, "dictionary", leaf), size + 8 * len(leaf)
-            if (kind := str(values.type).removeprefix("large_")) in ("string", "binary"):
-                lengths = pyarrow.compute.binary_length(values)
-                size += (lengths if values is leaf else lengths.take(leaf.indices)).sum().as_py() or 0
-            check_size(size, unpacked)
-            if kind == "string":
-                check_length(pyarrow.compute.max(pyarrow.compute.utf8_length(values)).as_py() or 0, f"{name}, a cell")
+    if (array := getattr(array, "storage", array)).type.num_fields:
+        return sum(map(_unfolded_size, [array.values] if hasattr(array, "values") else array.flatten()))
+    if hasattr(array, "dictionary"):
+        return 8 * len(array) + (pyarrow.compute.binary_length(array.dictionary).take(array.indices).sum().as_py() or 0)
+    return int(max(8 * len(array), array.nbytes))
 
 # %% ../../nbs/core/03_tables.ipynb #b323fc79
 def _parquet(data: bytes, name: str) -> list[Row]:
     import pyarrow
     import pyarrow.parquet
 
-    _measure_parquet(source := pyarrow.BufferReader(data), name)
-    table = pyarrow.parquet.ParquetFile(source, page_checksum_verification=True).read(use_threads=False)
+    file = pyarrow.parquet.ParquetFile(source := pyarrow.BufferReader(data), page_checksum_verification=True)
+    groups, size = [file.metadata.row_group(i) for i in range(file.num_row_groups)], 0
+    stated = sum(max(group.total_byte_size, 8 * group.num_rows * group.num_columns) for group in groups)
+    check_size(stated, f"{name}, unpacked,")
+    for group in range(len(groups)):
+        size += sum(_unfolded_size(chunk) for column in _folded(file, source, group) for chunk in column.chunks)
+        check_size(size, f"{name}, unpacked,")
+    table = file.read(use_threads=False)
     _check_names(table.column_names, name)
     for i, field in enumerate(table.schema):
         if field.type == pyarrow.float32():  # by way of text, or 0.1 would become 0.10000000149
             table = table.set_column(i, field.name, table[i].cast("string").cast("float64"))
-    return [Row(fields, f"{name}, row {number}") for number, fields in enumerate(table.to_pylist(), 1)]
+    check_value(records := table.to_pylist(), name)
+    return [Row(fields, f"{name}, row {number}") for number, fields in enumerate(records, 1)]
 
 # %% ../../nbs/core/03_tables.ipynb #5905942d
 def _unwrap(whole: dict[str, Any], name: str, expect: set[str]) -> list[Any]:
@@ -291,19 +272,18 @@ def _unwrap(whole: dict[str, Any], name: str, expect: set[str]) -> list[Any]:
 
 
 def _json_rows(text: str, name: str, expect: set[str], may_wrap: bool) -> list[Row]:
-    rows = []
-    for number, value in json_records(text, name):
+    values, unit = list(json_values(text, name)), "line"
+    if len(values) == 1 and isinstance(whole := values[0][1], list | dict if may_wrap else list):
+        values, unit = list(enumerate(_unwrap(whole, name, expect) if isinstance(whole, dict) else whole, 1)), "record"
+    for number, value in values:
         if not isinstance(value, dict):
-            raise MetacogError(f"{name}, line {number}: a record must be an object in braces, with named fields.")
-        rows.append(Row(value, f"{name}, line {number}"))
-    if may_wrap and len(rows) == 1 and not text.lstrip().startswith("["):
-        return [Row(value, f"{name}, record {n}") for n, value in enumerate(_unwrap(rows[0], name, expect), 1)]
-    return rows
+            raise MetacogError(f"{name}, {unit} {number}: a record must be an object in braces, with named fields.")
+    return [Row(value, f"{name}, {unit} {number}") for number, value in values]
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, encoding: str = "") -> Any:
     """The one JSON value in a file."""
-    values = list(islice(json_values(decode(read_bytes(path), str(path)), str(path)), 2))
+    values = list(islice(json_values(decode(read_bytes(path), str(path), encoding), str(path)), 2))
     if not values:
         raise MetacogError(f"{path} is empty.")
     if values[1:]:
@@ -311,7 +291,7 @@ def read_json(path: Path) -> Any:
     return values[0][1]
 
 # %% ../../nbs/core/03_tables.ipynb #acc8722f
-def read_rows(path: Path, expect: Iterable[str] = ()) -> list[Row]:
+def read_rows(path: Path, expect: Iterable[str] = (), encoding: str = "") -> list[Row]:
     """Every record in a file; there is at least one. Column names in `expect` help to find the header."""
     data, name, keys = read_bytes(path), str(path), set(map(_key, expect))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -327,7 +307,8 @@ def read_rows(path: Path, expect: Iterable[str] = ()) -> list[Row]:
                 check_depth(math.inf, name)
             raise MetacogError(f"{name} is not a sound {'xlsx' if zipped else 'Parquet'} file: {error}") from None
     else:
-        text = re.sub(r"\A\s*```\w*(\n.*\n)```\s*\Z", r"\1", decode(data, name), flags=re.DOTALL)  # pasted from a chat
+        text = decode(data, name, encoding)
+        text = re.sub(r"\A\s*```\w*(\n.*\n)```\s*\Z", r"\1", text, flags=re.DOTALL)  # pasted from a chat
         if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
             rows = _json_rows(text, name, keys, may_wrap=suffix not in (".jsonl", ".ndjson"))
         else:

@@ -69,9 +69,9 @@ def _record(row: Row, columns: Mapping[str, str | None], name: str) -> dict[str,
     }
 
 
-def _read_records(path: Path, name: str) -> list[dict[str, Any]]:
+def _read_records(path: Path, name: str, encoding: str = "") -> list[dict[str, Any]]:
     """A record a row, with `preferences` if the file is of annotations. `name` stands in for a missing generator."""
-    rows = read_rows(path, [column for names in _COLUMNS.values() for column in names])
+    rows = read_rows(path, [column for names in _COLUMNS.values() for column in names], encoding)
     judged = bool(find_column(rows, "preference", ["preference"], required=False))
     needed = ["instruction", "reply", *["reference"] * judged]
     columns = {role: find_column(rows, role, names, required=role in needed) for role, names in _COLUMNS.items()}

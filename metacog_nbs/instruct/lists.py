@@ -85,8 +85,8 @@ def _weight(row: Row, column: str) -> float:
     return number / 100 if written.endswith("%") else number
 
 
-def _table_entries(path: Path, names: list[str], weighed: bool) -> list[Entry]:
-    rows = read_rows(path, names)
+def _table_entries(path: Path, names: list[str], weighed: bool, encoding: str) -> list[Entry]:
+    rows = read_rows(path, names, encoding)
     columns = (find_column(rows, "name", [name], required=False) for name in names)
     if not (name := next(filter(None, columns), None)):
         raise MetacogError(f"{path} needs a column called {names[0]!r} or 'name'.")
@@ -105,21 +105,21 @@ def _table_entries(path: Path, names: list[str], weighed: bool) -> list[Entry]:
     return entries
 
 
-def read_list(path: Path, described: bool = False) -> list[Entry]:
+def read_list(path: Path, described: bool = False, encoding: str = "") -> list[Entry]:
     """The skills in a file, or if `described` its query types. There is at least one."""
     names = ["query type", "query types", "type", "name"] if described else ["skill", "skills", "skill name", "name"]
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    text = decode(read_bytes(path), str(path)) if suffix in (".txt", ".md", ".json") else ""
+    text = decode(read_bytes(path), str(path), encoding) if suffix in (".txt", ".md", ".json") else ""
     if suffix in (".txt", ".md"):
         entries = _text_entries(text, described)
         entries = entries[1:] if entries and entries[0].name.casefold().replace("_", " ") in names else entries
     elif re.match(r'\s*\[\s*"', text):
-        listed = read_json(path)
+        listed = read_json(path, encoding)
         if not all(isinstance(name, str) and name.strip() for name in listed):
             raise MetacogError(f"{path} must list names, none of them empty.")
         entries = [Entry(" ".join(name.split())) for name in listed]
     else:
-        entries = _table_entries(path, names, weighed=not described)
+        entries = _table_entries(path, names, weighed=not described, encoding=encoding)
     if not entries:
         raise MetacogError(f"{path} lists nothing.")
     return entries

@@ -63,9 +63,10 @@ def spot_check_sheet(entries: Sequence[Submission], size: int = 50, seed: int = 
     return safe_csv(pd.DataFrame(sorted(subset(rows, size, seed)), columns=["id", "text", "question", "verdict"]))
 
 # %% ../../nbs/skillmix/06_agreement.ipynb #d824d279
-def read_spot_check(path: Path, entries: Sequence[Submission]) -> dict[str, bool]:
+def read_spot_check(path: Path, entries: Sequence[Submission], encoding: str = "") -> dict[str, bool]:
     """The verdicts on a filled sheet, by id."""
-    rows, known = read_rows(path, ["id", "verdict"]), {id_ for entry in entries for id_ in check_ids(entry)}
+    rows = read_rows(path, ["id", "verdict"], encoding)
+    known = {id_ for entry in entries for id_ in check_ids(entry)}
     ids, column = find_column(rows, "id", ["id"]), find_column(rows, "verdict", ["verdict"])
     verdicts: dict[str, bool] = {}
     for row in rows:

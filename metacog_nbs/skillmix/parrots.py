@@ -33,12 +33,12 @@ def _paragraphs(document: str) -> list[str]:
     return parts if (parts := re.split(r"\n\s*\n", document.strip()))[1:] else document.splitlines()
 
 
-def read_corpus(path: Path) -> list[str]:
+def read_corpus(path: Path, encoding: str = "") -> list[str]:
     """The sentences of a corpus."""
     if Path(path.name.lower().removesuffix(".gz")).suffix in (".txt", ".md"):
-        documents = [decode(read_bytes(path), str(path))]
+        documents = [decode(read_bytes(path), str(path), encoding)]
     else:
-        rows = read_rows(path, ["text"])
+        rows = read_rows(path, ["text"], encoding)
         column = find_column(rows, "text", ["text", "content", "sentence"])
         documents = [row.text(column) for row in rows]
     paragraphs = [" ".join(part.split()) for document in documents for part in _paragraphs(document)]

@@ -130,8 +130,10 @@ def _in_order(grading: Grading, graded: Task, task: Task) -> Grading:
     return grading._replace(points=[points[name_key(skill.name)] for skill in task.skills] + grading.points[-2:])
 
 # %% ../../nbs/skillmix/05_submissions.ipynb #906e5679
-def _add_file(path: Path, prefix: str, known: dict[str, Skill], found: dict[tuple[str, ...], Submission]) -> None:
-    rows, half = read_rows(path, [*_COLUMNS, "grading"]), _HALF.fullmatch(path.name)
+def _add_file(
+    path: Path, prefix: str, known: dict[str, Skill], found: dict[tuple[str, ...], Submission], encoding: str
+) -> None:
+    rows, half = read_rows(path, [*_COLUMNS, "grading"], encoding), _HALF.fullmatch(path.name)
     columns = {
         role: find_column(rows, role, names, required=role in ("skills", "topic")) for role, names in _COLUMNS.items()
     }
@@ -159,13 +161,13 @@ def _add_file(path: Path, prefix: str, known: dict[str, Skill], found: dict[tupl
             entry.gradings.setdefault(row.text(columns["grader"]) or "recorded", []).append(grading)
 
 
-def read_submissions(paths: Sequence[Path], skills: Sequence[Skill] = ()) -> list[Submission]:
+def read_submissions(paths: Sequence[Path], skills: Sequence[Skill] = (), encoding: str = "") -> list[Submission]:
     """The submissions in `paths`. `skills` gives the definitions of the skills that they name."""
     found: dict[tuple[str, ...], Submission] = {}
     folders = [path.resolve().parent for path in paths]
     for path, folder in zip(paths, folders, strict=True):
         prefix = "".join(f"{part}/" for part in folder.relative_to(os.path.commonpath(folders)).parts)
-        _add_file(path, prefix, {name_key(skill.name): skill for skill in skills}, found)
+        _add_file(path, prefix, {name_key(skill.name): skill for skill in skills}, found, encoding)
     for entry in found.values():
         if entry.sentences is None:
             raise MetacogError(

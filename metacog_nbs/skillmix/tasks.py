@@ -62,7 +62,7 @@ def _check_names(names: Sequence[tuple[str, str]], kind: str) -> None:
         seen.add(name_key(name))
 
 
-def load_skills(source: str = "bundled") -> list[Skill]:
+def load_skills(source: str = "bundled", encoding: str = "") -> list[Skill]:
     """The skills of `bundled`, a catalogue name or a file."""
     headers = {
         "skill": ["skill", "skills", "name", "skill name"],
@@ -70,7 +70,7 @@ def load_skills(source: str = "bundled") -> list[Skill]:
         "example": ["example", "examples"],
         "common": ["common"],
     }
-    rows = read_rows(list_file(source, "language_skills"), headers)
+    rows = read_rows(list_file(source, "language_skills"), headers, encoding)
     *wording, common = (find_column(rows, role, names, required=role != "common") for role, names in headers.items())
     skills = []
     for row in rows:
@@ -82,15 +82,15 @@ def load_skills(source: str = "bundled") -> list[Skill]:
     return skills
 
 # %% ../../nbs/skillmix/01_tasks.ipynb #875e7df6
-def load_topics(source: str = "bundled") -> list[str]:
+def load_topics(source: str = "bundled", encoding: str = "") -> list[str]:
     """The topics of `bundled`, a catalogue name or a file."""
     path, headers = list_file(source, "topics"), ["topic", "topics"]
     if path.suffix.lower() == ".txt":
-        lines = enumerate(decode(read_bytes(path), str(path)).split("\n"), 1)
+        lines = enumerate(decode(read_bytes(path), str(path), encoding).split("\n"), 1)
         named = [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
         named = named[1:] if named and name_key(named[0][1]) in headers else named
     else:
-        rows = read_rows(path, headers)
+        rows = read_rows(path, headers, encoding)
         column = find_column(rows, "topic", headers)
         named = [(row.where, row.text(column)) for row in rows]
     if not named:
