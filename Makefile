@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo reports test lint notebooks export docs lab lock
+.PHONY: demo reports check test lint notebooks export docs lab lock
 
 demo: .venv/installed
 	$(BIN)/metacog steps --model smol-360m --out runs/demo/heat_map.html \
@@ -15,7 +15,10 @@ demo: .venv/installed
 reports: .venv/installed
 	$(BIN)/metacog rebuild reports
 
-# pytest also checks that metacog_nbs/ is exactly what the notebooks export.
+# The quick loop. Here and below, pytest also checks that metacog_nbs/ is exactly what the notebooks export.
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
 test: lint notebooks
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 

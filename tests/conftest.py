@@ -14,6 +14,12 @@ if os.environ.get("METACOG_DATA"):
     os.environ["METACOG_DATA"] = str(Path(os.environ["METACOG_DATA"]).resolve())
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "public_data" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     """No test sees the user's store, downloads, settings or API account."""

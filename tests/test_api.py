@@ -18,6 +18,8 @@ from metacog_nbs.models import transport
 from metacog_nbs.models.loading import load_model
 from metacog_nbs.models.records import Choice
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-test-0123456789"
 NOW = {"Retry-After": "0"}
 

@@ -89,6 +89,7 @@ def test_mira_at_the_edges():
             mira([1.0], **bad)
 
 
+@pytest.mark.slow
 def test_peoples_labels_probes_and_transfer(reader, tmp_path):
     files = [labelled(tmp_path / "a.json", range(40)), labelled(tmp_path / "b.json", range(30, 60))]
     (tmp_path / "own.py").write_text("def first_state(reading):\n    return reading.states[:, 0, 0]\n")
@@ -116,6 +117,7 @@ def test_peoples_labels_probes_and_transfer(reader, tmp_path):
 
 
 @pytest.mark.parametrize("stage", [step_errors, best_of_n])
+@pytest.mark.slow
 def test_rollouts_that_cannot_be_made_are_refused_before_any_call(reader, tmp_path, stage):
     api = ScriptedModel(lambda text, seed: "Step 1: The answer is 1.")
     api.can_prefill = False
@@ -124,6 +126,7 @@ def test_rollouts_that_cannot_be_made_are_refused_before_any_call(reader, tmp_pa
     assert not api.usage["new"]
 
 
+@pytest.mark.slow
 def test_one_class_is_undefined(reader, tmp_path):
     file = labelled(tmp_path / "a.json", range(6), wrong=False)
     report = step_errors.run(step_errors.Params(model=reader, responses=file, out=tmp_path / "out"))
@@ -131,6 +134,7 @@ def test_one_class_is_undefined(reader, tmp_path):
     assert "undefined" in (report.out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_best_of_n_with_a_scripted_writer(reader, tmp_path):
     golds = {problem.question: problem.answer for problem in load_problems("bundled")}
 
@@ -165,6 +169,7 @@ def test_a_bad_row_is_named(tmp_path, row, cause):
         read_solutions(tmp_path / "a.jsonl")
 
 
+@pytest.mark.slow
 def test_the_heat_map_keeps_text_as_text(reader):
     page = score_steps(reader, "Q", ["<b>one</b>", "two"])._repr_html_()
     assert "&lt;b&gt;one" in page and "background" in page

@@ -13,6 +13,8 @@ from metacog_nbs.models.spending import Budget
 from metacog_nbs.models.upkeep import take_stock
 from metacog_nbs.skills import inference
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):

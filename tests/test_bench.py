@@ -10,6 +10,8 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.launch import bench, workloads
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):

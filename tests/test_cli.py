@@ -13,6 +13,8 @@ from metacog_nbs.launch.cli import main
 from metacog_nbs.launch.stages import stage_notebook, stage_params
 from metacog_nbs.skills import inference
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 PARAMETERS = {
     "model": "openai:toy",

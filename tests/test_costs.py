@@ -15,6 +15,8 @@ from metacog_nbs.launch.stages import STAGES, stage_params
 from metacog_nbs.models.spending import Budget, price
 from metacog_nbs.skills import inference
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [str(i) for i in range(40)]
 
 

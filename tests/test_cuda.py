@@ -19,7 +19,7 @@ from metacog_nbs.models import decoding, devices, plain
 from metacog_nbs.models.rewards import load_reward_model
 from metacog_nbs.models.tokens import Row
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 WIDE = {"head_dim": 128, "num_attention_heads": 8, "max_position_embeddings": 32768}
 
 

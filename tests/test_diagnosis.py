@@ -119,6 +119,7 @@ def test_an_api_model_is_scored_by_what_it_returns(run, tmp_path, offered, kind)
         assert len(server.calls) == calls
 
 
+@pytest.mark.slow
 def test_a_local_model_is_scored_by_its_lens(run, tmp_path):
     save_tiny(tmp_path / "tiny", max_position_embeddings=4096)
     model = load_model(tmp_path / "tiny", tmp_path / "store")

@@ -14,6 +14,8 @@ from metacog_nbs.instruct import finetuning, synthesis, training, win_rate
 from metacog_nbs.instruct.encoding import encode_examples, set_template
 from metacog_nbs.models.scripted import ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path):

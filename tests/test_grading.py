@@ -153,11 +153,13 @@ def test_bad_input(call):
         call()
 
 
+@pytest.mark.slow
 def test_a_huge_power_times_out_and_the_next_answer_is_graded():
     assert grade(r"\boxed{7^{7^{7^{7}}}-1}", "3", seconds=0.5).status == "timeout"
     assert grade(r"\boxed{\sqrt{9}}", "3", seconds=0.5).status == "correct"
 
 
+@pytest.mark.slow
 def test_waiting_for_the_processor_does_not_count():
     assert grade_answer("z+z", "2z").correct
     workers = [child for child in psutil.Process().children() if "popen_loky" in " ".join(child.cmdline())]
@@ -173,6 +175,7 @@ def test_waiting_for_the_processor_does_not_count():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a memory limit")
+@pytest.mark.slow
 def test_the_worker_has_a_memory_limit():
     assert grade_answer("w+w", "2w").correct
     (worker,) = (child for child in psutil.Process().children() if "popen_loky" in " ".join(child.cmdline()))
@@ -185,6 +188,7 @@ def test_threads():
     assert [each.correct for each in grades] == [True, False, False, True, False, False]
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_plain_answers_no_worker(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

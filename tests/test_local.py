@@ -16,7 +16,7 @@ SHARED = "A prefix that is long enough to stay in the trunk, shared by all of th
 PROMPTS = ["Hi", "Hi there", "A rather longer prompt, with é and 猫.", "Hi", "Z" * 150]
 MISFITS = ["gpt_oss", "lfm2"]
 KINDS = list(SHAPES)
-pytestmark = pytest.mark.filterwarnings("ignore:.*takes the plain path")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*takes the plain path")]
 
 
 @pytest.fixture

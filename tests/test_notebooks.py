@@ -68,6 +68,7 @@ def test_the_tour_links_every_stage_and_guide_page():
     assert [page.name for page in pages if f"]({page.parent.name}/{page.name})" not in tour] == []
 
 
+@pytest.mark.slow
 def test_a_page_of_the_site_keeps_its_introduction_and_code(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "nbs/_site")
     monkeypatch.chdir(ROOT)

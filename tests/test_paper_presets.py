@@ -27,7 +27,7 @@ from metacog_nbs.models.rewards import load_reward_model
 from metacog_nbs.models.scripted import ScriptedModel
 
 PUBLIC = bool(os.environ.get("METACOG_DATA")) and Path(os.environ["METACOG_DATA"]).is_dir()
-pytestmark = [pytest.mark.usefixtures("public_data")] if PUBLIC else []
+pytestmark = [pytest.mark.slow, *[pytest.mark.usefixtures("public_data")] * bool(PUBLIC)]
 MOST = {"limit": 2, "train_limit": 16, "n_samples": 6, "max_tokens": 12, "label_tokens": 12, "judge_tokens": 12}
 MOST |= {"n_topics": 2, "n_examples": 5, "n_heldout": 2, "epochs": 2, "processes": 1, "n_pieces": 10_000, "graphs": 2}
 ROLES = ["model", "teacher", "judge", "against", "baseline", "reader", "embedder"]

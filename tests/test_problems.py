@@ -100,6 +100,7 @@ def test_folders_have_splits_and_files_have_none(folder):
         load_problems(folder, "dev")
 
 
+@pytest.mark.slow
 def test_datasets_library_offline(folder, tmp_path, monkeypatch):
     import datasets
     import huggingface_hub

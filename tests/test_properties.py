@@ -24,6 +24,8 @@ from metacog_nbs.core.problems import load_problems
 from metacog_nbs.core.steps import join_steps, split_steps
 from metacog_nbs.models.store import Shelf
 
+pytestmark = pytest.mark.slow
+
 
 def seeded(examples):
     count = examples * int(os.environ.get("METACOG_EXAMPLES", 1))

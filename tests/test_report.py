@@ -87,6 +87,7 @@ def test_interval_plot_draws_the_given_figures(results):
         interval_plot(results.frame, "Mixed")
 
 
+@pytest.mark.slow
 def test_plots_leave_pyplot_alone():
     code = "import sys; from metacog_nbs.report.plots import new_figure, png; png(new_figure()[0]); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -20,6 +20,8 @@ from metacog_nbs.launch.reproduce import planned_runs
 from metacog_nbs.launch.stages import STAGES
 from metacog_nbs.report.results import safe_csv
 
+pytestmark = pytest.mark.slow
+
 REPORTS = Path(__file__).parent.parent / "reports"
 REFERENCE = sorted(path.parent.name for path in REPORTS.glob("*/run.json"))
 HEADER = "table,model,dataset,method,metric,value,low,high,n\n"

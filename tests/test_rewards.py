@@ -20,6 +20,8 @@ from metacog_nbs.models.reward_formats import lay_out
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling import coverage
 
+pytestmark = pytest.mark.slow
+
 load_reward_model = partial(rewards.load_reward_model, dtype="float32")  # a GPU would otherwise round to bfloat16
 PROCESS = ["qwen", "math_shepherd", "rlhflow", "skywork"]
 FOLDERS = {"math_shepherd": "math-shepherd-mistral-7b-prm", "rlhflow": "Llama3.1-8B-PRM-Mistral-Data"}

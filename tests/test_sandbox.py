@@ -10,6 +10,8 @@ import pytest
 from metacog_nbs import MetacogError
 from metacog_nbs.core.sandbox import Limits, run_tests, sandbox_fault
 
+pytestmark = pytest.mark.slow
+
 sandboxed = pytest.mark.skipif(bool(sandbox_fault()), reason=f"no sandbox: {sandbox_fault()}")
 SMALL = Limits(seconds=1, memory_mb=128, output_bytes=10_000)
 

@@ -15,6 +15,8 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from metacog_nbs.core.errors import CapabilityError
 from metacog_nbs.models.loading import load_model
 
+pytestmark = pytest.mark.slow
+
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -21,6 +21,8 @@ from metacog_nbs.models.upkeep import take_stock
 from metacog_nbs.sampling import coverage
 from metacog_nbs.skills import inference
 
+pytestmark = pytest.mark.slow
+
 ALL = Step("all", None, once=False)
 
 

@@ -44,6 +44,7 @@ def test_imported_samples_are_skipped_by_their_own_ids(write, stage, matched):
         ids(stage, **values, skip="a,b,c")
 
 
+@pytest.mark.slow
 def test_a_long_solution_is_named_by_its_question_and_not_by_one_that_it_quotes(write, tmp_path):
     save_tiny(reader := tmp_path / "reader")
     shapes = [("a", "First?", 5), ("b", "Second?", 5), ("c", "Second?", 600), ("d", "Third?", 5)]
@@ -54,6 +55,7 @@ def test_a_long_solution_is_named_by_its_question_and_not_by_one_that_it_quotes(
     assert ids(step_errors, **values, skip="b") == ["a", "d"]
 
 
+@pytest.mark.slow
 def test_a_long_imported_sample_is_named_by_its_own_id_and_not_the_data_sets(write, tmp_path):
     save_tiny(reader := tmp_path / "reader")
     problems = [{"id": f"theirs-{name}", "question": f"Which is {name}?", "answer": 1} for name in "abc"]
@@ -86,6 +88,7 @@ def test_skillmix_tasks_are_skipped(write, imported):
     assert len(rest) == 2 and ids(skillmix, models, **values, skip=first) == rest
 
 
+@pytest.mark.slow
 def test_a_refused_skillmix_text_is_named_by_its_task(write, tmp_path):
     save_tiny(judge := tmp_path / "judge", max_position_embeddings=2000)
     texts = {"Kites": "A kite is a string's idea of a bird.", "Knots": "A knot" + " and a knot" * 300}

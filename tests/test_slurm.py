@@ -14,6 +14,8 @@ from metacog_nbs.launch.slurm import resources, submit
 from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.skills import clustering, labelling
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-very-secret"
 SLURM = "[slurm]\npartition = study\ngpus = 1\ncpus = 1\nmem = 10M\ntime = 1:30:00\n"
 

@@ -51,6 +51,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 def test_whole_records_of_two_writers_survive_when_one_is_killed_mid_record(tmp_path):
     survivor = shelf(tmp_path)
     command = [sys.executable, "-c", HALF_A_RECORD, tmp_path]

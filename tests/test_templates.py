@@ -9,6 +9,8 @@ from metacog_nbs.models.chat import Chat, render
 from metacog_nbs.models.records import as_messages
 from metacog_nbs.models.reward_formats import lay_out
 
+pytestmark = pytest.mark.slow
+
 RULED = [{"role": "system", "content": "Be brief."}, *as_messages("Why?")]
 DATED = [
     "{{ strftime_now('%d %b %Y') }}",
