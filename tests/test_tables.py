@@ -175,6 +175,11 @@ def test_json_numbers_keep_their_text(tmp_path):
     assert rows[0]["a"] + 1 == 3.5
 
 
+def test_half_an_emoji_becomes_a_replacement_character(tmp_path):
+    path = save(tmp_path, "a.json", json.dumps(["cut \ud83d", "\ude00 😀", r"\ud83d", "\\\ud83d"]))
+    assert read_json(path) == ["cut \ufffd", "\ufffd 😀", r"\ud83d", "\\\ufffd"]
+
+
 def test_long_cells_and_unusual_line_separators(tmp_path):
     text = "a\u2028b\x85c" * 50_000
     assert read_rows(save(tmp_path, "a.csv", f"question,answer\n{text},1\n"))[0]["question"] == text

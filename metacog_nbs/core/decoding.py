@@ -151,10 +151,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 # %% ../../nbs/core/03_decoding.ipynb #32aeeac0
 _DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object, strict=False)
 _START = re.compile(r"[^\s\ufeff]")
+_HALF_PAIR = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 
 
 def json_values(text: str, name: str, line: int = 1) -> Iterator[tuple[int, Any]]:
     """Each JSON value in `text`, with the line on which it starts."""
+    text = _HALF_PAIR.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text)
     start = end = 0
     while found := _START.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
