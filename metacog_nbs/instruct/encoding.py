@@ -47,13 +47,17 @@ class Encoded(NamedTuple):
 
 
 def encode_examples(
-    tokenizer: Any, examples: list[tuple[str, str]], max_length: int, truncate: bool = True
+    tokenizer: Any,
+    examples: list[tuple[str, str]],
+    max_length: int,
+    truncate: bool = True,
+    thinking: bool | None = None,
 ) -> list[Encoded]:
     """Each (instruction, response), labelled on the response and the stop. Without `truncate`, long ones drop."""
-    chat, encoded = Chat(tokenizer), []
+    chat, encoded = Chat(tokenizer, thinking), []
     stop = chat.end_of_turn
     for instruction, response in examples:
-        opening = chat.opening(as_messages(instruction))
+        opening, response = chat.opening(as_messages(instruction), response), chat.native(response)
         prompt, joint = chat.encode(opening).input_ids, chat.encode(opening + response).input_ids
         # Tokenised alone, a response can gain a leading space. So that is done only if a token straddles the join.
         reply = joint[len(prompt) :] if joint[: len(prompt)] == prompt else chat.encode(response).input_ids

@@ -38,7 +38,9 @@ def _complete(endpoint: Endpoint, caller: Caller, meter: Meter, job: Job, halt: 
         path, body, notes = caller.ask(job)
         guard = partial(meter.guard, Size.of(body), halt)
         try:
-            return caller.finish(job, endpoint.post(path, body, partial(caller.parse, job), halt, guard), notes)
+            value = endpoint.post(path, body, partial(caller.parse, job), halt, guard)
+            if not caller.repeats(job, value):
+                return caller.finish(job, value, notes)
         except ServerError as error:
             if not (caller.excuses(job, error) or caller.mends(job, error, body)):
                 raise
@@ -117,7 +119,7 @@ class _Served(Model):
         base_url: str | None = None, api_key_env: str = "OPENAI_API_KEY", concurrency: int = 16, timeout: float = 600.0,
         max_retries: int = 6, prefill: bool = False, thinking_tokens: int = 4096,
         extra_body: str | dict[str, Any] | None = None, revision: str = "",
-        alias: str = "",
+        alias: str = "", thinking: bool | None = None,
         requests_per_minute: PositiveInt | None = None, tokens_per_minute: PositiveInt | None = None,
         batch: bool = False, batch_tokens: PositiveInt | None = None, poll_seconds: PositiveFloat = 30.0,
         max_cost: float | None = None,
@@ -127,7 +129,7 @@ class _Served(Model):
         self.concurrency, self.can_prefill, self.thinking_tokens = concurrency, prefill, thinking_tokens
         self._served, self._extra, self._revision = name, _extra_fields(extra_body), revision
         self._endpoint, self._dialect = Endpoint(base_url, api_key_env, timeout, max_retries), Dialect()
-        self._address = alias or self._endpoint.address
+        self._address, self.thinking = alias or self._endpoint.address, thinking
         self._pace = Pace(requests_per_minute, tokens_per_minute)
         self.batch, self._queue, self._poll = batch, batch_tokens, poll_seconds
         if max_cost is not None:
@@ -138,7 +140,8 @@ class _Served(Model):
     def identity(self) -> dict[str, Any]:
         optional = {"api_version": self._endpoint.api_version, "extra_body": self._extra, "revision": self._revision}
         given = {name: value for name, value in optional.items() if value}
-        return {"kind": "openai", "name": self._served, "address": self._address, **given}
+        switch = {} if self.thinking is None else {"thinking": self.thinking}
+        return {"kind": "openai", "name": self._served, "address": self._address, **given, **switch}
 
     @property
     def _meter(self) -> Meter:
@@ -174,7 +177,8 @@ class _ApiWriter(_Served):
         return values
 
     def _sample(self, jobs: list[Job], keep: Keep, alternatives: int = 0) -> None:
-        with self._calling(Caller({"model": self._served, **self._extra}, self._dialect, alternatives)) as caller:
+        fields = {"model": self._served, **self._extra}
+        with self._calling(Caller(fields, self._dialect, alternatives, thinking=self.thinking)) as caller:
             way = self._endpoint, caller, self._meter
             if self.batch:
                 self._shelf.prepare()
@@ -231,7 +235,7 @@ class ApiModel(_ApiWriter):
         return self._fulfil("choose", requests, partial(self._sample, alternatives=20), options=options)
 
     def _choose(self, questions: list[Question]) -> list[Choice]:
-        questions = questions if self.can_prefill else [replace(question, prefill="") for question in questions]
+        questions = questions if self.takes_lead_in else [replace(question, prefill="") for question in questions]
         values = self._ask(questions, _SHORT)
         choices = [_choice(value, question) for value, question in zip(values, questions, strict=True)]
         cut = [i for i, value in enumerate(values) if value["finish_reason"] == "length" and choices[i].option is None]

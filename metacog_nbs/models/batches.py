@@ -222,7 +222,7 @@ class _Run(_Orders):
             self.failures[job.key] += 1
             if not (crowded or error.transient or mended):
                 raise error
-            if self.failures[job.key] > self.desk.endpoint.max_retries + 5 * mended:  # five fields may be refused
+            if self.failures[job.key] > self.desk.endpoint.max_retries + 7 * mended:  # seven fields may be refused
                 raise ServerError(f"{error} Gave up after {self.failures[job.key]} attempt(s).")
 
     def collect(self, receipt: Receipt, batch: Mapping[str, Any], keep: Callable[[Job, dict[str, Any]], None]) -> None:
@@ -236,9 +236,10 @@ class _Run(_Orders):
                 faults.append((job, error))
                 paid += size.most(self.meter.rates, True) * (not error.status and batch["status"] == "completed")
                 continue
-            keep(job, self.caller.finish(job, value, receipt.notes) | {"batch": True})
             paid += size.charge(self.meter.rates, [value], True)
-            del self.open[job.key]
+            if not self.caller.repeats(job, value):
+                keep(job, self.caller.finish(job, value, receipt.notes) | {"batch": True})
+                del self.open[job.key]
         self.flying.remove(receipt)
         dealt = {job.key for job in due}
         if receipt.name in self.holds:

@@ -6,6 +6,7 @@
 __all__ = ['find_checkpoint']
 
 # %% ../../nbs/models/12_checkpoints.ipynb #e5aa8808
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,34 +34,71 @@ def _folder_digest(folder: Path) -> str:
     return digest({path.name: _remembered_sha256(path) for path in files})
 
 # %% ../../nbs/models/12_checkpoints.ipynb #f602b022
-def _hub_commit(name: str, revision: str | None, store: Path, offline: bool) -> str:
+_CONFIGS = "config.json", "adapter_config.json"
+
+
+def _stored_identity(name: str, store: Path) -> dict[str, Any] | None:
+    found = []
+    for identity in (card["identity"] for card in stored_models(store)):
+        if identity.get("hub") == name:
+            found.append({"hub": name, "revision": identity["revision"]})
+        elif identity.get("adapter", {}).get("hub") == name:
+            found.append({key: identity[key] for key in ("hub", "revision", "files", "adapter") if key in identity})
+    return found[0] if found and all(identity == found[0] for identity in found) else None
+
+
+def _hub_config(name: str, revision: str | None, offline: bool) -> Path:
     import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
-        if offline and not revision:
-            commits = {
-                card["identity"]["revision"] for card in stored_models(store) if card["identity"].get("hub") == name
-            }
-            if len(commits) == 1:
-                return str(commits.pop())
-        if not isinstance(config, str):
-            config = hub.hf_hub_download(name, "config.json", revision=revision, local_files_only=offline)
-    except MetacogError:
-        raise
+        for file in _CONFIGS:
+            if isinstance(cached := hub.try_to_load_from_cache(name, file, revision=revision), str):
+                return Path(cached)
+        with suppress(EntryNotFoundError):
+            return Path(hub.hf_hub_download(name, _CONFIGS[0], revision=revision, local_files_only=offline))
+        return Path(hub.hf_hub_download(name, _CONFIGS[1], revision=revision, local_files_only=offline))
     except (OSError, ValueError) as error:
         raise MetacogError(
             f"The model {name!r} is not a folder, not a [model.{name}] in the settings, and could not be fetched from "
             f"the Hugging Face hub ({type(error).__name__}). Check the name, and log in if the model is gated."
         ) from None
-    return Path(config).parent.name
+
+
+def _locate(name: str, revision: str | None, store: Path, offline: bool) -> tuple[str, dict[str, Any], Path | None]:
+    """The source, its identity, and its configuration file unless the store alone was asked."""
+    if (folder := user_path(name)).is_dir():
+        if not (configs := [folder / file for file in _CONFIGS if (folder / file).is_file()]):
+            raise MetacogError(f"{folder} has no config.json, so it is not a model that transformers saved.")
+        return str(folder), {"files": _folder_digest(folder)}, configs[0]
+    if offline and not revision and (stored := _stored_identity(name, store)):
+        return stored.get("hub", name), stored, None
+    config = _hub_config(name, revision, offline)
+    return name, {"hub": name, "revision": config.parent.name}, config
+
+# %% ../../nbs/models/12_checkpoints.ipynb #1975c77c
+def _base_of(name: str, config: Path) -> tuple[str, str | None]:
+    try:
+        fields = dict(json.loads(config.read_bytes()))
+    except (ValueError, TypeError):
+        raise MetacogError(f"{config.name} of {name} is damaged.") from None
+    if fields.get("peft_type") != "LORA":
+        raise MetacogError(f"{name} is an adapter of type {fields.get('peft_type')}, and only LoRA can be loaded.")
+    if not (base := fields.get("base_model_name_or_path")):
+        raise MetacogError(f"The adapter {name} names no base model. Set base_model_name_or_path in its {config.name}.")
+    return str(base), fields.get("revision")
 
 
 def find_checkpoint(name: str, revision: str | None, store: Path, offline: bool) -> tuple[str, dict[str, Any]]:
-    """What to give `from_pretrained`, and the model's identity."""
-    folder = user_path(name)
-    if not folder.is_dir():
-        return name, {"hub": name, "revision": _hub_commit(name, revision, store, offline)}
-    if not (folder / "config.json").is_file():
-        raise MetacogError(f"{folder} has no config.json, so it is not a model that transformers saved.")
-    return str(folder), {"files": _folder_digest(folder)}
+    """What to give `from_pretrained`, and the model's identity. An adapter's own part of that is under `adapter`."""
+    source, own, config = _locate(name, revision, store, offline)
+    if config is None or config.name == "config.json":
+        return source, own
+    base, pinned = _base_of(name, config)
+    try:
+        source, identity, config = _locate(base, pinned, store, offline)
+    except MetacogError as error:
+        raise MetacogError(f"The adapter {name} needs its base model. {error}") from None
+    if config and config.name != "config.json":
+        raise MetacogError(f"The base of the adapter {name} is itself an adapter. Merge that one first.")
+    return source, identity | {"adapter": own}

@@ -9,11 +9,12 @@ __all__ = ['request_body', 'too_long', 'refused_field', 'Dialect', 'parse_answer
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
 from ..core.errors import CapabilityError
+from ..core.thinking import find_stop, split_thinking
 from .records import Job, Refused, Request, request_text
 from .transport import ServerError
 
@@ -48,6 +49,10 @@ _UNSUPPORTED = re.compile(
     r"|only the default|cannot both|max_completion_tokens\W* instead",
     re.I,
 )
+_SWITCH_WORDS = {
+    "chat_template_kwargs": "chat_template_kwargs",
+    "reasoning_effort": "reasoning.?effort|support thinking",
+}
 
 
 def too_long(error: ServerError) -> bool:
@@ -62,6 +67,9 @@ def refused_field(error: ServerError, body: Mapping[str, Any]) -> str | None:
         return None
     if "logprobs" in body and "logprobs" in said:
         return "logprobs"
+    for name, words in _SWITCH_WORDS.items():
+        if name in body and re.search(words, said, re.I):
+            return name
     fields = [name for name in ("max_tokens", "top_p", "temperature", "seed", "stop") if name in body]
     named = [name for name in fields if name in error.labels] or [
         name for name in fields if re.search(rf"\b{name}\b", said)
@@ -70,10 +78,11 @@ def refused_field(error: ServerError, body: Mapping[str, Any]) -> str | None:
 
 # %% ../../nbs/models/10_dialects.ipynb #0812aec6
 class Dialect:
-    """What one server has refused so far."""
+    """What one server has refused so far, and whether its model is known to think."""
 
     def __init__(self) -> None:
         self._refused: set[tuple[str, Any]] = set()
+        self.thinks = False
 
     @staticmethod
     def _mark(name: str, body: Mapping[str, Any]) -> tuple[str, Any]:
@@ -96,7 +105,7 @@ class Dialect:
                 adapted.pop("top_logprobs", None)
             elif name == "seed":
                 notes.append("The server refused a seed, so a fresh run would give other samples.")
-            elif name != "stop" and body[name] != 1:
+            elif name in ("temperature", "top_p") and body[name] != 1:
                 notes.append(f"The server refused {name} {body[name]:g} and sampled with its own default.")
         return adapted, notes
 
@@ -125,7 +134,9 @@ def _bare(text: str) -> str:
     return text.strip(" \t\n\r*`'\"").casefold()
 
 # %% ../../nbs/models/10_dialects.ipynb #9f24c607
-def parse_answer(answer: Mapping[str, Any], request: Request, alternatives: bool = False) -> dict[str, Any]:
+def parse_answer(
+    answer: Mapping[str, Any], request: Request, alternatives: bool = False, thinks: bool = False
+) -> dict[str, Any]:
     """The record to store. It lacks `logprobs` if the server sent none. An answer that holds no sample raises."""
     choice, usage = answer["choices"][0], answer.get("usage") or {}
     message = choice["message"] if request.chat else {"content": choice["text"]}
@@ -142,45 +153,86 @@ def parse_answer(answer: Mapping[str, Any], request: Request, alternatives: bool
         notes.append("The server did not count tokens, so token totals are too low.")
     if finish == "content_filter":
         notes.append("The server's content filter cut a reply.")
-    if cuts := [text.index(stop) for stop in request.stop if stop in text]:
-        text, finish = text[: min(cuts)], "stop"
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    hidden = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    bare = text and request.chat and not (reasoning or hidden or request.prefill or "think>" in text)
+    if thinks and bare and finish in ("length", "max_tokens"):
+        text = "<think>" + text
+    begins = len(text) - len(text.lstrip()) if reasoning else 0
+    if (cut := find_stop(request.prefill + text, request.stop, len(request.prefill) + begins)) is not None:
+        text, finish = text[: cut - len(request.prefill)], "stop"
         starts = accumulate((len(token["token"]) for token in tokens), initial=0)
         tokens = [token for token, start in zip(tokens, starts, strict=False) if start < len(text)]
     value = {"text": request.prefill + text, "finish_reason": "length" if finish == "max_tokens" else finish}
     value |= {"n_tokens": count, "prompt_tokens": int(usage.get("prompt_tokens") or 0), "notes": notes}
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        value["reasoning"] = str(reasoning)
+    value |= ({"reasoning": str(reasoning)} if reasoning else {}) | ({"reasoning_tokens": hidden} if hidden else {})
     if alternatives:
         value["alternatives"] = _first_alternatives(tokens, text)
     elif request.logprobs and (tokens or not text):
         value["logprobs"] = [float(token["logprob"]) for token in tokens]
     return value
 
+# %% ../../nbs/models/10_dialects.ipynb #1ba80103
+def _switches(thinking: bool | None) -> dict[str, Any]:
+    variables = dict.fromkeys(["enable_thinking", "thinking"], thinking)
+    fields = {"chat_template_kwargs": variables, "reasoning_effort": "medium" if thinking else "none"}
+    return {} if thinking is None else fields
+
+
+def _shows_trace(value: Mapping[str, Any]) -> bool:
+    return bool(value.get("reasoning", "").strip() or split_thinking(value["text"]).thought)
+
 # %% ../../nbs/models/10_dialects.ipynb #05fce145
-_FILTERED = {"content_filter", "content_policy_violation", "invalid_prompt"}
-
-
 @dataclass
-class Caller:
-    """How one call's jobs are put to a server. `fields` go into every body."""
+class _Asker:
+    """The way from a job to a body, and from an answer to a record."""
 
     fields: Mapping[str, Any]
     dialect: Dialect
     alternatives: int = 0
     refused: dict[int, tuple[Job, str]] = field(default_factory=dict)
+    thinking: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.dialect.thinks |= bool(self.thinking)
+        self._unaware, self._repeated = not self.dialect.thinks, set[str]()
+
+    def _wanted(self, job: Job) -> dict[str, Any]:
+        request = replace(job.request, stop=()) if self.dialect.thinks and job.request.chat else job.request
+        switches = _switches(self.thinking if request.chat else None)
+        ours = {name: value for name, value in switches.items() if name not in self.fields}
+        return request_body(request, job.seed, self.alternatives) | ours
 
     def ask(self, job: Job) -> tuple[str, dict[str, Any], list[str]]:
         """The path, the body, and notes on what had to be left out of it."""
-        body, notes = self.dialect.adapt(request_body(job.request, job.seed, self.alternatives))
+        body, notes = self.dialect.adapt(self._wanted(job))
+        if self.thinking is not None and (own := self.fields.get("chat_template_kwargs")):
+            body["chat_template_kwargs"] = _switches(self.thinking)["chat_template_kwargs"] | own
         return "/chat/completions" if job.request.chat else "/completions", {**self.fields, **body}, notes
 
     def parse(self, job: Job, answer: Mapping[str, Any]) -> dict[str, Any]:
-        return parse_answer(answer, job.request, self.alternatives > 0)
+        return parse_answer(answer, job.request, self.alternatives > 0, self.dialect.thinks)
+
+    def repeats(self, job: Job, value: Mapping[str, Any]) -> bool:
+        """Whether to ask again, since a stop string may have ended the thinking."""
+        if job.request.prefill or not job.request.chat or self.thinking is False:
+            return False
+        self.dialect.thinks |= (traced := _shows_trace(value) or "think>" in value["text"])
+        cut = traced and value["finish_reason"] == "stop" and not split_thinking(value["text"]).reply.strip()
+        if again := bool(cut and job.request.stop and self._unaware and job.key not in self._repeated):
+            self._repeated.add(job.key)
+        return again
 
     def finish(self, job: Job, value: dict[str, Any], notes: Sequence[str]) -> dict[str, Any]:
         """The record to store."""
         if job.request.logprobs and not self.alternatives and "logprobs" not in value:
             raise self._no_logprobs()
+        thought = _shows_trace(value) or "reasoning_tokens" in value
+        if self.thinking is False and thought and job.request.chat and not job.request.prefill:
+            raise CapabilityError(
+                f"{self.fields['model']} still thinks with thinking off: this server, or this model, has no such "
+                "switch. Leave `thinking` unset, or use another."
+            )
         return value | {"notes": [*notes, *value["notes"]]}
 
     def _no_logprobs(self) -> CapabilityError:
@@ -188,10 +240,18 @@ class Caller:
             f"{self.fields['model']} gives no log-probabilities here. Use a local model, or another server."
         )
 
+# %% ../../nbs/models/10_dialects.ipynb #5db8bd29
+_FILTERED = {"content_filter", "content_policy_violation", "invalid_prompt"}
+
+
+class Caller(_Asker):
+    """How one call's jobs are put to a server. `fields` go into every body."""
+
     def mends(self, job: Job, error: ServerError, sent: Mapping[str, Any] | None = None) -> bool:
         """Whether `error` names a field that can be left out from now on."""
-        wanted = request_body(job.request, job.seed, self.alternatives)
-        if (name := refused_field(error, sent or wanted)) is None:
+        wanted = request_body(job.request, job.seed, self.alternatives) | self._wanted(job)
+        ours = {name: value for name, value in (sent or wanted).items() if name not in self.fields}
+        if (name := refused_field(error, ours)) is None:
             return False
         if name == "logprobs" and not self.alternatives:
             raise self._no_logprobs() from None

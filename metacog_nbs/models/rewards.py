@@ -128,6 +128,8 @@ class RewardModel(Weights):
         revision: str | None = None,
     ) -> None:
         super().__init__(name, store, offline, device=device, dtype=dtype, revision=revision)
+        if self._adapter:
+            raise MetacogError(f"{name} is an adapter. To serve as a reward model, it must be merged into its base.")
         self._files = Files(self.source, self._checkpoint.get("revision"), offline)
         self.format: str = format or _find_format(self)
 

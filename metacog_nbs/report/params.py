@@ -73,6 +73,9 @@ class StageParams(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     seed: int = Field(default=0, description="Seeds the choice of questions, exemplars and samples")
+    thinking: bool | None = Field(
+        default=None, description="Whether the models under study think before they answer; by default as they do"
+    )
     store: str = Field(default="", description="The sample store; by default the one in settings.ini")
     prompts: str = Field(default="", description="A TOML or JSON file that overrides prompts")
     offline: bool = Field(default=False, description="Replay the store; a miss is an error")

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,6 +34,12 @@ from ..models.spending import Budget, dollars, known_price, price
 from .page import Findings, Section, write_report
 from .params import StageParams
 
+# %% ../../nbs/report/05_stage.ipynb #83ede95a
+def _switch(params: StageParams, spec: str) -> dict[str, bool]:
+    named = [getattr(params, role, []) for role in ("model", "teacher", "against", "baseline", "reader")]
+    studied = any(spec in (specs if isinstance(specs, list) else [specs]) for specs in named)
+    return {"thinking": params.thinking} if studied and params.thinking is not None else {}
+
 # %% ../../nbs/report/05_stage.ipynb #6dded71d
 Item = dict[str, Any]
 
@@ -45,6 +52,7 @@ class Ledger:
 
     def __init__(self, params: StageParams, models: Mapping[str, Model] | None = None) -> None:
         self.params, self.models = params, dict(models or {})
+        self._lent = set(self.models)
         self.data: dict[str, str] = {}
         self.deviations: list[str] = []
         self.outputs: dict[str, str | bytes] = {}
@@ -53,11 +61,25 @@ class Ledger:
         self.budget = None if params.max_cost is None or params.offline else Budget(params.max_cost)
 
     def model(self, spec: str, load: Callable[..., Model] = load_model) -> Model:
-        """The model that `spec` names, behind the run's store."""
-        if spec not in self.models:
-            self.models[spec] = load(spec, self.params.store or None, offline=self.params.offline)
-        self.models[spec].budget = self.budget or self.models[spec].budget
-        return self.models[spec]
+        """The model that `spec` names, behind the run's store. One under study gets the run's `thinking`."""
+        switch = _switch(self.params, spec)
+        model = self._kept(spec, partial(load, spec, **switch))
+        if switch and model.thinking != self.params.thinking:
+            raise MetacogError(f"{spec} was given ready-made. Load it with thinking={self.params.thinking}.")
+        return model
+
+    def judge(self, spec: str) -> Model:
+        """The model that `spec` names, untouched by the run's `thinking`."""
+        if spec in self._lent or not _switch(self.params, spec):
+            return self._kept(spec, partial(load_model, spec))
+        self.model(spec).release()  # or its weights would be held twice
+        return self._kept(f"{spec} as judge", partial(load_model, spec))
+
+    def _kept(self, name: str, load: Callable[..., Model]) -> Model:
+        if name not in self.models:
+            self.models[name] = load(self.params.store or None, offline=self.params.offline)
+        self.models[name].budget = self.budget or self.models[name].budget
+        return self.models[name]
 
     def problems(
         self,
