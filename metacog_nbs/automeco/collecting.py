@@ -122,7 +122,7 @@ def subjects(params: StudyParams, ledger: Ledger, datasets: Sequence[str]) -> li
             raise MetacogError(f"{len(own)} of the saved probes were trained on {reads}; exactly one must be.")
         found.append(Subject(short_name(name), ledger.model(name), reader, own[0] if own else None))
     for judge in set(params.judge) - {"people", "rollouts"}:
-        _ = reward_model(ledger, judge) if judge.startswith("prm:") else ledger.model(judge)
+        _ = reward_model(ledger, judge) if judge.startswith("prm:") else ledger.judge(judge)
     return found
 
 # %% ../../nbs/automeco/07_collecting.ipynb #f7e873b0
@@ -193,7 +193,7 @@ def _rewards(
             [s.problem.question for s in solutions], [s.steps.texts for s in solutions]
         )
         return [list(steps) for steps in scored]
-    return ask_each_step(ledger.model(judge), solutions, prompts, params.seed)
+    return ask_each_step(ledger.judge(judge), solutions, prompts, params.seed)
 
 
 def judge_solutions(

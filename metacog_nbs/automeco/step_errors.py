@@ -71,7 +71,7 @@ def collect_subject(
                 solutions = write_solutions(
                     subject.writer, problems, 1, 0.0, params.max_tokens, params.seed, templates, params.prefill
                 )
-            if params.prefill and subject.writer.can_prefill:
+            if params.prefill and subject.writer.takes_lead_in:
                 ledger.deviate('Solutions were started with "Step 1:".')
         solutions = list(compress(solutions, subject.unseen(ledger, [s.problem.question for s in solutions])))
         sets[name] = score_solutions(params, subject, name, solutions, templates)

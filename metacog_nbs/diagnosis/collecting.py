@@ -161,7 +161,7 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     bare = params.shots and not any(exemplar.solution for draw in matched.plain for exemplar in draw.exemplars)
     if bare:
         ledger.deviate("The exemplars have answers but no worked solutions. train_dataset can name a set that has.")
-    start = prompts["solve_start"] * (model.can_prefill and not (bare and prompts == PROMPTS))
+    start = prompts["solve_start"] * (model.takes_lead_in and not (bare and prompts == PROMPTS))
     small = params.model == PoolParams.model_fields["model"].default
     cap = (64 if small else 512) if params.max_tokens == "auto" else params.max_tokens
     decoding: dict[str, Any] = {"temperature": params.temperature, "max_tokens": cap, "seed": params.seed}

@@ -57,7 +57,7 @@ def _ask(
 ) -> list[list[Entry]]:
     """Up to `count` different entries for each prompt."""
     lists: list[dict[str, Entry]] = [{} for _ in asked]
-    prefill = "1." if params.prefill and teacher.can_prefill else ""
+    prefill = "1." if params.prefill and teacher.takes_lead_in else ""
     cap = min(count * (60 if described else 30) + (0 if prefill else 512), 4096)
     for temperature in (0.0, 0.7, 1.0):
         open_ = [i for i, entries in enumerate(lists) if len(entries) < count]

@@ -185,7 +185,9 @@ def _fitting(ledger: Ledger, base: Weights, tokenizer: Any, held: list[Problem],
     context = getattr(config.get_text_config(), "max_position_embeddings", None) or 10**9
     if longest > context:
         raise MetacogError(f"An example has {longest} tokens, but {base.name} sees only {context}. Lower max_length.")
-    encoded = encode_examples(tokenizer, [(each.question, each.solution) for each in held], context)
+    encoded = encode_examples(
+        tokenizer, [(each.question, each.solution) for each in held], context, thinking=base.thinking
+    )
     if not (kept := [each for each, tokens in zip(held, encoded, strict=True) if tokens.status == "whole"]):
         raise MetacogError(f"No held-out example fits in the {context} tokens that {base.name} can see.")
     if len(kept) < len(held):
@@ -194,7 +196,9 @@ def _fitting(ledger: Ledger, base: Weights, tokenizer: Any, held: list[Problem],
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #1179222d
 def _epoch(params: Params, ledger: Ledger, folder: Path, epoch: int, dtype: str) -> Model:
-    model = load_model(folder, params.store or None, offline=params.offline, dtype=dtype)
+    model = load_model(
+        folder, params.store or None, offline=params.offline, dtype=dtype, thinking=ledger.model(params.model).thinking
+    )
     model.name = f"epoch-{epoch}"
     return ledger.models.setdefault(model.name, model)
 
@@ -249,7 +253,7 @@ def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: lis
     items = [item for own in epochs.values() for item in own]
     if params.judge:
         prompts = ledger.prompts(JUDGE_PROMPTS, params.dataset)
-        judging._judge_items(ledger.model(params.judge), items, prompts, params.both_orders, params.seed)
+        judging._judge_items(ledger.judge(params.judge), items, prompts, params.both_orders, params.seed)
     best, criterion = _chosen(epochs)
     ledger.deviate(
         f"The epoch was chosen by held-out {criterion}; the paper is understood to use the length-controlled win rate."
@@ -271,7 +275,7 @@ def _rehearse(params: Params, ledger: Ledger, base: Model, held: Sequence[Proble
         items += own
     if items:
         prompts = ledger.prompts(JUDGE_PROMPTS, params.dataset)
-        judging._judge_items(ledger.model(params.judge), items, prompts, params.both_orders, params.seed)
+        judging._judge_items(ledger.judge(params.judge), items, prompts, params.both_orders, params.seed)
     return items
 
 
@@ -280,18 +284,20 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     base, config = ledger.model(params.model), _config(params)
     if not isinstance(base, Weights):
         raise MetacogError(f"{params.model} has no weights to train. Name a hub model or a folder.")
+    if base._adapter:
+        raise MetacogError(f"{params.model} is an adapter. Merge it into its base, or name the base.")
     home = user_path(params.weights) if params.weights else params.folder("finetuning")
     if Path(base.source).resolve() in {(home / name).resolve() for name in ("model", "untuned")}:
         raise MetacogError(
             f"This run would replace {base.source}, which it starts from. Name another folder in weights."
         )
     if params.judge:  # a wrong name or prompt should fail before the training, not after it
-        ledger.model(params.judge)
+        ledger.judge(params.judge)
         ledger.prompts(JUDGE_PROMPTS, params.dataset)
     (train, held), tokenizer = _examples(params, ledger), copy.deepcopy(base.tokenizer)
     template, recipe = set_template(tokenizer, params.template), _recipe(params, base)
     pairs = [(each.question, each.solution) for each in train]
-    encoded = encode_examples(tokenizer, pairs, params.max_length, params.overlong == "truncate")
+    encoded = encode_examples(tokenizer, pairs, params.max_length, params.overlong == "truncate", base.thinking)
     if not (kept := [example for example in encoded if example.status != "dropped"]):
         raise MetacogError(
             f"At max_length {params.max_length}, none of the {len(train)} examples has anything to learn."

@@ -155,7 +155,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     if len((found := _find(params, ledger, prompts)).skills) < params.k:
         remedy = "Lengthen the list" if params.skills else "Use a stronger teacher, or ask for more skills"
         raise MetacogError(f"An example needs {params.k} skills, but there are {len(found.skills)}. {remedy}.")
-    author = _Author(teacher, prompts, params.temperature, params._cap, params.prefill and teacher.can_prefill)
+    author = _Author(teacher, prompts, params.temperature, params._cap, params.prefill and teacher.takes_lead_in)
     counts = {"test": params.n_heldout, "train": params.n_examples}
     plans = _plans(found.skills, found.query_types, params.k, counts, params.seed, found.weights)
     items = [_item(talk) for talk in author.write(plans, params.repair)]

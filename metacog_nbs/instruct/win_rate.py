@@ -127,7 +127,7 @@ def _pairs(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #1a07a6c4
 def _judged(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item]:
-    judge, prompts = ledger.model(params.judge), ledger.prompts(JUDGE_PROMPTS, params.dataset)
+    judge, prompts = ledger.judge(params.judge), ledger.prompts(JUDGE_PROMPTS, params.dataset)
     for spec in filter(None, [params.baseline, *([] if outputs else params.model)]):
         ledger.model(spec)  # a wrong name should fail before the others' answers, not after them
     items = _pairs(params, ledger, outputs)

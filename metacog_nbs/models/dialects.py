@@ -215,7 +215,7 @@ class _Asker:
 
     def repeats(self, job: Job, value: Mapping[str, Any]) -> bool:
         """Whether to ask again, since a stop string may have ended the thinking."""
-        if job.request.prefill or not job.request.chat or self.thinking is False:
+        if job.request.prefill or not job.request.chat:
             return False
         self.dialect.thinks |= (traced := _shows_trace(value) or "think>" in value["text"])
         cut = traced and value["finish_reason"] == "stop" and not split_thinking(value["text"]).reply.strip()

@@ -215,11 +215,41 @@ def _reply(value: Mapping[str, Any]) -> Reply:
     counts = value["n_tokens"], value.get("prompt_tokens", 0)
     return Reply(text, value["finish_reason"], *counts, reasoning, value.get("logprobs"), tuple(value.get("notes", ())))
 
+# %% ../../nbs/models/03_interface.ipynb #a20d4f57
+def _doubt(thinking: bool | None, request: Request, value: Mapping[str, Any], reply: Reply) -> str:
+    thought = bool(reply.reasoning.strip() or value.get("reasoning_tokens"))
+    if request.prefill or not request.chat:
+        return ""
+    if thinking is not None and thinking != thought:
+        return "Thinking was on, but a reply has none." if thinking else "Thinking was off, but a reply has some."
+    if thinking is None and request.stop and thought and not (reply.text or reply.truncated):
+        return (
+            "A reply ended in its thinking, with no answer. If an earlier release stored it, a stop string may have "
+            "cut it: thinking=True samples afresh."
+        )
+    return ""
+
+
+def _check_thinking(
+    model: "Writer", requests: Sequence[Request], values: Sequence[Mapping[str, Any]], replies: Sequence[Reply]
+) -> None:
+    each = (request for request in requests for _ in range(len(values) // len(requests)))
+    doubts = Counter(filter(None, map(partial(_doubt, model.thinking), each, values, replies)))
+    model.notes.update(doubts)
+    for doubt, count in doubts.items():
+        warnings.warn(f"{model.name}, {count} time(s): {doubt}", stacklevel=3)
+
 # %% ../../nbs/models/03_interface.ipynb #48c404e8
 class Writer(Stored):
     """The part of a model that writes text."""
 
     can_prefill = False
+    thinking: bool | None = None  # None leaves the model to its habit
+
+    @property
+    def takes_lead_in(self) -> bool:
+        """Whether to write the first words of a reply for it. They would leave it no place to think."""
+        return self.can_prefill and not self.thinking
 
     def generate(
         self,
@@ -246,7 +276,10 @@ class Writer(Stored):
             Request(as_messages(prompt), *options, start, bool(logprobs), bool(chat))
             for prompt, start in zip(listed, prefills, strict=True)
         ]
-        replies = [_reply(value) for value in self._fulfil("generate", requests, self._sample, n)]
+        values = self._fulfil("generate", requests, self._sample, n)
+        replies = [_reply(value) for value in values]
+        if self.thinking is not None or stops:
+            _check_thinking(self, requests, values, replies)
         return [replies[i : i + n] for i in range(0, len(replies), n)]
 
     def _sample(self, jobs: list[Job], keep: Keep) -> None:

@@ -9,7 +9,7 @@ __all__ = ['Weights', 'LocalModel']
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import Context
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -17,10 +17,13 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from ..core.errors import CapabilityError, MetacogError
+from ..core.settings import user_path
+from ..core.thinking import find_stop
 from .chat import Chat
 from .checkpoints import find_checkpoint
 from .interface import Keep, Model
 from .records import Choice, Job, Question, Refused
+from .reward_files import Files
 
 # %% ../../nbs/models/16_local.ipynb #beb2f09f
 class Weights(Model):
@@ -40,25 +43,30 @@ class Weights(Model):
         revision: str | None = None,
         batch_size: PositiveInt | None = None,
         tuned: bool = True,
+        thinking: bool | None = None,
     ) -> None:
         super().__init__(name, store, offline)
         self.device, self.dtype, self.batch_size, self.tuned = device, dtype, batch_size, tuned
         self.source, self._checkpoint = find_checkpoint(name, revision, self.store, offline)
+        self.thinking, own = thinking, self._checkpoint.get("adapter")
+        self._adapter = (own.get("hub") or str(user_path(name)), own.get("revision")) if own else None
 
     @property
     def identity(self) -> dict[str, Any]:
-        return self._checkpoint | ({} if self.dtype == "auto" else {"dtype": self.dtype})
+        named = {"dtype": self.dtype, "thinking": self.thinking}
+        return self._checkpoint | {name: value for name, value in named.items() if value not in ("auto", None)}
 
     @cached_property
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        source, revision = self.source, self._checkpoint.get("revision")
+        if self._adapter and Files(*self._adapter, self.offline).table("tokenizer_config.json"):
+            source, revision = self._adapter
         try:
-            return AutoTokenizer.from_pretrained(
-                self.source, revision=self._checkpoint.get("revision"), trust_remote_code=False
-            )
-        except (OSError, ValueError) as error:
-            raise MetacogError(f"Cannot load the tokenizer of {self.name}: {str(error).splitlines()[0]}") from None
+            return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+        except (OSError, ValueError, ImportError) as error:
+            raise MetacogError(f"Cannot load the tokenizer of {self.name}: {' '.join(str(error).split())}") from None
 
     def _load(self, kind: str) -> Any:
         import transformers
@@ -167,8 +175,8 @@ def _drive(
 def _sample(model: Weights, jobs: list[Job], keep: Keep) -> None:
     from metacog_nbs.models.tokens import Row
 
-    chat, requests = Chat(model.tokenizer), {job.item: job.request for job in jobs}
-    texts = {item: chat.opening(r.messages, r.prefill, r.chat) + r.prefill for item, r in requests.items()}
+    chat, requests = Chat(model.tokenizer, model.thinking), {job.item: job.request for job in jobs}
+    texts = {item: chat.opening(r.messages, r.prefill, r.chat) + chat.native(r.prefill) for item, r in requests.items()}
     prompts = {item: chat.encode(text, requests[item].chat).input_ids for item, text in texts.items()}
     if empty := [item for item, prompt in prompts.items() if not prompt]:
         raise MetacogError(f"Prompt {empty[0] + 1} is empty.")
@@ -179,27 +187,32 @@ def _sample(model: Weights, jobs: list[Job], keep: Keep) -> None:
         *(declared if isinstance(declared, list) else [declared]),
     }
 
-    def ends(stops: Sequence[str], tokens: list[int]) -> bool:
+    def written(item: int, tokens: list[int]) -> tuple[str, int | None]:
+        begun = requests[item].prefill or "<think>" * texts[item].rstrip().endswith("<think>")
+        text = begun + chat.decode(tokens, after=prompts[item])
+        return text, find_stop(text, requests[item].stop, len(begun))
+
+    def ends(item: int, tokens: list[int]) -> bool:
+        stops = requests[item].stop
         tail = max((len(stop.encode()) + 1 for stop in stops), default=0)
         recent = chat.decode(tokens[-tail:], after=tokens[:-tail]) if stops else ""
-        return tokens[-1] in end_tokens or any(stop in recent for stop in stops)
+        seen = any(stop in recent for stop in stops)
+        return tokens[-1] in end_tokens or (seen and written(item, tokens)[1] is not None)
 
     def value(job: Job, row: Row) -> dict[str, Any]:
-        text = chat.decode(row.tokens[:-1] if row.tokens[-1] in end_tokens else row.tokens, after=row.prompt)
-        text = text[: min((text.find(stop) for stop in job.request.stop if stop in text), default=None)]
-        opened = "<think>" if not job.request.prefill and texts[job.item].rstrip().endswith("<think>") else ""
+        text, cut = written(job.item, row.tokens[:-1] if row.tokens[-1] in end_tokens else row.tokens)
         counts = {"n_tokens": len(row.tokens), "prompt_tokens": len(row.prompt)}
         logprobs: dict[str, Any] = {"logprobs": row.logprobs} if job.request.logprobs else {}
         full = row.finish_reason == "length" and len(row.tokens) < job.request.max_tokens
         more = logprobs | ({"notes": ["The model's context filled up before a reply reached its cap."]} if full else {})
-        return {"text": opened + job.request.prefill + text, "finish_reason": row.finish_reason, **counts, **more}
+        return {"text": text[:cut], "finish_reason": row.finish_reason, **counts, **more}
 
     def work(path: Any, left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
         rows = {}
         for job in left:
             request, prompt, (stem, index) = job.request, prompts[job.item], job.key.split(":")
             cap, seed = min(request.max_tokens, model.context - len(prompt)), (int(index), int(stem, 16))
-            rows[Row(prompt, cap, request.temperature, request.top_p, seed, partial(ends, request.stop))] = job
+            rows[Row(prompt, cap, request.temperature, request.top_p, seed, partial(ends, job.item))] = job
         path.sample(model.network, list(rows), lambda row: kept(rows[row], value(rows[row], row)), batch, chunk)
 
     _drive(model, {job: len(prompts[job.item]) + 1 for job in jobs}, keep, work, extra=jobs[0].request.max_tokens)
@@ -210,14 +223,16 @@ def _read(model: Weights, jobs: list[Job], keep: Keep) -> None:
 
     if not model.tokenizer.is_fast:
         raise CapabilityError(f"The tokenizer of {model.name} gives no character offsets, so steps cannot be found.")
-    chat, passages = Chat(model.tokenizer), {}
+    chat, passages = Chat(model.tokenizer, model.thinking), {}
     for job in jobs:
-        opening = chat.opening(job.request.messages, job.request.response, job.request.chat)
-        encoding = chat.encode(opening + job.request.response, job.request.chat, offsets=True)
+        response = job.request.response
+        opening = chat.opening(job.request.messages, response, job.request.chat)
+        encoding = chat.encode(opening + chat.native(response), job.request.chat, offsets=True)
+        spans = [(len(chat.native(response[:a])), len(chat.native(response[:b]))) for a, b in job.request.spans]
         offsets = [(start - len(opening), end - len(opening)) for start, end in encoding.offset_mapping]
         if not (first := next(i for i, (_, end) in enumerate(offsets) if end > 0)):
             raise MetacogError(f"Prompt {job.item + 1} is empty, so nothing predicts the response's first token.")
-        passages[job] = encoding.input_ids, first, token_steps(offsets[first:], job.request.spans)
+        passages[job] = encoding.input_ids, first, token_steps(offsets[first:], spans)
 
     def work(path: Any, left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
         tallies = {i: Tally(*passages[job]) for i, job in enumerate(left)}
@@ -236,11 +251,11 @@ def _read(model: Weights, jobs: list[Job], keep: Keep) -> None:
 def _weigh_options(model: Weights, jobs: list[Job], keep: Keep) -> None:
     from metacog_nbs.models.scoring import forks, option_probabilities
 
-    chat, options = Chat(model.tokenizer), {}
+    chat, options = Chat(model.tokenizer, thinking=False), {}
     for job in jobs:
         replies = [job.request.prefill + option for option in job.request.options]
         opening = chat.opening(job.request.messages, replies[0])
-        options[job] = [chat.encode(opening + reply).input_ids for reply in replies]
+        options[job] = [chat.encode(opening + chat.native(reply)).input_ids for reply in replies]
         if len(set(map(tuple, options[job]))) < len(replies):
             raise MetacogError(f"The tokenizer of {model.name} cannot tell all the options apart.")
 

@@ -74,7 +74,7 @@ class StageParams(BaseModel):
 
     seed: int = Field(default=0, description="Seeds the choice of questions, exemplars and samples")
     thinking: bool | None = Field(
-        default=None, description="Whether the models under study think before they answer; by default as they do"
+        default=None, description="Whether the models under study think first; by default, their habit"
     )
     store: str = Field(default="", description="The sample store; by default the one in settings.ini")
     prompts: str = Field(default="", description="A TOML or JSON file that overrides prompts")

@@ -40,24 +40,13 @@ def _switch(params: StageParams, spec: str) -> dict[str, bool]:
     studied = any(spec in (specs if isinstance(specs, list) else [specs]) for specs in named)
     return {"thinking": params.thinking} if studied and params.thinking is not None else {}
 
-# %% ../../nbs/report/05_stage.ipynb #6dded71d
-Item = dict[str, Any]
 
-
-class Ledger:
-    """Hands a stage its inputs, and keeps account of them.
-
-    Files that match a pattern in `supersedes` and are not among the `outputs` are an earlier run's, and are renamed.
-    """
+class _Roster:
+    """The models of a run."""
 
     def __init__(self, params: StageParams, models: Mapping[str, Model] | None = None) -> None:
         self.params, self.models = params, dict(models or {})
         self._lent = set(self.models)
-        self.data: dict[str, str] = {}
-        self.deviations: list[str] = []
-        self.outputs: dict[str, str | bytes] = {}
-        self.supersedes: list[str] = []
-        self.handed: list[Problem] = []
         self.budget = None if params.max_cost is None or params.offline else Budget(params.max_cost)
 
     def model(self, spec: str, load: Callable[..., Model] = load_model) -> Model:
@@ -72,7 +61,8 @@ class Ledger:
         """The model that `spec` names, untouched by the run's `thinking`."""
         if spec in self._lent or not _switch(self.params, spec):
             return self._kept(spec, partial(load_model, spec))
-        self.model(spec).release()  # or its weights would be held twice
+        if spec in self.models:
+            self.models[spec].release()  # or its weights would be held twice
         return self._kept(f"{spec} as judge", partial(load_model, spec))
 
     def _kept(self, name: str, load: Callable[..., Model]) -> Model:
@@ -80,6 +70,24 @@ class Ledger:
             self.models[name] = load(self.params.store or None, offline=self.params.offline)
         self.models[name].budget = self.budget or self.models[name].budget
         return self.models[name]
+
+# %% ../../nbs/report/05_stage.ipynb #6dded71d
+Item = dict[str, Any]
+
+
+class Ledger(_Roster):
+    """Hands a stage its inputs, and keeps account of them.
+
+    Files that match a pattern in `supersedes` and are not among the `outputs` are an earlier run's, and are renamed.
+    """
+
+    def __init__(self, params: StageParams, models: Mapping[str, Model] | None = None) -> None:
+        super().__init__(params, models)
+        self.data: dict[str, str] = {}
+        self.deviations: list[str] = []
+        self.outputs: dict[str, str | bytes] = {}
+        self.supersedes: list[str] = []
+        self.handed: list[Problem] = []
 
     def problems(
         self,

@@ -124,7 +124,7 @@ def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submis
     if (params.temperature, params.max_tokens) != (0.7, 512):
         ledger.deviate(f"Temperature {params.temperature:g} and {params.max_tokens} tokens a turn, not 0.7 and 512.")
     for spec, student in {spec: ledger.model(spec) for spec in params.model}.items():
-        if params.prefill and student.can_prefill:
+        if params.prefill and student.takes_lead_in:
             ledger.deviate(f"The replies of {short_name(spec)} were begun for it, and ended after one line.")
         for turn in range(params.generations):
             options = params.temperature, params.max_tokens, params.prefill, params.seed
@@ -165,7 +165,7 @@ def _judges(params: Params) -> list[str]:
 
 
 def _gradings(params: Params, ledger: Ledger, spec: str, work: Sequence[tuple[Task, str]]) -> list[list[Grading]]:
-    grader, templates = ledger.model(spec), ledger.prompts(PROMPTS, params.skills)
+    grader, templates = ledger.judge(spec), ledger.prompts(PROMPTS, params.skills)
     shown = [(task, text) for task, text in work if text]
     if params.grading == "choose" or params.grading == "auto" and grader.can_read:
         ledger.deviate(
@@ -200,7 +200,7 @@ def _grade(params: Params, ledger: Ledger, entries: list[Submission], spec: str)
         made = _gradings(params, ledger, spec, [(task, text) for task, text, _ in targets])
     for (_, _, by_grader), own in zip(targets, made, strict=True):
         by_grader[name] = own
-    ledger.model(spec).release()
+    ledger.judge(spec).release()
 
 
 def _note_unreadable(ledger: Ledger, entries: list[Submission]) -> None:
@@ -256,7 +256,7 @@ def _frequencies(params: Params, ledger: Ledger, entries: list[Submission], sent
     used = list(dict.fromkeys(skill for entry in entries for skill in entry.task.skills))
     sample, templates = subset(sentences, params.corpus_limit, params.seed), ledger.prompts(PROMPTS, params.skills)
     with phase("corpus"):
-        shown = count_skills(ledger.model(_judges(params)[0]), sample, used, templates, params.seed)
+        shown = count_skills(ledger.judge(_judges(params)[0]), sample, used, templates, params.seed)
     counts = [("skill", skill.name, count, len(sample)) for skill, count in zip(used, shown, strict=True)]
     for topic in dict.fromkeys(entry.task.topic for entry in entries):
         counts.append(("topic", topic, count_topic(sentences, topic), len(sentences)))
@@ -276,7 +276,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     sentences = [s for path in ledger.files(params.corpus) for s in read_corpus(path)] if params.corpus else []
     sheets = ledger.files(params.spot_check) if params.spot_check else []
     for spec in judges:
-        ledger.model(spec)  # a wrong name fails now, before any text is paid for
+        ledger.judge(spec)  # a wrong name fails now, before any text is paid for
     entries = (_recorded if params.responses else _written)(params, ledger, listed)
     # A grader's refusal is traced by the text. A very short one could be found in any prompt.
     ledger.handed += [Problem(entry.task.id, entry.text, "") for entry in entries if len(entry.text) > 20]

@@ -70,7 +70,7 @@ def write_texts(
     seed: int = 0,
 ) -> list[Draft]:
     """One two-turn conversation for each task."""
-    start, stop = ('Answer: "', ["\n"]) if prefill and model.can_prefill else ("", [])
+    start, stop = ('Answer: "', ["\n"]) if prefill and model.takes_lead_in else ("", [])
     own_seed = seeded(seed, "generation", generation).getrandbits(31)
     talks: list[Messages] = [[{"role": "user", "content": first_turn(t, generation, prompts, seed)}] for t in tasks]
     with phase("write"):

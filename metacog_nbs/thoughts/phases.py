@@ -124,7 +124,7 @@ def split_by_model(
     """Ask `judge` to split each trace, given as its sentences."""
     numbered = ["\n".join(f"[{i}] {part.strip()}" for i, part in enumerate(parts, 1)) for parts in traces]
     asked = [fill(prompts["split"], question=q, sentences=lines) for q, lines in zip(questions, numbered, strict=True)]
-    prefill, stop = ('{"bloom":', ["}"]) if judge.can_prefill else ("", [])
+    prefill, stop = ('{"bloom":', ["}"]) if judge.takes_lead_in else ("", [])
     replies = judge.generate(asked, max_tokens=max_tokens, seed=seed, prefill=prefill, stop=stop)
     return [parse_split(_whole(reply), len(parts)) for [reply], parts in zip(replies, traces, strict=True)]
 

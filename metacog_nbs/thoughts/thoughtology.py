@@ -65,6 +65,9 @@ def _enforce(params: Params, ledger: Ledger, asked: Sequence[str], items: Sequen
     if not solver.can_prefill:
         ledger.deviate(f"No budget was enforced, since {short_name(params.model)} takes no prefill.")
         return
+    if solver.thinking is False:
+        ledger.deviate("No budget was enforced, since thinking is off.")
+        return
     if not all(item["correct"] for item in items):
         ledger.deviate("No budget was enforced, since these problems have no gold answers.")
         return
@@ -161,7 +164,7 @@ def _judge(params: Params, ledger: Ledger, name: str, items: Sequence[Item]) -> 
     questions, parts = [question for question, _ in drawn], [sentences(thought_of(trace)) for _, trace in drawn]
     templates = ledger.prompts(PROMPTS, params.dataset)
     with phase("split"):
-        splits = split_by_model(ledger.model(name), questions, parts, templates, params.judge_tokens, params.seed)
+        splits = split_by_model(ledger.judge(name), questions, parts, templates, params.judge_tokens, params.seed)
     for (_, trace), (split, outcome) in zip(drawn, splits, strict=True):
         trace["judged"] = {"outcome": outcome, "split": split and list(split)}
     ledger.deviate(f"{short_name(name)} was asked to split {len(drawn)} of the {len(traces)} traces, with no examples.")
@@ -173,7 +176,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         raise MetacogError(f"premise_removed names {min(stray)!r}, which is not among the responses.")
     splitter = "" if params.judge_limit == 0 else params.judge or ("" if params.responses else params.model)
     if splitter:
-        ledger.model(splitter)  # a wrong name should fail before the sampling, not after it
+        ledger.judge(splitter)  # a wrong name should fail before the sampling, not after it
     items = _imported(params, ledger) if params.responses else _sampled(params, ledger)
     if untagged := sum(item["counts"].get("untagged", 0) for item in items):
         ledger.deviate(
