@@ -78,10 +78,18 @@ def test_a_tokenizer_with_several_templates_uses_its_default():
 
 
 def test_a_tokenizer_with_only_a_sentencepiece_file(tmp_path):
-    save_tiny(folder := tmp_path / "m")
+    network = save_tiny(folder := tmp_path / "m")
+    network.resize_token_embeddings(400, mean_resizing=False)
+    network.save_pretrained(folder)
     (folder / "tokenizer.json").unlink()
     lines, file = ["the cat sat on the mat", "a dog ran to the log", "[user] [assistant]"] * 9, io.BytesIO()
-    options = {"vocab_size": 259, "hard_vocab_limit": False, "model_type": "bpe", "minloglevel": 2}
+    options = {
+        "vocab_size": 400,
+        "byte_fallback": True,
+        "hard_vocab_limit": False,
+        "model_type": "bpe",
+        "minloglevel": 2,
+    }
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=file, **options)
     (folder / "tokenizer.model").write_bytes(file.getvalue())
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))

@@ -20,6 +20,7 @@ from metacog_nbs.models.tokens import Row
 from metacog_nbs.report.stage import Ledger
 from metacog_nbs.sampling import coverage
 from metacog_nbs.skills import inference
+from metacog_nbs.skills.labelling import label_questions
 from metacog_nbs.thoughts import thoughtology
 from metacog_nbs.thoughts.budget import enforce_budget
 
@@ -220,7 +221,8 @@ def test_a_refused_switch_is_dropped_and_the_other_serves(field, message):
 
 
 def hidden(call):
-    return Response(completion("4").body | {"usage": {"completion_tokens_details": {"reasoning_tokens": 9}}})
+    usage = {"completion_tokens": 10, "completion_tokens_details": {"reasoning_tokens": 9}}
+    return Response(completion("4").body | {"usage": usage})
 
 
 @pytest.mark.parametrize("handler", [lambda call: completion("4", reasoning="hm"), lambda call: "hm</think>4", hidden])
@@ -239,16 +241,16 @@ def test_the_users_own_fields_win_and_are_never_dropped():
         served(server, thinking=True, extra_body=extra).generate("?")
     assert server.calls[0].body["reasoning_effort"] == "high"
     assert server.calls[0].body["chat_template_kwargs"] == {"enable_thinking": True, "thinking": True, "style": "terse"}
-    with fake_server(lambda call: failure(400, "Unknown: reasoning_effort")) as server:
-        with pytest.raises(MetacogError, match="reasoning_effort"):
-            served(server, thinking=True, extra_body=extra).generate("?")
+    refusal = failure(400, "Unknown: reasoning_effort")
+    with fake_server(lambda call: refusal) as server, pytest.raises(MetacogError, match="reasoning_effort"):
+        served(server, thinking=True, extra_body=extra).generate("?")
 
 
 @pytest.mark.parametrize("form, thinking", [("field", None), ("<think>", None), ("field", True), ("", True)])
 def test_a_server_gets_no_stop_string_for_a_model_that_thinks(form, thinking):
     with fake_server(lambda call: thinker(call, form)) as server:
         samples = served(server, thinking=thinking, concurrency=1).generate(["a", "b"], stop=["\nQ:", "\n\n"])
-    assert [(reply.reasoning, reply.text) for [reply] in samples] == [(TRACE, "4")] * 2
+    assert [(reply.reasoning, reply.text.strip()) for [reply] in samples] == [(TRACE, "4")] * 2
     assert ["stop" in call.body for call in server.calls] == [True] * (thinking is None) + [False, False]
     assert not {"reasoning_effort", "chat_template_kwargs"} & server.calls[0].body.keys() or thinking
 
@@ -292,7 +294,9 @@ def test_the_parameter_reaches_the_models_under_study_and_no_judge(server):
 
 @pytest.mark.parametrize("thinking", [None, True, False])
 def test_a_model_that_is_to_think_gets_no_lead_in(server, tmp_path, thinking):
-    inference.run(inference.Params(model="toy", methods="cot,skill", limit=2, thinking=thinking, out=tmp_path / "out"))
+    values = {"model": "toy", "thinking": thinking, "out": tmp_path / "out"}
+    inference.run(inference.Params(methods="cot", limit=2, **values))
+    label_questions(load_model("toy", thinking=thinking), ["What is 2 + 2?"])
     assert any("continue_final_message" in call.body for call in server.calls) == (not thinking)
 
 

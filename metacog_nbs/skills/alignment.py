@@ -87,7 +87,7 @@ def _answer(params: Params, ledger: Ledger, queries: Sequence[Problem], draws: S
     for query, drawn in zip(queries, draws, strict=True):
         shown = [fill(templates["demonstration"], question=e.question, solution=e.solution) for e in drawn.exemplars]
         asked.append(fill(templates["respond"], exemplars="\n\n".join(shown), question=query.question))
-    start = templates["respond_start"] * model.can_prefill
+    start = templates["respond_start"] * model.takes_lead_in
     replies = model.generate(
         asked, 1, params.temperature, params.max_tokens, params.seed, prefill=start, stop=["\nQuery:"]
     )
@@ -113,7 +113,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each query and method."""
     queries = ledger.instructions(params.dataset, "test", params.limit, params.columns)
     ledger.model(params.model)  # a wrong name should fail before the labelling, not after it
-    judge, training = ledger.model(judged_by := params.judge or params.teachers[0]), _pool(params, ledger)
+    judge, training = ledger.judge(judged_by := params.judge or params.teachers[0]), _pool(params, ledger)
     matcher = Matcher(params, ledger, training, params.methods, {params.dataset: queries})
     picks, items = matcher.pick(queries, training.prompts), []
     for method in params.methods:

@@ -85,8 +85,8 @@ def _group_once(
         size = math.ceil(len(left) / math.ceil(len(left) / batch)) if left else 1
         batches = [left[i : i + size] for i in range(0, len(left), size)]
         asked = [fill(template, skills="\n".join(part), count=count(part)) for part in batches]
-        cap = min(24 * size + 32, 4096) if model.can_prefill else 4096
-        replies = model.generate(asked, 1, temperature, cap, seed, prefill='{"' if model.can_prefill else "")
+        cap = min(24 * size + 32, 4096) if model.takes_lead_in else 4096
+        replies = model.generate(asked, 1, temperature, cap, seed, prefill='{"' if model.takes_lead_in else "")
         for part, [reply] in zip(batches, replies, strict=True):
             placed |= _parse_groups(reply.text, part)
     return placed

@@ -66,7 +66,7 @@ def _solver(params: Params, ledger: Ledger, dataset: str, worked: bool) -> Solve
     programs = templates["programs"].count("Question:")
     if params.shots > programs and any(Method.parse(name).name in ("pal", "cot+pal") for name in params.methods):
         ledger.deviate(f"pal showed its {programs} example programs, not {params.shots}.")
-    if model.can_prefill and templates["solve_start"]:
+    if model.takes_lead_in and templates["solve_start"]:
         ledger.deviate(f"Solutions in words were started with {templates['solve_start']!r}.")
     decoding = params.shots, params.temperature, params.max_tokens, params.seed
     return Solver(model, templates, params.domain, *decoding, Limits(params.program_seconds), params.allow_unsandboxed)
@@ -111,7 +111,7 @@ def _solve_set(
         wrong = [item for item in items if not item["correct"]]
         cases = [(*known[item["id"]], item["text"]["reply"]) for item in wrong]
         with phase("judge"):
-            flags = flag_mistakes(ledger.model(params.judge), cases, solver.prompts, params.judge_tokens, params.seed)
+            flags = flag_mistakes(ledger.judge(params.judge), cases, solver.prompts, params.judge_tokens, params.seed)
         for item, found in zip(wrong, flags, strict=True):
             item |= found
     return items

@@ -90,7 +90,7 @@ def label_questions(
     name, start, parse = (
         ("label_several", '{"skills": ["', _parse_several) if several else ("label", '{"skill": "', _parse)
     )
-    prefill, stop = (start, ['"}', "\n}"]) if model.can_prefill else ("", [])
+    prefill, stop = (start, ['"}', "\n}"]) if model.takes_lead_in else ("", [])
     for attempt, temperature in enumerate([0.0, 0.7, 1.0]):
         open_ = [i for i, label in enumerate(labels) if not label.skill]
         asked = [fill(prompts[name], question=bare_question(questions[i]), domain=domain) for i in open_]

@@ -90,7 +90,7 @@ class Solver:
         return [_elect(problem, each, self.seed) for problem, each in zip(problems, samples, strict=True)]
 
     def _sample(self, asked: list[str], n: int, start: str, stop: list[str]) -> list[list[Reply]]:
-        start *= self.model.can_prefill
+        start *= self.model.takes_lead_in
         stop = ["\nQuestion:", *(stop if start.startswith("```") else [])]
         return self.model.generate(asked, n, self.temperature, self.max_tokens, self.seed, prefill=start, stop=stop)
 
