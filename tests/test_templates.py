@@ -111,6 +111,19 @@ def adapter(tmp_path):
     return tmp_path / "lora"
 
 
+def test_an_adapter_gives_what_its_merged_weights_give(adapter):
+    tuned, merged, base = (load_model(adapter.parent / name) for name in ("lora", "merged", "base"))
+    for measure in (lambda model: model.read("?", "abc")[0].logprob, lambda model: model.embed("abc")[0]):
+        assert measure(tuned) == pytest.approx(measure(merged), abs=1e-4)
+        assert measure(tuned) != pytest.approx(measure(base), abs=1e-2)
+
+
+def test_an_adapter_without_its_weights_says_so(adapter):
+    (adapter / "adapter_model.safetensors").unlink()
+    with pytest.raises(MetacogError, match="has no adapter_model"):
+        load_model(adapter)
+
+
 def test_an_adapter_is_known_by_itself_and_its_base(adapter, tmp_path):
     first = load_model(adapter).identity
     assert first["files"] == load_model(tmp_path / "base").identity["files"] != first["adapter"]["files"]

@@ -95,6 +95,8 @@ def find_checkpoint(name: str, revision: str | None, store: Path, offline: bool)
     if config is None or config.name == "config.json":
         return source, own
     base, pinned = _base_of(name, config)
+    if "files" in own and not any(config.parent.glob("adapter_model.*")):
+        raise MetacogError(f"The adapter {name} has no adapter_model.safetensors.")
     try:
         source, identity, config = _locate(base, pinned, store, offline)
     except MetacogError as error:

@@ -230,14 +230,14 @@ def _doubt(thinking: bool | None, request: Request, value: Mapping[str, Any], re
     return ""
 
 
-def _check_thinking(
-    model: "Writer", requests: Sequence[Request], values: Sequence[Mapping[str, Any]], replies: Sequence[Reply]
-) -> None:
+def _replies(model: "Writer", requests: Sequence[Request], values: Sequence[Mapping[str, Any]]) -> list[Reply]:
+    replies = [_reply(value) for value in values]
     each = (request for request in requests for _ in range(len(values) // len(requests)))
     doubts = Counter(filter(None, map(partial(_doubt, model.thinking), each, values, replies)))
     model.notes.update(doubts)
     for doubt, count in doubts.items():
         warnings.warn(f"{model.name}, {count} time(s): {doubt}", stacklevel=3)
+    return replies
 
 # %% ../../nbs/models/03_interface.ipynb #48c404e8
 class Writer(Stored):
@@ -276,10 +276,7 @@ class Writer(Stored):
             Request(as_messages(prompt), *options, start, bool(logprobs), bool(chat))
             for prompt, start in zip(listed, prefills, strict=True)
         ]
-        values = self._fulfil("generate", requests, self._sample, n)
-        replies = [_reply(value) for value in values]
-        if self.thinking is not None or stops:
-            _check_thinking(self, requests, values, replies)
+        replies = _replies(self, requests, self._fulfil("generate", requests, self._sample, n))
         return [replies[i : i + n] for i in range(0, len(replies), n)]
 
     def _sample(self, jobs: list[Job], keep: Keep) -> None:

@@ -25,12 +25,9 @@ from .interface import Keep, Model
 from .records import Choice, Job, Question, Refused
 from .reward_files import Files
 
-# %% ../../nbs/models/16_local.ipynb #beb2f09f
-class Weights(Model):
-    """A checkpoint that is loaded on demand."""
-
-    _adapter: tuple[str, str | None] | None = None
-    _misfit = ""
+# %% ../../nbs/models/16_local.ipynb #84949e4c
+class _Checkpoint(Model):
+    """A checkpoint's options, identity and tokenizer."""
 
     def __init__(
         self,
@@ -67,6 +64,12 @@ class Weights(Model):
             return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:
             raise MetacogError(f"Cannot load the tokenizer of {self.name}: {' '.join(str(error).split())}") from None
+
+# %% ../../nbs/models/16_local.ipynb #beb2f09f
+class Weights(_Checkpoint):
+    """A checkpoint that is loaded on demand."""
+
+    _misfit = ""
 
     def _load(self, kind: str) -> Any:
         import transformers

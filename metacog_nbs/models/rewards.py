@@ -128,8 +128,6 @@ class RewardModel(Weights):
         revision: str | None = None,
     ) -> None:
         super().__init__(name, store, offline, device=device, dtype=dtype, revision=revision)
-        if self._adapter:
-            raise MetacogError(f"{name} is an adapter. To serve as a reward model, it must be merged into its base.")
         self._files = Files(self.source, self._checkpoint.get("revision"), offline)
         self.format: str = format or _find_format(self)
 
@@ -183,4 +181,7 @@ def load_reward_model(
     name, options = resolve_spec(spec, options)
     if not name or name.startswith("openai:"):
         raise MetacogError(f"A reward model must be a hub model or a folder, not {name!r}.")
-    return RewardModel(name, store, offline, **checked_options(RewardModel, options))
+    model = RewardModel(name, store, offline, **checked_options(RewardModel, options))
+    if model._adapter:
+        raise MetacogError(f"{name} is an adapter. To serve as a reward model, it must be merged into its base.")
+    return model
