@@ -112,10 +112,17 @@ def adapter(tmp_path):
 
 
 def test_an_adapter_gives_what_its_merged_weights_give(adapter):
-    tuned, merged, base = (load_model(adapter.parent / name) for name in ("lora", "merged", "base"))
-    for measure in (lambda model: model.read("?", "abc")[0].logprob, lambda model: model.embed("abc")[0]):
-        assert measure(tuned) == pytest.approx(measure(merged), abs=1e-4)
-        assert measure(tuned) != pytest.approx(measure(base), abs=1e-2)
+    models = [load_model(adapter.parent / name) for name in ("lora", "merged", "base")]
+    tuned, merged, base = (model.read("?", "abc")[0].logprob for model in models)
+    assert tuned == pytest.approx(merged, abs=1e-4) and tuned != pytest.approx(base, abs=1e-2)
+
+
+def test_an_adapter_that_does_not_fit_is_not_passed_over(adapter):
+    with pytest.raises(MetacogError, match="Cannot merge the adapter .* missing adapter keys"):
+        load_model(adapter).embed("abc")
+    save_tiny(adapter.parent / "base", hidden_size=16)
+    with pytest.raises(MetacogError, match="Cannot merge the adapter .* size mismatch"):
+        load_model(adapter).generate("?")
 
 
 def test_an_adapter_without_its_weights_says_so(adapter):

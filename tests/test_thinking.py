@@ -52,6 +52,8 @@ def local(tmp_path, monkeypatch):
         tokenizer.save_pretrained(tmp_path / "m")
         model = load_model(tmp_path / "m", **options)
         model.prompts = []
+        monkeypatch.setattr(Row, "accept", accept)
+        assert model.network  # checked against the plain path before the script takes over
 
         def scripted(row, token, logprob):
             prompt = tokenizer.decode(row.prompt)

@@ -55,7 +55,7 @@ def write_solutions(
         fill(prompts["solve_number" if numeric else "solve_boxed"], question=problem.question) for problem in problems
     ]
     samples = model.generate(
-        asked, n, temperature, max_tokens, seed, prefill="Step 1:" * (prefill and model.can_prefill), stop=_STOP
+        asked, n, temperature, max_tokens, seed, prefill="Step 1:" * (prefill and model.takes_lead_in), stop=_STOP
     )
     return [
         Solution(problem, prompt, split_steps(reply.text), reply.truncated)

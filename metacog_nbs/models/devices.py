@@ -7,6 +7,7 @@ __all__ = ['pick_device', 'pick_dtype', 'avoid_planned_attention', 'load_network
 
 # %% ../../nbs/models/13_devices.ipynb #2412e91e
 import gc
+import warnings
 from typing import Any
 
 import torch
@@ -69,6 +70,19 @@ def _from_pretrained(kind: Any, source: str, revision: str | None, device: str, 
             raise
         raise MetacogError(f"Cannot load the model {source}: {cause}") from None
 
+# %% ../../nbs/models/13_devices.ipynb #7af4b41f
+def _merged(network: Any, source: str, revision: str | None) -> Any:
+    from peft import PeftModel
+    from safetensors import SafetensorError
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*missing adapter keys")  # or the base would run in the adapter's name
+            return PeftModel.from_pretrained(network, source, revision=revision).merge_and_unload()
+    except (UserWarning, AttributeError, OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise MetacogError(f"Cannot merge the adapter {source} into a {type(network).__name__}: {cause}") from None
+
 # %% ../../nbs/models/13_devices.ipynb #e2011f66
 def load_network(
     kind: Any,
@@ -96,9 +110,7 @@ def load_network(
             f"{source} is not a {type(network).__name__}: it lacks {len(missing)} weights, such as {missing[0]}."
         )
     if adapter:
-        from peft import PeftModel
-
-        network = PeftModel.from_pretrained(network, adapter[0], revision=adapter[1]).merge_and_unload()
+        network = _merged(network, *adapter)
     network.eval().requires_grad_(False)
     if dtype == "int8" and quantised:
         raise MetacogError(f"{source} is quantised already. Leave dtype out, or name the original model.")
