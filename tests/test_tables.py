@@ -11,6 +11,8 @@ from files import TABLES, table_bytes
 from metacog_nbs.core import decoding
 from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.core.tables import Row, find_column, read_json, read_rows
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.sampling import coverage
 
 NAMES = ["question", "answer"]
 ROWS = [{"question": "Zoë’s café, how many?", "answer": "007"}, {"question": 'Two\nlines; "half"?', "answer": "1/2"}]
@@ -121,6 +123,15 @@ def test_every_reader_of_tables_takes_an_encoding(tmp_path, name):
     row |= {"messages": "Human: Olé"} if "messages" in row else {}
     path = save(tmp_path, "a.csv", table_bytes([row], "csv", "cp850"))
     assert "Olé" in repr(read(path, encoding="cp850"))
+
+
+@pytest.mark.parametrize("role", ["dataset", "responses"])
+def test_a_stage_hands_its_encoding_to_its_readers(tmp_path, role):
+    table = "id,question,gold,response\nJürgen,Wie viele Äpfel?,3,The answer is 3.\n"
+    given = {role: save(tmp_path, "a.csv", table.encode("cp850")), "encoding": "cp850", "out": tmp_path / "out"}
+    model = ScriptedModel(lambda text, seed: "The answer is 3.")
+    report = coverage.run(coverage.Params(model="m", **given), {"m": model})
+    assert [item["id"] for item in report.items] == ["Jürgen"]
 
 
 BROKEN = [

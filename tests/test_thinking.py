@@ -24,6 +24,8 @@ from metacog_nbs.skills.labelling import label_questions
 from metacog_nbs.thoughts import thoughtology
 from metacog_nbs.thoughts.budget import enforce_budget
 
+pytestmark = pytest.mark.slow
+
 SWITCHED = TEMPLATE + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
 INVITED = "{% if thinking %}Think first.{% endif %}" + TEMPLATE
 OPENED = TEMPLATE.replace("[assistant]", "[assistant]<think>\n")

@@ -45,7 +45,9 @@ class Params(StudyParams):
 
 def _given(params: Params, ledger: Ledger, name: str) -> list[Solution]:
     found = [
-        s for path in ledger.files(name) for s in read_solutions(path, ledger.prompts(PROMPTS, name), params.columns)
+        s
+        for path in ledger.files(name)
+        for s in read_solutions(path, ledger.prompts(PROMPTS, name), params.columns, params.encoding)
     ]
     questions = list(dict.fromkeys(question_key(solution.problem.question) for solution in found))
     if len(kept := set(subset(questions, params.limit, params.seed))) < len(questions):

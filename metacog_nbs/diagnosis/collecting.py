@@ -203,13 +203,15 @@ def _own_topics(params: PoolParams, ledger: Ledger) -> dict[str, str]:
     if named == "" or params.skills_from in ("teacher", "none"):
         return {}
     usual = ["topic", "skill", "subject", "category"]
-    tables = [read_rows(path, [*usual, *filter(None, params.columns.values())]) for path in paths]
+    tables = [read_rows(path, [*usual, *filter(None, params.columns.values())], params.encoding) for path in paths]
     for name in usual:
         found = [(rows, find_column(rows, "topic", [name], named, required=False)) for rows in tables]
         cells = (row.get(column) for rows, column in found if column for row in rows)
         if all(column for _, column in found) and (named or not any(isinstance(cell, list | dict) for cell in cells)):
             roles = _sample_columns(params) | {"model": named or name}  # in the model's place, so ids stay the same
-            return {samples.id: samples.model for samples in read_responses(paths, roles) if samples.model}
+            return {
+                samples.id: samples.model for samples in read_responses(paths, roles, params.encoding) if samples.model
+            }
     return {}
 
 
@@ -230,7 +232,7 @@ def _with_problems(params: PoolParams, ledger: Ledger, found: list[Samples]) -> 
 
 
 def _chosen(params: PoolParams, ledger: Ledger) -> list[Samples]:
-    found = read_responses(ledger.files(params.responses), _sample_columns(params))
+    found = read_responses(ledger.files(params.responses), _sample_columns(params), params.encoding)
     source = short_name(params.responses)
     if len(names := list(dict.fromkeys(samples.model for samples in found))) > 1:
         if params.model not in names:

@@ -111,7 +111,7 @@ def _from_instructions(params: ExtractionParams, ledger: Ledger, prompts: Mappin
 def _ready(ledger: Ledger, source: str, described: bool = False) -> list[Entry]:
     entries: dict[str, Entry] = {}
     for path in ledger.files(source):
-        for entry in read_list(path, described):
+        for entry in read_list(path, described, ledger.params.encoding):
             if entries.setdefault(entry.name, entry).weight != entry.weight:
                 raise MetacogError(f"{path} gives {entry.name!r} a second weight. Keep one.")
     if len({entry.weight is None for entry in entries.values()}) > 1:

@@ -199,7 +199,7 @@ def _imported(params: Params, ledger: Ledger) -> list[Item]:
     for source in params.responses:
         for path in ledger.files(source):
             ledger.data[short_name(source)] = ledger.data.pop(path.name)  # they are all called annotations.json
-            found = _read_records(path, short_name(source))
+            found = _read_records(path, short_name(source), params.encoding)
             for key in dict.fromkeys((r["model"], r.get("baseline"), r.get("judge")) for r in found):
                 if sources.setdefault(key, source) != source:
                     raise MetacogError(f"{sources[key]} and {source} both hold {key[0]}. Rename one's generator.")

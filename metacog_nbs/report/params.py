@@ -78,6 +78,7 @@ class StageParams(BaseModel):
     )
     store: str = Field(default="", description="The sample store; by default the one in settings.ini")
     prompts: str = Field(default="", description="A TOML or JSON file that overrides prompts")
+    encoding: str = Field(default="", description="The code page of data files that are not Unicode; else guessed")
     offline: bool = Field(default=False, description="Replay the store; a miss is an error")
     max_cost: float | None = Field(default=None, ge=0, description="The most dollars to spend on APIs in this run")
     skip: list[str] = Field(default=[], description="Ids of questions to leave out, such as those a model refuses")

@@ -129,7 +129,8 @@ class Ledger(_Roster):
         load: Callable[..., list[Problem]] = load_problems,
     ) -> list[Problem]:
         """A whole split, for a stage that makes its own draw and then asks what is `skipped`."""
-        problems = load(dataset, split, columns=columns or None)
+        named = {"encoding": self.params.encoding} if self.params.encoding else {}  # a caller's `load` may take none
+        problems = load(dataset, split, columns=columns or None, **named)
         rows = [(p.id, p.question, p.answer, p.solution) for p in problems]
         self.data[f"{short_name(dataset)}/{split}"] = digest(rows)
         return problems

@@ -144,7 +144,7 @@ def _check_names(params: Params, names: Sequence[str]) -> None:
 
 # %% ../../nbs/sampling/06_coverage.ipynb #5b836586
 def _import(params: Params, ledger: Ledger) -> list[_Drawn]:
-    found = read_responses(ledger.files(params.responses), params.columns)
+    found = read_responses(ledger.files(params.responses), params.columns, params.encoding)
     found = [replace(samples, model=samples.model or "imported") for samples in found]
     _check_names(params, names := list(dict.fromkeys(samples.model for samples in found)))
     ledger.deviate(

@@ -94,7 +94,7 @@ class Params(StageParams):
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #3dcc5c2d
 def _skill_list(params: Params, ledger: Ledger) -> list[Skill]:
-    listed, marked = load_skills(params.skills), set(map(name_key, params.common))
+    listed, marked = load_skills(params.skills, params.encoding), set(map(name_key, params.common))
     ledger.data["skills"] = file_sha256(list_file(params.skills, "language_skills"))
     for name in params.common:
         if name_key(name) not in {name_key(skill.name) for skill in listed}:
@@ -110,7 +110,11 @@ def _skill_list(params: Params, ledger: Ledger) -> list[Skill]:
 
 
 def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submission]:
-    subjects, templates, entries = load_topics(params.topics), ledger.prompts(PROMPTS, params.skills), []
+    subjects, templates, entries = (
+        load_topics(params.topics, params.encoding),
+        ledger.prompts(PROMPTS, params.skills),
+        [],
+    )
     ledger.data["topics"] = file_sha256(list_file(params.topics, "topics"))
     tasks = [
         t for k in params.k for t in draw_tasks(listed, subjects, k, params.limit, params.seed, params.drop_common)
@@ -138,7 +142,7 @@ def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submis
 def _recorded(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submission]:
     paths = record_files(params.responses)
     ledger.data |= {path.name: file_sha256(path) for path in paths}
-    entries = read_submissions(paths, listed)
+    entries = read_submissions(paths, listed, params.encoding)
     gone = ledger.skipped([Problem(entry.task.id, "", "") for entry in entries], "tasks")
     entries = [entry for entry in entries if entry.task.id not in gone]
     if not params.judge and not any(entry.gradings for entry in entries):
@@ -273,14 +277,16 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         raise MetacogError("Counting skills in a corpus needs a `judge`.")
     if len(set(map(short_name, params.model))) < len(params.model):
         raise MetacogError("Two students would have one name in the tables. Give them names in settings.ini.")
-    sentences = [s for path in ledger.files(params.corpus) for s in read_corpus(path)] if params.corpus else []
+    sentences = (
+        [s for path in ledger.files(params.corpus) for s in read_corpus(path, params.encoding)] if params.corpus else []
+    )
     sheets = ledger.files(params.spot_check) if params.spot_check else []
     for spec in judges:
         ledger.judge(spec)  # a wrong name fails now, before any text is paid for
     entries = (_recorded if params.responses else _written)(params, ledger, listed)
     # A grader's refusal is traced by the text. A very short one could be found in any prompt.
     ledger.handed += [Problem(entry.task.id, entry.text, "") for entry in entries if len(entry.text) > 20]
-    verdicts = read_spot_check(sheets[0], entries) if sheets else {}
+    verdicts = read_spot_check(sheets[0], entries, params.encoding) if sheets else {}
     if judges:
         _add_decoy_tasks(params, ledger, entries, listed)
     for spec in judges:

@@ -122,7 +122,7 @@ def _pair(removed: Sequence[Item], ordinary: Sequence[Item]) -> int:
 
 
 def _read(params: Params, ledger: Ledger, name: str, graded: bool) -> list[Samples]:
-    found = read_responses(ledger.files(name), params.columns)
+    found = read_responses(ledger.files(name), params.columns, params.encoding)
     kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
     if len(kept) < (total := len({samples.id for samples in found})):
         ledger.deviate(f"{len(kept)} of the {total} problems of {short_name(name)} were used, drawn at random.")
