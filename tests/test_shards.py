@@ -37,7 +37,7 @@ def in_threads(count, work):
         list(pool.map(work, range(count)))
 
 
-@pytest.mark.parametrize("counts", [[2] * 7, [5] * 7, [3, 1, 4, 2, 7, 1, 3]])
+@pytest.mark.parametrize("counts", [[2] * 8, [5] * 8, [3, 1, 4, 2, 7, 1, 3, 2]])
 def test_any_number_of_shards_gives_one_process_s_result(counts, tmp_path):
     params = inference.Params(model="m", train_limit=40, limit=10, out=tmp_path / "out")
     alone = inference.run(params, {"m": (reference := ScriptedModel(stumbling))})

@@ -70,7 +70,7 @@ def test_an_edited_repository_is_used_and_never_overwritten(run_skills, tmp_path
     content["skills"]["money"] = content["skills"]["money"][:1]
     file.write_text(edited := json.dumps(content), encoding="utf-16")
     report, model = run_skills(name="fresh", repository=file, methods="skill")
-    assert figure(report, "skill", "topped_up").value == 4 and model.usage["new"] == 80
+    assert figure(report, "skill", "topped_up").value == 4 and model.usage["new"] == 120
     run_skills(stage=clustering)
     assert [path.read_text("utf-16") for path in file.parent.glob("repository.earlier-*")] == [edited]
 

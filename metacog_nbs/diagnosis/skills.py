@@ -94,7 +94,8 @@ def match_skills(params: SkillParams, ledger: Ledger, problems: Sequence[Problem
         return Matched(
             skills, plain, _by_topic(params, ledger, problems, matcher.pool, training.name) if wanted else []
         )
-    before, picks = _used(params, ledger), matcher.pick(problems, ledger.prompts(PROMPTS, name))
+    matcher.measure_priors(problems, prompts := ledger.prompts(PROMPTS, name))  # paid once, as the labelling is
+    before, picks = _used(params, ledger), matcher.pick(problems, prompts)
     cost, [teacher] = (_used(params, ledger) - before) / len(problems), picks
     skilled = matcher.draw("skill", problems, picks, shots)[teacher] if shots else []
     return Matched([list(pick.skills) for pick in picks[teacher]], plain, skilled, cost)

@@ -76,7 +76,7 @@ def _trace(prompt: str, seed: int, tokens: int) -> str:
 
 
 _FORMS: dict[str, Callable[[str, int, int], str]] = {
-    "label": _label,
+    "label|check picks": _label,
     "cluster": _groups,
     "relabel|pick skill": _pick,
     "judge": _verdicts,

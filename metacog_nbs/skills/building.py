@@ -18,7 +18,7 @@ from ..report.stage import Ledger, short_name
 from .grouping import Grouping, group_by_embedding, group_by_model
 from .labelling import label_problems
 from .params import RepositoryParams, Training
-from .picking import pick_from_list
+from .picking import pick_from_list, reference_for, warn_of_collapse
 from .repository import Exemplar, Repository, fine_skills, import_labels
 
 # %% ../../nbs/skills/02_building.ipynb #8ace54f1
@@ -63,14 +63,17 @@ def _cluster(
     skills: dict[str, list[Exemplar]] = {}
     counts: Counter[str] = Counter()
     merged: dict[str, str] = {}
+    unpicked: list[str] = []
     for topic in sorted({exemplar.topic for exemplar in labelled}) if params.by_topic else [""]:
         members = [exemplar for exemplar in labelled if not params.by_topic or exemplar.topic == topic]
         sizes = Counter(name for exemplar in members for name in fine_skills(exemplar.fine_skill))
         with phase("cluster", once=True):
             groups = _group(params, ledger, teacher, sizes, prompts, topic and f" in {topic}")
         listed = sorted(set(groups.skill_of.values())) or ["other"]
+        questions, reference = [e.question for e in members], reference_for(params, ledger, teacher, members)
         with phase("relabel"):
-            picks = pick_from_list(ledger.model(teacher), [e.question for e in members], listed, params, prompts)
+            picks = pick_from_list(ledger.model(teacher), questions, listed, params, prompts, reference)
+        unpicked += [exemplar.id for exemplar, pick in zip(members, picks, strict=True) if not pick.skills]
         used = set()
         for exemplar, pick in zip(members, picks, strict=True):
             through = dict.fromkeys(groups.skill_of[name] for name in fine_skills(exemplar.fine_skill))
@@ -84,7 +87,8 @@ def _cluster(
             empty_skills=len(set(listed) - used),
         )
         merged |= {f"{topic}: {name}" if topic else name: skill for name, skill in sorted(groups.skill_of.items())}
-    return Repository(dict(sorted(skills.items())), {"counts": counts, "groups": merged, "by_topic": params.by_topic})
+    source = {"counts": counts, "groups": merged, "by_topic": params.by_topic, "unpicked": unpicked}
+    return Repository(dict(sorted(skills.items())), source)
 
 
 def _build(params: RepositoryParams, ledger: Ledger, teacher: str, training: Training, fine: bool) -> Repository:
@@ -144,7 +148,10 @@ def get_repositories(
         if params.keep_text and not params.repository:
             tag = "-" + re.sub(r"[^\w.]+", "_", short_name(teacher)) if len(params.teachers) > 1 else ""
             ledger.outputs[f"repository{tag}.json"] = repository.to_json()
-        if (largest := max(map(len, repository.skills.values()))) > 0.9 * (total := len(repository.exemplars)):
+        largest, total = max(map(len, repository.skills.values())), len(repository.exemplars)
+        if largest > (0.9 if params.multi_skill else 0.5) * total:
             who = short_name(params.repository or teacher)
-            ledger.deviate(f"The repository of {who} has collapsed: one skill holds {largest} of {total} questions.")
+            warn_of_collapse(
+                ledger, f"The repository of {who} has collapsed: one skill holds {largest} of {total} questions."
+            )
     return found

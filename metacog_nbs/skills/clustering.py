@@ -19,7 +19,7 @@ from ..report.papers import paper_figures
 from ..report.plots import COLOURS, count_plot, new_figure
 from ..report.results import Results
 from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from .agreement import agreement_sections
+from .agreement import agreement_sections, pick_sections
 from .building import check_topics, get_repositories
 from .params import DataParams, RepositoryParams, training_set
 from .repository import Repository, fine_skills
@@ -57,14 +57,14 @@ class Params(RepositoryParams, DataParams):
     """The parameters of `clustering`."""
 
 
-def _items(teacher: str, repository: Repository, by_topic: bool) -> list[Item]:
+def _items(teacher: str, repository: Repository, by_topic: bool, checked: bool) -> list[Item]:
     if by_topic:
         check_topics(repository.exemplars, "the repository", "by_topic")
         parts = [repository.within(topic) for topic in sorted({exemplar.topic for exemplar in repository.exemplars})]
         named = {f"{members[0].topic}: {name}": members for part in parts for name, members in part.skills.items()}
         repository = Repository(named, repository.source)
     places, groups = _positions(repository), repository.source.get("groups", {})
-    items: list[Item] = []
+    items, unpicked = list[Item](), set(repository.source["unpicked"] if checked else ())
     for name, members in repository.skills.items():
         for e in members:
             topic = f"{e.topic}: " if by_topic else ""
@@ -72,6 +72,7 @@ def _items(teacher: str, repository: Repository, by_topic: bool) -> list[Item]:
             items.append(
                 {"id": e.id, "teacher": teacher, "topic": e.topic, "skill": name, "fine_skill": e.fine_skill}
                 | {"group": group and topic + group, "position": places[name], "text": {"question": e.question}}
+                | ({"picked": e.id not in unpicked} if checked else {})
             )
     items[0] |= {"counts": repository.source.get("counts", {}), "dataset": repository.source.get("dataset", "unknown")}
     return items
@@ -81,7 +82,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each teacher, skill and exemplar. A teacher's first also has the data set and the repairs."""
     found = get_repositories(params, ledger, training_set(params, ledger))
     named = {short_name(params.repository or teacher): repository for teacher, repository in found.items()}
-    return [item for teacher, repository in named.items() for item in _items(teacher, repository, params.by_topic)]
+    checked = not (params.repository or params.multi_skill)  # then each question's one skill is this run's pick
+    return [item for who, repository in named.items() for item in _items(who, repository, params.by_topic, checked)]
 
 # %% ../../nbs/skills/02_clustering.ipynb #58126e01
 def _count(results: Results, items: list[Item], params: Params) -> None:
@@ -124,6 +126,17 @@ def analyse(items: list[Item], params: Params) -> Findings:
         labels[teacher] = pd.DataFrame(own).groupby("id", sort=True).skill.agg("+".join).to_dict()
     about = "Model-made labels; n counts exemplars."
     sections = [Section("The repository", about, results.wide("repository", "metric", "model"))]
+    picks = [
+        {
+            "teacher": i["teacher"],
+            "topic": i["topic"],
+            "pick": i["skill"] if i["picked"] else "",
+            "own": i["group"] or "",
+        }
+        for i in items
+        if "picked" in i
+    ]
+    sections += pick_sections(results, items[0]["dataset"], picks, params.by_topic)
     if params.by_topic:
         table = results.wide("by_topic", ["model", "method"]).rename_axis(["labeller", "topic"])
         sections.append(Section("Skills by topic", table=table))

@@ -14,7 +14,7 @@ from ..report.stage import Ledger, short_name
 from .building import check_topics, get_repositories
 from .exemplars import plain_exemplars, skill_exemplars
 from .params import PickingParams, Training
-from .picking import Pick, pick_for
+from .picking import Pick, measure_priors, own_skills, pick_for
 from .repository import Draw, Exemplar, in_order
 
 # %% ../../nbs/skills/03_matching.ipynb #8e152a55
@@ -60,6 +60,19 @@ class Matcher:
             for teacher, repository in self._repositories.items()
         } or {"": [Pick()] * len(problems)}
 
+    def measure_priors(self, problems: Sequence[Problem], prompts: Mapping[str, str]) -> None:
+        """Measure what calibrates the picks, so that `pick` then costs only what `problems` themselves do."""
+        for teacher, repository in self._repositories.items():
+            measure_priors(self._params, self._ledger, teacher, repository, problems, prompts)
+
+    def own_skills(self, problems: Sequence[Problem], prompts: Mapping[str, str]) -> dict[str, list[str]]:
+        """The skills that the own labels of `problems` fall under, for each teacher whose picks can be checked."""
+        return {
+            teacher: own
+            for teacher, repository in self._repositories.items()
+            if (own := own_skills(self._params, self._ledger, teacher, repository, problems, prompts))
+        }
+
     def draw(
         self, rule: str, problems: Sequence[Problem], picks: Mapping[str, Sequence[Pick]], shots: int
     ) -> dict[str, list[Draw]]:
@@ -81,7 +94,7 @@ class Matcher:
             for teacher, repository in self._repositories.items()
         }
 
-
+# %% ../../nbs/skills/03_matching.ipynb #3d924a00
 def column_name(method: str, teacher: str, params: PickingParams) -> str:
     """A method's name in tables, which tells its teacher if there are several."""
     return f"{method}:{short_name(teacher)}" if teacher and len(params.teachers) > 1 else method

@@ -51,6 +51,7 @@ class RepositoryParams(LabelParams):
     n_skills: int | None = Field(default=None, ge=2, description="The most skills wanted (in a topic, if by_topic)")
     group_batch: int = Field(default=150, ge=2, description="Names shown to the model at once")
     embedder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", description="The embedding model")
+    calibrate: bool = Field(default=True, description="Correct a local teacher's picks for its liking of a skill")
 
 
 class PickingParams(RepositoryParams):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Exemplar', 'fine_skills', 'Draw', 'draw_by_rank', 'draw', 'bare_question', 'worked_example', 'solving_prompt',
-           'pick_skills', 'Repository', 'in_order', 'read_labels', 'import_labels']
+           'prior_questions', 'pick_skills', 'Repository', 'in_order', 'read_labels', 'import_labels']
 
 # %% ../../nbs/skills/00_repository.ipynb #4649fee3
 import json
@@ -24,6 +24,7 @@ from ..core.tables import read_json
 from ..models.interface import Model
 from ..models.loading import load_model
 from ..models.records import Choice
+from .calibration import calibrated
 from .prompts import PROMPTS
 
 # %% ../../nbs/skills/00_repository.ipynb #23b25b70
@@ -100,6 +101,11 @@ def solving_prompt(
     return fill(prompts["solve"], exemplars=shown, question=bare_question(question), domain=domain).strip()
 
 # %% ../../nbs/skills/00_repository.ipynb #87cfb86e
+def prior_questions(model: Model, exemplars: Iterable[Exemplar]) -> list[str]:
+    """The questions on which the prior of `model` is measured, whatever order `exemplars` come in."""
+    return sorted({exemplar.question for exemplar in exemplars}, key=digest)[:100] if model.can_read else []
+
+
 def pick_skills(
     model: Model,
     questions: Sequence[str],
@@ -107,14 +113,16 @@ def pick_skills(
     prompts: Mapping[str, str] = PROMPTS,
     domain: str = "maths",
     seed: int = 0,
+    reference: Sequence[str] = (),
 ) -> list[Choice]:
     """The one skill of the list that `model` finds most relevant to each question."""
     listed = sorted(skills)
     asked = [
         fill(prompts["pick"], skills="\n".join(listed), question=bare_question(question), domain=domain)
-        for question in questions
+        for question in [*questions, *reference]
     ]
-    return model.choose(asked, listed, prefill='The skill that matters most is "', seed=seed)
+    choices = model.choose(asked, listed, prefill='The skill that matters most is "', seed=seed)
+    return calibrated(choices[: len(questions)], choices[len(questions) :])
 
 # %% ../../nbs/skills/00_repository.ipynb #8d4297d0
 _FORMAT = 1
@@ -152,12 +160,19 @@ class Repository:
         return Repository(dict(sorted(skills.items())), self.source | {"level": "fine"})
 
     def prompt(
-        self, question: str, model: Model | str, shots: int = 4, seed: int = 0, prompts: Mapping[str, str] = PROMPTS
+        self,
+        question: str,
+        model: Model | str,
+        shots: int = 4,
+        seed: int = 0,
+        prompts: Mapping[str, str] = PROMPTS,
+        calibrate: bool = True,
     ) -> str:
         """The skill prompt for one question, whose skill `model` picks."""
         domain, prompts = self.source.get("domain", "maths"), {**PROMPTS, **prompts}
         picker = model if isinstance(model, Model) else load_model(model)
-        [choice] = pick_skills(picker, [question], list(self.skills), prompts, domain, seed)
+        reference = prior_questions(picker, self.exemplars) if calibrate else []
+        [choice] = pick_skills(picker, [question], list(self.skills), prompts, domain, seed, reference)
         if choice.option is None:
             warnings.warn(f"{picker.name} named no skill on the list, so the exemplars are random.", stacklevel=2)
         drawn = draw(question, self.skills.get(choice.option or "", []), self.exemplars, shots, seed, "skill", question)

@@ -62,7 +62,7 @@ _MEANINGS = {
     "topped_up": "too few exemplars matched, so random ones filled the prompt",
     "skill_repaired": "the teacher's first reply was not a name on the list, and was mended",
     "no_skill": "the question got no skill, so its exemplars were random",
-    "commonest_skill": "the question got the most popular skill; near n, the picks have collapsed",
+    "commonest_skill": "the question got the most popular skill; above half of n, the picks have collapsed",
     "program_failed": "the program gave no answer",
     "chose_program": "words and program differed, and the model chose the program",
     "unchosen": "the model chose neither, so the words stood",

@@ -1,0 +1,118 @@
+"""Calibrated picks, the warning of a collapse, and agreement with a question's own label."""
+
+import math
+import warnings
+
+import pytest
+from teaching import figure, questions, teach
+
+from metacog_nbs.diagnosis.skills import SkillParams, match_skills
+from metacog_nbs.models.records import Choice
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.report.stage import Ledger
+from metacog_nbs.skills import clustering, inference
+from metacog_nbs.skills.agreement import pick_agreement
+from metacog_nbs.skills.calibration import calibrated
+
+
+class Fond(ScriptedModel):
+    """Gives a question's topic three times its usual weight, and likes money twenty times as much as the rest."""
+
+    can_read = True
+
+    def _choose(self, asked):
+        def weigh(jobs, keep):
+            for job in jobs:
+                [problem] = questions(job.request.messages[-1]["content"])
+                weights = [(1 + 19 * (o == "money")) * (1 + 2 * (o == problem.topic)) for o in job.request.options]
+                keep(job, {"probabilities": [weight / sum(weights) for weight in weights], "prompt_tokens": 10})
+
+        values = self._fulfil("choose", asked, weigh)
+        shares = [dict(zip(q.options, v["probabilities"], strict=True)) for q, v in zip(asked, values, strict=True)]
+        return [Choice(max(each, key=each.get), each) for each in shares]
+
+
+def picks(report):
+    return {item["id"]: item["skills"] for item in report.items if item["method"] == "skill"}
+
+
+def test_calibration_undoes_a_liking_and_a_collapse_is_told_first(run_skills):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*collapsed")
+        report, _ = run_skills(models={"m": Fond(teach)}, methods="skill")
+    assert figure(report, "skill", "accuracy").value == figure(report, "pick", "agreement").value == 100
+    assert figure(report, "pick", "chance").value == pytest.approx(10)
+    assert any("corrected for its liking" in note for note in report.record["deviations"])
+    with pytest.warns(UserWarning, match="40 of 40 test questions got the skill money"):
+        report, _ = run_skills(models={"m": Fond(teach)}, methods="skill", calibrate=False)
+    assert report.record["deviations"][0].startswith("Warning: The picks of m have collapsed")
+    assert "Warning: The picks of m have collapsed" in (report.out / "report.html").read_text()
+
+
+def test_a_pick_does_not_depend_on_other_test_questions_and_the_prior_is_free(run_skills):
+    run_skills(stage=clustering, models={"m": (model := Fond(teach))})
+    before = model.usage["new"]
+    one = picks(run_skills(models={"m": model}, methods="skill", limit=1, check_picks=False)[0])
+    assert model.usage["new"] - before == 2  # a pick and a solution
+    assert one.items() <= picks(run_skills(models={"m": model}, methods="skill")[0]).items()
+
+
+def test_the_prior_is_no_part_of_a_picks_cost(run_skills):
+    file = run_skills(stage=clustering)[0].out / "repository.json"
+    ledger = Ledger(params := SkillParams(model="m", repository=file), {"m": Fond(teach)})
+    problems = ledger.problems("bundled", limit=4)
+    matched = match_skills(params, ledger, problems)
+    assert matched.pick_tokens == 10 and matched.skills == [[problem.topic] for problem in problems]
+
+
+def test_calibration_leaves_a_sure_model_alone():
+    sure = [Choice("a", {"a": 1 - 1e-4, "b": 1e-4 - 1e-9, "c": 1e-9})] * 9 + [Choice("b", {"a": 0, "b": 1, "c": 0})]
+    odd = Choice("a", {"a": 1 - 1e-6, "b": 0, "c": 1e-6})
+    assert [choice.option for choice in calibrated([*sure, odd], sure)] == ["a"] * 9 + ["b", "a"]
+    assert calibrated(sure, [Choice("a")]) == sure
+
+
+@pytest.mark.parametrize("topics, warned", [(5, False), (6, True)])
+def test_the_warning_starts_above_half(run_skills, topics, warned):
+    file = run_skills(stage=clustering)[0].out / "repository.json"
+    lumped = sorted({item["topic"] for item in run_skills(methods="cot")[0].items})[:topics]
+
+    def lumper(text, seed):
+        return lumped[0] if (reply := teach(text, seed)) in lumped else reply
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run_skills(lumper, name="lumper", repository=file, methods="skill")
+    assert any("collapsed" in str(warning.message) for warning in caught) == warned
+
+
+def test_agreement_and_its_baselines_by_hand():
+    found = pick_agreement(["a", "a", "b", "", "b"], ["a", "b", "b", "b", "c"])
+    expected = {"agreement": 0.4, "chance": 0.32, "above_chance": 0.08, "always_commonest": 0.6}
+    assert {name: estimate.value for name, estimate in found.items()} == pytest.approx(expected)
+    within = pick_agreement(list("aabb"), list("aabb"), list("xxyy"))
+    assert (within["chance"].value, within["above_chance"].value, within["always_commonest"].value) == (1, 0, 1)
+    assert all(math.isnan(estimate.value) for estimate in pick_agreement([], []).values())
+
+
+def test_own_labels_serve_the_measure_alone(run_skills):
+    def stranger(text, seed):
+        new = "Do not solve it" in text and "test" in (asked := questions(text)[-1]).id and asked.topic == "money"
+        return "Skill: unheard of" if new else teach(text, seed)
+
+    report, _ = run_skills(stranger, methods="wrong_skill,skill")
+    assert figure(report, "pick", "no_own_label")[["value", "n"]].tolist() == [4, 40]
+    assert figure(report, "pick", "agreement")[["value", "n"]].tolist() == [100, 36]
+    assert "Picks and own labels" in (report.out / "report.html").read_text()
+    bare, _ = run_skills(stranger, methods="wrong_skill,skill", check_picks=False)
+    assert bare.items == [{key: value for key, value in item.items() if key != "own_skill"} for item in report.items]
+    assert "picks" not in set(bare.results.table)
+
+
+@pytest.mark.parametrize("stage, values, n", [(clustering, {}, 110), (inference, {"methods": "skill"}, 40)])
+def test_a_failed_pick_is_no_agreement(run_skills, stage, values, n):
+    def mute(text, seed):
+        return "Hmm" if (reply := teach(text, seed)) == "money" else reply
+
+    report, _ = run_skills(mute, stage, **values)
+    assert figure(report, "pick", "agreement")[["value", "n"]].tolist() == [90, n]
