@@ -74,10 +74,10 @@ def test_one_limit_covers_all_models_of_a_stage_and_a_rerun_finishes(skills, set
 
     with fake_server(billed) as server:
         with pytest.raises(MetacogError, match="Stopped by max_cost"):
-            inference.run(skills(server, teacher="openai:wise", max_cost=17_000))
-        assert {call.body["model"] for call in server.calls} == {"toy", "wise"} and len(server.calls) <= 85
+            inference.run(skills(server, teacher="openai:wise", max_cost=19_400))
+        assert {call.body["model"] for call in server.calls} == {"toy", "wise"} and len(server.calls) <= 97
         assert not (tmp_path / "out/report.html").exists()
-        report = inference.run(skills(server, teacher="openai:wise", max_cost=17_000))
+        report = inference.run(skills(server, teacher="openai:wise", max_cost=19_400))
     assert len({json.dumps(call.body) for call in server.calls}) == len(server.calls)
     assert sum(model["dollars"] for model in report.record["models"].values()) == 200 * len(server.calls)
 
@@ -125,7 +125,7 @@ def test_a_dry_run_calls_and_writes_nothing_and_foresees_the_calls(skills, setti
         inference.run(params)
         lines = {phase: line for (phase, _), line in before.lines.items()}
         assert [phase for phase, line in lines.items() if line.exact] == ["label"] and not before.fault
-        assert sum(line.calls for line in lines.values()) == len(server.calls) == 30 + 1 + 30 + 12 + 3 * 12
+        assert sum(line.calls for line in lines.values()) == len(server.calls) == 30 + 1 + 30 + 2 * 12 + 3 * 12
         label = lines["label"]
         assert label.prompt_tokens == pytest.approx(sum(len(call.text) for call in server.calls[:30]) / 4, rel=0.1)
         assert label.dollars == pytest.approx((1000 * label.prompt_tokens + 2000 * 30 * 256) / 1e6)

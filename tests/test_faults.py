@@ -30,7 +30,7 @@ from metacog_nbs.skills import inference
 
 pytestmark = pytest.mark.slow
 
-IN_FLIGHT, CALLS = 3, 40 + 1 + 40 + 20 + 2 * 20
+IN_FLIGHT, CALLS = 3, 40 + 1 + 40 + 2 * 20 + 2 * 20
 VALUES = {"model": "m", "train_limit": "40", "limit": "20", "methods": "random,skill"}
 OUTPUTS = ("results.csv", "items.jsonl", "tables.tex")
 PROCESSES = multiprocessing.get_context("forkserver")
