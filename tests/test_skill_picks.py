@@ -6,6 +6,8 @@ import warnings
 import pytest
 from teaching import figure, questions, teach
 
+from metacog_nbs.core.prompts import load_prompts
+from metacog_nbs.core.settings import resource
 from metacog_nbs.diagnosis.skills import SkillParams, match_skills
 from metacog_nbs.models.records import Choice
 from metacog_nbs.models.scripted import ScriptedModel
@@ -13,6 +15,8 @@ from metacog_nbs.report.stage import Ledger
 from metacog_nbs.skills import clustering, inference
 from metacog_nbs.skills.agreement import pick_agreement
 from metacog_nbs.skills.calibration import calibrated
+from metacog_nbs.skills.labelling import label_questions
+from metacog_nbs.skills.prompts import PROMPTS
 
 
 class Fond(ScriptedModel):
@@ -116,3 +120,26 @@ def test_a_failed_pick_is_no_agreement(run_skills, stage, values, n):
 
     report, _ = run_skills(mute, stage, **values)
     assert figure(report, "pick", "agreement")[["value", "n"]].tolist() == [90, n]
+
+
+class Started(ScriptedModel):
+    can_prefill = True
+
+
+@pytest.mark.parametrize(
+    "rest, label",
+    [
+        ('Long Division." It is shared.', ("long_division", "It is shared.")),
+        ("ratios”", ("ratios", "")),
+        ("ratios.", ("ratios", "")),
+        ('12 + 30"', ("", "")),
+    ],
+)
+def test_a_label_that_was_started_as_a_sentence(rest, label):
+    assert label_questions(Started(lambda text, seed: rest), ["q"])[0][:2] == label
+
+
+def test_the_released_wording_still_starts_a_label_as_json():
+    prompts = load_prompts(PROMPTS, str(resource("data/prompts_0.1.toml")))
+    model = Started(lambda text, seed: 'ratios", "reason": "It is so.' * ("Name the method, not the story" in text))
+    assert label_questions(model, ["q"], prompts) == [("ratios", "It is so.", 1)]

@@ -20,7 +20,7 @@ from ..models.interface import Model, phase
 from ..report.page import Findings
 from ..report.results import Results
 from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from .agreement import agreement_sections
+from .agreement import agreement_sections, pick_sections
 from .matching import Matcher, column_name
 from .mistakes import flag_mistakes, mistake_sections, side_by_side
 from .params import DataParams, PickingParams, training_set
@@ -40,6 +40,7 @@ class Params(PickingParams, DataParams):
     judge: str = Field(default="", description="The model that classifies mistakes; by default there is none")
     judge_tokens: NonNegativeInt = Field(default=512, description="Token cap for its JSON; 0 asks flag by flag")
     compare: list[str] = Field(default=[], description="Two methods to show side by side; else the last and first")
+    check_picks: bool = Field(default=True, description="Label the test questions too, to see if picks agree")
     program_seconds: PositiveInt = Field(default=10, description="Processor time for one program")
     allow_unsandboxed: bool = Field(default=False, description="Without bubblewrap, run generated code all the same")
 
@@ -77,6 +78,8 @@ def _solve_set(
 ) -> list[Item]:
     solver = _solver(params, ledger, dataset, not matcher.pool or any(e.solution for e in matcher.pool))
     picks = matcher.pick(problems, ledger.prompts(PROMPTS, dataset))
+    checked = params.check_picks and any(Method.parse(name).rule.endswith("skill") for name in params.methods)
+    labelled = matcher.own_skills(problems, ledger.prompts(PROMPTS, dataset)) if checked else {}
     pooled, items = {question_key(exemplar.question) for exemplar in matcher.pool}, list[Item]()
     for name in params.methods:
         method = Method.parse(name)
@@ -84,7 +87,7 @@ def _solve_set(
             with phase(f"solve: {name}"):
                 attempts = solver.solve(method, problems, draws)
             own = picks.get(teacher) or next(iter(picks.values()))
-            for problem, pick, drawn, attempt in zip(problems, own, draws, attempts, strict=True):
+            for i, (problem, pick, drawn, attempt) in enumerate(zip(problems, own, draws, attempts, strict=True)):
                 grade = attempt.grade
                 text = {
                     "question": problem.question,
@@ -104,6 +107,7 @@ def _solve_set(
                     | {"program": attempt.program, "choice": attempt.choice}
                     | {"exemplars": [exemplar.id for exemplar in drawn.exemplars], "topped_up": drawn.topped_up}
                     | {"skills": list(pick.skills), "skill_repaired": pick.repaired}
+                    | ({"own_skill": labelled[teacher][i]} if teacher in labelled else {})
                     | {"in_pool": question_key(problem.question) in pooled, "text": text}
                 )
     if params.judge:
@@ -116,7 +120,7 @@ def _solve_set(
             item |= found
     return items
 
-
+# %% ../../nbs/skills/03_inference.ipynb #293ed623
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each test question and method."""
     sets = {name: ledger.problems(name, "test", params.limit, params.columns_of(name)) for name in params.dataset}
@@ -160,6 +164,12 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections.append(breakdown(results, who, topics, "topic", "By the data set's own topics."))
     if params.judge:
         sections += mistake_sections(results, who, items, pairs)
+    picks = {
+        (i["teacher"], i["dataset"], i["id"]): i | {"pick": "".join(i["skills"]), "own": i["own_skill"]}
+        for i in items
+        if "own_skill" in i and not i["repeat"]
+    }
+    sections += pick_sections(results, who[1], list(picks.values()), params.by_topic)
     sections.append(count_section(results, who, frame))
     labels: dict[str, dict[str, str]] = {}
     keys = [f"{item['dataset']}/{item['id']}" for item in items]

@@ -11,6 +11,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import pandas as pd
@@ -57,6 +58,11 @@ def _parse(reply: str) -> tuple[str, str]:
         return skill_name(opening[1]), _field(reply, "reason")[0].strip() or opening[2].strip()
     return skill_name(name) if whole else "", _field(reply, "reason")[0].strip()
 
+# %% ../../nbs/skills/01_labelling.ipynb #decc8db7
+def _parse_sentence(reply: str, start: str) -> tuple[str, str]:
+    name, closed, rest = reply.removeprefix(start).replace("”", '"').partition('"')
+    return skill_name(name) if closed else "", rest.removesuffix('"').lstrip(" .,:}").strip()
+
 # %% ../../nbs/skills/01_labelling.ipynb #6bd8b657
 def _parse_several(reply: str) -> tuple[str, str]:
     if listed := re.search(r"""["']skills["']\s*:\s*\[([^\]]*)""", reply, re.IGNORECASE):
@@ -87,10 +93,11 @@ def label_questions(
 ) -> list[Label]:
     """The skill that `model` names for each question, or with `several` all its skills."""
     labels = [Label("", "", 0)] * len(questions)
-    name, start, parse = (
-        ("label_several", '{"skills": ["', _parse_several) if several else ("label", '{"skill": "', _parse)
-    )
-    prefill, stop = (start, ['"}', "\n}"]) if model.takes_lead_in else ("", [])
+    name, parse = ("label_several", _parse_several) if several else ("label", _parse)
+    start = '{"skills": ["' if several else fill(prompts.get("label_start", '{"skill": "'), domain=domain)
+    prefill, stop = (start, ['"}', "\n}"]) if start and model.takes_lead_in else ("", [])
+    if prefill and not prefill.startswith("{"):
+        parse, stop = partial(_parse_sentence, start=prefill), ["\n"]
     for attempt, temperature in enumerate([0.0, 0.7, 1.0]):
         open_ = [i for i, label in enumerate(labels) if not label.skill]
         asked = [fill(prompts[name], question=bare_question(questions[i]), domain=domain) for i in open_]

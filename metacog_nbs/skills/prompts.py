@@ -9,10 +9,12 @@ __all__ = ['PROMPTS']
 PROMPTS = {
     "label": """\
 Which {domain} skill does a student most need for the question below? Do not solve it.
-Name the skill in two to four lower-case words joined by underscores. Name the method, not the story.
+Name the operation or technique that the solver carries out, not what the story is about.
+Give the name in two to four lower-case words joined by underscores.
 Reply in JSON with the keys "skill" and "reason". The reason is one short sentence.
 
 Question: {question}""",
+    "label_start": 'The specific {domain} technique that solves it is called "',
     "label_several": """\
 Which {domain} skills does a student need for the question below? List them all. Do not solve it.
 Name each skill in two to four lower-case words joined by underscores. Name the methods, not the story.
@@ -33,6 +35,7 @@ Here is a list of {domain} skills:
 Which one skill on the list matters most for the question below? Reply with its name only.
 
 Question: {question}""",
+    "pick_start": 'The specific {domain} technique that solves it is called "',
     "pick_several": """\
 Here is a list of {domain} skills:
 {skills}

@@ -121,7 +121,8 @@ def pick_skills(
         fill(prompts["pick"], skills="\n".join(listed), question=bare_question(question), domain=domain)
         for question in [*questions, *reference]
     ]
-    choices = model.choose(asked, listed, prefill='The skill that matters most is "', seed=seed)
+    start = fill(prompts.get("pick_start", 'The skill that matters most is "'), domain=domain)
+    choices = model.choose(asked, listed, prefill=start, seed=seed)
     return calibrated(choices[: len(questions)], choices[len(questions) :])
 
 # %% ../../nbs/skills/00_repository.ipynb #8d4297d0
