@@ -30,7 +30,12 @@ def numbers(pattern, result):
 
 @pytest.mark.parametrize(
     ("key", "sizes", "tokens"),
-    [("sampling", {"n": 3}, [24, 24]), ("few_shot", {}, [8, 8]), ("lenses", {"n": 3, "baseline_samples": 1}, [24, 4])],
+    [
+        ("sampling", {"n": 3}, [24, 24]),
+        ("few_shot", {}, [8, 8]),
+        ("few_shot", {"dtype": "int8"}, [8, 8]),
+        ("lenses", {"n": 3, "baseline_samples": 1}, [24, 4]),
+    ],
 )
 def test_both_sides_count_the_tokens_that_they_wrote(tiny, key, sizes, tokens):
     result = getattr(workloads, key)(tiny, questions=2, max_tokens=4, **sizes)
@@ -48,8 +53,14 @@ def test_the_baseline_reads_what_we_read(tiny):
 
 
 def test_reading_counts_prompts_as_well_as_solutions(tiny):
-    fed, scored = numbers(r"([\d,]+) tokens went.* ([\d,]+) were", workloads.reading(tiny, solutions=3, matrix=64))
+    fed, scored = numbers(r"([\d,]+) tokens went.* scored ([\d,]+)", workloads.reading(tiny, solutions=3, matrix=64))
     assert fed > scored > 0
+
+
+def test_int8_reading_is_held_against_the_same_tokens_in_float32(tiny):
+    result = workloads.reading(tiny, solutions=3, matrix=64, dtype="int8")
+    ours, theirs = numbers(r"scored ([\d,]+) tokens.*baseline ([\d,]+) in", result)
+    assert ours == theirs > 0 and result.target == 2 and result.limit > 0
 
 
 def test_the_baseline_of_read_memory_holds_all_the_logits(tiny):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..models.chat import Chat
-from ..models.kernels import pack_weights
+from ..models.kernels import convert_to_int8, pack_weights
 from ..models.records import Reading, as_messages
 
 # %% ../../nbs/launch/04_baselines.ipynb #230f56f8
@@ -75,6 +75,15 @@ class Baseline:
         return _reading(tokens, torch.cat(output.logits), states, _steps(pieces, split("".join(pieces))))
 
     @torch.inference_mode()
+    def read(self, prompts: Sequence[str], responses: Sequence[str], batch: int = 8) -> int:
+        """Logits and states of texts in padded batches of similar length. Gives the number of response tokens."""
+        texts = sorted(map(torch.tensor, map(self.encode, prompts, responses)), key=len)
+        for start in range(0, len(texts), batch):
+            tokens = nn.utils.rnn.pad_sequence(texts[start : start + batch], batch_first=True)
+            self.network(tokens.to(self.device), output_hidden_states=True, use_cache=False)
+        return sum(map(len, texts)) - sum(len(self.encode(prompt)) for prompt in prompts)
+
+    @torch.inference_mode()
     def keep_everything(self, prompt: str, response: str) -> int:
         """One pass that keeps all logits and states, and nothing else. Gives the number of tokens."""
         tokens = torch.tensor([self.encode(prompt, response)], device=self.device)
@@ -110,12 +119,12 @@ def _reading(tokens: Tensor, logits: Tensor, states: Tensor, steps: Sequence[int
 @torch.inference_mode()
 def best_matmul_rate(device: str, dtype: torch.dtype, size: int = 2048) -> float:
     """Operations a second in a large matrix product."""
-    rates = []
-    for rows, width, outputs in [(size, size, size), (size, size // 2, 2 * size)]:
-        inputs = torch.randn(rows, width, device=device, dtype=dtype)
-        plain = nn.Linear(width, outputs, bias=False, device=device, dtype=dtype)
-        pack_weights(packed := nn.Sequential(plain))
-        for layer in (plain, packed):
+    rates, int8 = [], dtype is torch.int8
+    for rows, width, outputs in [(size, size, size), (size // 8, size, 2 * size)]:
+        inputs = torch.randn(rows, width, device=device, dtype=torch.float32 if int8 else dtype)
+        plain = nn.Linear(width, outputs, bias=False, device=device, dtype=inputs.dtype)
+        (convert_to_int8 if int8 else pack_weights)(packed := nn.Sequential(plain))
+        for layer in [packed] if int8 else [plain, packed]:
             # Fetching one number makes an accelerator finish its work.
             seconds = timeit.repeat("f(x)[0, 0].item()", number=1, repeat=6, globals={"f": layer, "x": inputs})
             rates.append(2 * rows * width * outputs / min(seconds))

@@ -93,9 +93,9 @@ def _figure(value: float | None) -> str:
 
 
 def _table(results: Mapping[str, Result]) -> str:
-    rows = [["key", "unit", "ours", "baseline", "ratio", "target", "verdict", "peak MB", "baseline MB"]]
+    rows = [["key", "unit", "ours", "baseline", "limit", "ratio", "target", "verdict", "peak MB", "baseline MB"]]
     for key, result in results.items():
-        figures = map(_figure, [result.ours, result.baseline, result.ratio])
+        figures = map(_figure, [result.ours, result.baseline, result.limit, result.ratio])
         target = f"{'<=' if result.at_most else '>='} {result.target:g}"
         memory = map(_figure, [result.ours_mb, result.baseline_mb])
         rows.append([key, result.unit, *figures, target, "met" if result.met else "missed", *memory])
@@ -108,7 +108,8 @@ def _table(results: Mapping[str, Result]) -> str:
     return "\n".join([*lines, "", *notes, "Peak memory is what the work added to the loaded process, or to its GPU."])
 
 # %% ../../nbs/launch/02_bench.ipynb #3b5efa95
-_MODEL_KEYS = ("sampling", "few_shot", "lenses", "reading", "read_memory")
+_INT8_KEYS = ("sampling_int8", "few_shot_int8", "reading_int8")
+_MODEL_KEYS = ("sampling", "few_shot", "lenses", "reading", "read_memory", *_INT8_KEYS)
 BENCH_KEYS = (*_MODEL_KEYS, "api", "replay")
 
 
@@ -117,7 +118,8 @@ def _benchmark(key: str, model: str) -> Callable[[], Result]:
         return _api if key == "api" else _replay
     from metacog_nbs.launch import workloads
 
-    return partial(getattr(workloads, key), model)
+    options = {"dtype": "int8"} if key in _INT8_KEYS else {}
+    return partial(getattr(workloads, key.removesuffix("_int8")), model, **options)
 
 
 def _earlier(path: Path) -> dict[str, Any]:
@@ -148,7 +150,7 @@ def _entry(key: str, result: Result, model: str) -> dict[str, Any]:
     }
     setting = {
         "model": model if key in _MODEL_KEYS else None,
-        "dtype": _dtype(result.device) if key in _MODEL_KEYS else None,
+        "dtype": "int8" if key in _INT8_KEYS else _dtype(result.device) if key in _MODEL_KEYS else None,
         "hardware": hardware(result.device),
         "versions": versions,
     }
@@ -174,6 +176,6 @@ def run_bench(
         if path:
             write_whole(path, json.dumps(entries, indent=2) + "\n")
     print(f"\n{_table(results)}")
-    for dtype in {entries[key]["dtype"] for key in chosen} - {None}:
-        print(f"Model: {model}, in {dtype}")
+    if dtypes := sorted({entries[key]["dtype"] for key in chosen} - {None}):
+        print(f"Model: {model}, in {' and '.join(dtypes)}")
     print(f"Hardware: {max((entries[key]['hardware'] for key in chosen), key=len)}")

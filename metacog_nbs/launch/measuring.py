@@ -90,7 +90,10 @@ def measure(work: Callable[[], int], device: str = "cpu") -> Run:
 # %% ../../nbs/launch/03_measuring.ipynb #87a74695
 @dataclass(frozen=True)
 class Result:
-    """One row of the benchmark. `ratio` is held against `target`, from above unless `at_most`."""
+    """One row of the benchmark. `ratio` is held against `target`, from above unless `at_most`.
+
+    `limit` is what `ours` would be if only the matrix products took time, at the machine's best rate.
+    """
 
     unit: str
     ours: float
@@ -101,6 +104,7 @@ class Result:
     note: str = ""
     device: str = "cpu"
     at_most: bool = False
+    limit: float | None = None
 
     @property
     def ratio(self) -> float | None:

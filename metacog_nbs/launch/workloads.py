@@ -10,6 +10,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 
@@ -18,7 +19,7 @@ import torch
 from ..core.errors import MetacogError
 from ..core.problems import load_problems
 from .baselines import Baseline, Spans, best_matmul_rate
-from .measuring import Result, measure
+from .measuring import Result, Run, measure
 from ..models.loading import load_model
 from ..models.local import LocalModel
 from ..models.records import Reading
@@ -28,9 +29,9 @@ _TEMPERATURE = 0.8
 
 
 @contextmanager
-def _contenders(spec: str) -> Iterator[tuple[LocalModel, Baseline]]:
+def _contenders(spec: str, dtype: str = "auto") -> Iterator[tuple[LocalModel, Baseline]]:
     with tempfile.TemporaryDirectory() as store:
-        ours = load_model(spec, store, dtype="auto")
+        ours = load_model(spec, store, dtype=dtype)
         if not isinstance(ours, LocalModel):
             raise MetacogError(f"The benchmark needs a local model, and {spec} is not one.")
         try:
@@ -54,42 +55,62 @@ def _questions(count: int) -> list[str]:
 
 
 def _race(ours: Callable[[], int], baseline: Callable[[], int], device: str, target: float, note: str) -> Result:
-    first, second = measure(ours, device), measure(baseline, device)
-    note += f" Ours wrote {first.count:,} tokens in {first.seconds:.1f} s,"
+    return _compared(measure(ours, device), measure(baseline, device), device, target, note)
+
+
+def _compared(first: Run, second: Run, device: str, target: float, note: str, verb: str = "wrote") -> Result:
+    note += f" Ours {verb} {first.count:,} tokens in {first.seconds:.1f} s,"
     note += f" the baseline {second.count:,} in {second.seconds:.1f} s."
     return Result("tokens/s", first.rate, second.rate, target, first.megabytes, second.megabytes, note, device)
 
+# %% ../../nbs/launch/05_workloads.ipynb #2c8f431e
+def _with_limit(ours: LocalModel, baseline: Baseline, work: Callable[[], int], matrix: int) -> tuple[Run, float, str]:
+    """Our run of `work`, the most tokens a second that it could have counted, and a note on that."""
+    fed: list[int] = []
+    ours.network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    dtype, device = torch.int8 if ours.dtype == "int8" else ours.network.dtype, baseline.device
+    rate = partial(best_matmul_rate, device, dtype, matrix * (1 if device == "cpu" else 4))
+    before, run = rate(), measure(work, device)
+    best, body = max(before, rate()), baseline.network.base_model.num_parameters(exclude_embeddings=True)
+    operations = 2 * (body * sum(fed) + baseline.network.get_output_embeddings().weight.numel() * run.count)
+    note = (
+        f"{sum(fed):,} tokens went through our model. The best product ran at {best / 1e9:.0f} G operations a second."
+    )
+    return run, run.count * best / operations, note
+
 # %% ../../nbs/launch/05_workloads.ipynb #68419a1d
+_BASELINES: dict[tuple[object, ...], Run] = {}
+
+
 def _sampling_race(
-    spec: str, prompts: Sequence[str], n: int, temperature: float, max_tokens: int, target: float, note: str
+    spec: str, dtype: str, prompts: Sequence[str], options: tuple[int, float, int], target: float, note: str
 ) -> Result:
-    with _contenders(spec) as (ours, baseline):
-        return _race(
-            lambda: sum(
-                reply.n_tokens for replies in ours.generate(prompts, n, temperature, max_tokens) for reply in replies
-            ),
-            lambda: baseline.sample(prompts, n, temperature, max_tokens),
-            baseline.device,
-            target,
-            f"{note}, up to {max_tokens} tokens, against one batched generate call.",
-        )
+    def sample() -> int:
+        return sum(reply.n_tokens for replies in ours.generate(prompts, *options) for reply in replies)
+
+    with _contenders(spec, dtype) as (ours, baseline):
+        run, limit, why = _with_limit(ours, baseline, sample, matrix=min(2048, 4 * baseline.network.config.hidden_size))
+        if (key := (spec, baseline.device, *prompts, *options)) not in _BASELINES or baseline.device != "cpu":
+            _BASELINES[key] = measure(lambda: baseline.sample(prompts, *options), baseline.device)
+    note += f", up to {options[2]} tokens, against one batched generate call. {why}"
+    return replace(_compared(run, _BASELINES[key], baseline.device, target, note), limit=limit)
 
 
-def sampling(spec: str, questions: int = 8, n: int = 6, max_tokens: int = 160) -> Result:
+def sampling(spec: str, questions: int = 8, n: int = 6, max_tokens: int = 160, dtype: str = "auto") -> Result:
     """Several samples of each question."""
     prompts = [_ask(question) for question in _questions(questions)]
-    return _sampling_race(spec, prompts, n, _TEMPERATURE, max_tokens, 2.5, f"{len(prompts)} questions x {n} samples")
+    target, note = 6 if dtype == "int8" else 2.5, f"{len(prompts)} questions x {n} samples"
+    return _sampling_race(spec, dtype, prompts, (n, _TEMPERATURE, max_tokens), target, note)
 
 
-def few_shot(spec: str, questions: int = 32, shots: int = 4, max_tokens: int = 64) -> Result:
+def few_shot(spec: str, questions: int = 32, shots: int = 4, max_tokens: int = 64, dtype: str = "auto") -> Result:
     """Greedy replies to questions that share their worked examples."""
     examples = "".join(
         f"Question: {p.question}\nSolution: {p.solution}\n\n" for p in load_problems("bundled", "train")[:shots]
     )
     prompts = [f"{examples}Question: {question}\nSolution:" for question in _questions(questions)]
-    return _sampling_race(
-        spec, prompts, 1, 0.0, max_tokens, 4, f"{len(prompts)} questions sharing {shots} worked examples"
-    )
+    target, note = 8 if dtype == "int8" else 4, f"{len(prompts)} questions sharing {shots} worked examples"
+    return _sampling_race(spec, dtype, prompts, (1, 0.0, max_tokens), target, note)
 
 # %% ../../nbs/launch/05_workloads.ipynb #b0e73596
 def lenses(spec: str, questions: int = 8, n: int = 6, max_tokens: int = 160, baseline_samples: int = 4) -> Result:
@@ -136,36 +157,23 @@ def lenses(spec: str, questions: int = 8, n: int = 6, max_tokens: int = 160, bas
         return _race(in_batches, one_at_a_time, baseline.device, 8, note)
 
 # %% ../../nbs/launch/05_workloads.ipynb #465308ea
-def reading(spec: str, solutions: int = 64, matrix: int = 2048) -> Result:
-    """Read existing solutions, against the machine's matrix-product rate."""
+def reading(spec: str, solutions: int = 64, matrix: int = 2048, dtype: str = "auto") -> Result:
+    """Read existing solutions."""
     problems = load_problems("bundled", "train")[:solutions]
     prompts, texts = [_ask(problem.question) for problem in problems], [problem.solution for problem in problems]
     spans = [[line.span() for line in re.finditer(r"\S.*", text)] for text in texts]
-    fed: list[int] = []
-    scored: list[int] = []
 
     def read() -> int:
-        scored.extend(len(each.step) for each in ours.read(prompts, texts, spans))
-        return min(sum(fed), unpadded)
+        return sum(len(each.step) for each in ours.read(prompts, texts, spans))
 
-    with _contenders(spec) as (ours, baseline):
-        unpadded, device = sum(map(len, map(baseline.encode, prompts, texts))), baseline.device
-        ours.network.get_input_embeddings().register_forward_hook(
-            lambda layer, inputs, output: fed.append(inputs[0].numel())
-        )
-        matrix *= 1 if device == "cpu" else 4
-        limit = partial(best_matmul_rate, device, ours.network.dtype, matrix)
-        before, run = limit(), measure(read, device)
-        best = max(before, limit())
-    parameters, head = baseline.network.num_parameters(), baseline.network.get_output_embeddings().weight.numel()
-    body = baseline.network.base_model.num_parameters(exclude_embeddings=True)
-    done = 2 * (body * run.count + head * sum(scored)) / run.seconds
-    note = (
-        f"{len(texts)} solutions: {run.count:,} tokens went through the model, and {sum(scored):,} were scored. "
-        f"The limit is {best / 1e9:.0f} GFLOP/s over 2 x {parameters:,} parameters. "
-        f"Prompt tokens skip the output layer and count for that much less; at face value the rate is {run.rate:.0f}."
-    )
-    return Result("tokens/s", done / (2 * parameters), best / (2 * parameters), 0.7, run.megabytes, None, note, device)
+    with _contenders(spec, dtype) as (ours, baseline):
+        (run, limit, why), device = _with_limit(ours, baseline, read, matrix), baseline.device
+        note = f"{len(texts)} solutions. {why}"
+        if dtype == "int8":
+            plain = measure(lambda: baseline.read(prompts, texts), device)
+            return replace(_compared(run, plain, device, 2, note, "scored"), limit=limit)
+    note += f" Ours scored {run.count:,} tokens in {run.seconds:.1f} s."
+    return Result("tokens/s", run.rate, limit, 0.7, run.megabytes, None, note, device, limit=limit)
 
 # %% ../../nbs/launch/05_workloads.ipynb #365eee9a
 def _trace(baseline: Baseline, tokens: int) -> tuple[str, Spans]:

@@ -98,7 +98,7 @@ class _Int8Linear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.flatten(0, -2)
-        steps = rows.abs().amax(1, keepdim=True).clamp_(min=1e-20).div_(127)
+        steps = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_(min=1e-20).div_(127)
         unsigned = (rows / steps).add_(128.5).to(torch.uint8)
         sums: Tensor = torch.ops.onednn.qlinear_pointwise(
             unsigned, 1.0, 0, self.packed, self.ones, self.zeros, self.offsets, 1.0, 0, torch.float32, "none", [], ""
