@@ -7,6 +7,7 @@ __all__ = ['STAGES', 'stage_notebook', 'stage_module', 'stage_params', 'run_note
 
 # %% ../../nbs/launch/00_stages.ipynb #8f706249
 import logging
+import os
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -78,6 +79,8 @@ def run_notebook(stage: str, params: Any) -> Path:
     out: Path = params.folder(stage)
     logging.getLogger("papermill").setLevel(logging.ERROR)
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # or Ctrl-C may log the kernel's death with a traceback
+    if sys.stderr.isatty():  # which the kernel cannot see
+        os.environ.setdefault("METACOG_PROGRESS", "bar")
     with tempfile.TemporaryDirectory() as scratch:
         executed = Path(scratch) / f"{stage}.ipynb"
         try:

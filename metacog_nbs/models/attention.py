@@ -105,7 +105,7 @@ def _attend_segment(query: Tensor, trunk: Tensor, rule: _Rule, masks: dict[Any, 
     if not rule.cap:
         return _fused(query, trunk, masks[key], rule.scale)
     keys, values = trunk.repeat_interleave(len(query) // trunk.shape[1], 1)
-    return _weights(_scores(query, keys), masks[key], rule).to(query.dtype) @ values
+    return torch.matmul(_weights(_scores(query, keys), masks[key], rule).to(query.dtype), values)
 
 
 def _attend_rows(query: Tensor, shared: Tensor, own: Tensor, mask: Tensor | None, rule: _Rule) -> Tensor:
