@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 # %% ../../nbs/models/06_attention.ipynb #59240df6
@@ -159,6 +159,9 @@ class Memory:
         self.masks: dict[Any, Any] = {}
         self.positions, self.segments, self.rows = positions, segments, torch.arange(len(positions), device=device)
         self.places = torch.tensor(positions, dtype=torch.long, device=device) - self.shared
+        self.width = max(positions, default=self.shared) - self.shared + 1
+        columns = torch.arange(self.width + -self.width % 16, device=device)  # or CUDA pads the mask in every layer
+        self.mask = torch.where(columns > self.places[:, None, None, None], -torch.inf, 0.0)
 
     def move(self, source: int, target: int, length: int) -> None:
         """Put the row of `length` tokens in slot `source` into slot `target`."""
@@ -201,13 +204,13 @@ class Memory:
 
 # %% ../../nbs/models/06_attention.ipynb #36eec688
 def _rows_together(memory: Memory, query: Tensor, shared: Tensor, slots: Tensor, rule: _Rule) -> Tensor:
-    width = max(memory.positions) + 1
     if (key := (rule.window, query.device)) not in memory.masks:
-        columns = torch.arange(width + -width % 16, device=query.device)  # or CUDA pads the mask in every layer
-        back = memory.places[:, None, None, None] + memory.shared - columns
-        memory.masks[key] = torch.where((back < 0) | (back >= (rule.window or width)), -torch.inf, 0.0).to(query)
-    own = slots[:, : len(query), :, : width - memory.shared]
-    return _attend_rows(query, shared, own, memory.masks[key][..., :width], rule)
+        mask = pad(memory.mask.to(query), (memory.shared, 0))
+        if rule.window:
+            columns = torch.arange(mask.shape[3], device=query.device) - memory.shared
+            mask.masked_fill_(columns <= memory.places[:, None, None, None] - rule.window, -torch.inf)
+        memory.masks[key] = mask[..., : memory.shared + memory.width]
+    return _attend_rows(query, shared, slots[:, : len(query), :, : memory.width], memory.masks[key], rule)
 
 
 def _rows_one_by_one(memory: Memory, query: Tensor, shared: Tensor, slots: Tensor, rule: _Rule) -> Tensor:

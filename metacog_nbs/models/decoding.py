@@ -78,7 +78,7 @@ def _affordable_tokens(network: Any) -> int:
         torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
         for gpu in gpus
     ]
-    return int((min(free) * len(free) / 2 if free else psutil.virtual_memory().available / 4) / per_token)
+    return int((min(free) * len(free) if free else psutil.virtual_memory().available) / 2 / per_token)
 
 # %% ../../nbs/models/07_decoding.ipynb #9b1d4c8b
 @torch.inference_mode()

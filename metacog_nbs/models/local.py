@@ -167,7 +167,9 @@ def _drive(
         else:  # where int8 would depend on the padding
             work(plain, left, kept, 1 if model.dtype == "int8" else batch, chunk)
 
-    batch, chunk = (64, 512) if network.device.type == "cpu" else (256, 4096)
+    # On a CPU, a pass whose arrays are small stays in the cache, and reuses memory that it already has.
+    narrow = max(128, 2**18 // network.get_input_embeddings().weight.shape[1])
+    batch, chunk = (64, min(narrow, 512)) if network.device.type == "cpu" else (256, 4096)
     _persist(model, [job for job, size in sizes.items() if size <= context], keep, attempt, batch, chunk)
     if long := {job.item: size for job, size in sizes.items() if size > context}:
         listed = ", ".join(f"prompt {item + 1} needs {size}" for item, size in list(long.items())[:10])
