@@ -2,29 +2,34 @@
 
 __version__ = "0.1.0"
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .core.moved import OldPaths
+
+sys.meta_path.append(OldPaths())
+
 if TYPE_CHECKING:
-    from .automeco.lenses import mira
-    from .automeco.scoring import score_steps
+    from .automeco.parts.lenses import mira
+    from .automeco.parts.scoring import score_steps
     from .core.errors import MetacogError
-    from .core.grading import grade
-    from .core.problems import load_problems
+    from .answers.grading import grade
+    from .data.problems import load_problems
     from .models.loading import load_model
-    from .sampling.estimator import pass_at_k
-    from .skillmix.bound import competence_bound
+    from .sampling.parts.estimator import pass_at_k
+    from .skillmix.parts.bound import competence_bound
 
 # Each name is imported on first use, so that importing the package is instant.
 _HOMES = {
     "MetacogError": "core.errors",
-    "competence_bound": "skillmix.bound",
-    "grade": "core.grading",
+    "competence_bound": "skillmix.parts.bound",
+    "grade": "answers.grading",
     "load_model": "models.loading",
-    "load_problems": "core.problems",
-    "mira": "automeco.lenses",
-    "pass_at_k": "sampling.estimator",
-    "score_steps": "automeco.scoring",
+    "load_problems": "data.problems",
+    "mira": "automeco.parts.lenses",
+    "pass_at_k": "sampling.parts.estimator",
+    "score_steps": "automeco.parts.scoring",
 }
 __all__ = [
     "MetacogError",

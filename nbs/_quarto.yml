@@ -28,14 +28,22 @@ website:
       - { section: Guide, contents: guide/*.ipynb }
       - { text: Reference runs, href: reports/runs.md }
       - { text: Index of claims, href: reports/index.html }
-      - { section: Diagnosis, contents: diagnosis/*.ipynb }
-      - { section: Skill exemplars, contents: skills/*.ipynb }
-      - { section: Skill-Mix and emergence, contents: skillmix/*.ipynb }
-      - { section: Instruct-SkillMix, contents: instruct/*.ipynb }
-      - { section: AutoMeco and MIRA, contents: automeco/*.ipynb }
-      - { section: Repeated sampling, contents: sampling/*.ipynb }
-      - { section: Thoughtology, contents: thoughts/*.ipynb }
-      - { section: Core, contents: core/*.ipynb }
-      - { section: Models, contents: models/*.ipynb }
-      - { section: Writing reports, contents: report/*.ipynb }
-      - { section: Launching, contents: launch/*.ipynb }
+      - { section: Diagnosis, contents: diagnosis }
+      - { section: Skill exemplars, contents: skills }
+      - { section: Skill-Mix and emergence, contents: skillmix }
+      - { section: Instruct-SkillMix, contents: instruct }
+      - { section: AutoMeco and MIRA, contents: automeco }
+      - { section: Repeated sampling, contents: sampling }
+      - { section: Thoughtology, contents: thoughts }
+      - { section: The command, contents: cli }
+      - { section: Evidence, contents: evidence }
+      - { section: The benchmark, contents: bench }
+      - { section: Launching, contents: launch }
+      - { section: Stages, contents: stage }
+      - { section: Models, contents: models }
+      - { section: Writing reports, contents: report }
+      - { section: Data, contents: data }
+      - { section: The store, contents: store }
+      - { section: Answers, contents: answers }
+      - { section: Statistics, contents: stats }
+      - { section: Core, contents: core }

@@ -6,7 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from fake_server import Response, completion, failure
 
-from metacog_nbs.models.loopback import Call
+from metacog_nbs.models.remote.loopback import Call
 
 
 class BatchServer:

@@ -37,7 +37,7 @@ def no_public_data_unasked(request, monkeypatch):
             pytest.fail(f"The test would download {url}. Use bundled data, or the `public_data` fixture.")
         return urlopen(url, **options)
 
-    monkeypatch.setattr("metacog_nbs.core.catalogue.urlopen", open_loopback)
+    monkeypatch.setattr("metacog_nbs.data.catalogue.urlopen", open_loopback)
     if "public_data" not in request.fixturenames:
         monkeypatch.delenv("METACOG_DATA", raising=False)
 

@@ -8,7 +8,7 @@ server.calls  # each has .path, .body, .headers and .text
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from metacog_nbs.models.loopback import Call, Response, completion, scripted_server
+from metacog_nbs.models.remote.loopback import Call, Response, completion, scripted_server
 
 __all__ = ["HANG_UP", "Response", "completion", "failure", "fake_server"]
 

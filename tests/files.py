@@ -12,19 +12,19 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 
-from metacog_nbs.automeco.probe import _NUMBERS, Probe
-from metacog_nbs.automeco.solutions import read_solutions
-from metacog_nbs.core.instructions import load_instructions
-from metacog_nbs.core.problems import load_problems
+from metacog_nbs.automeco.parts.probe import _NUMBERS, Probe
+from metacog_nbs.automeco.parts.solutions import read_solutions
 from metacog_nbs.core.prompts import load_prompts
-from metacog_nbs.core.responses import read_responses
 from metacog_nbs.core.settings import settings
-from metacog_nbs.instruct.annotations import _read_records
-from metacog_nbs.instruct.lists import read_list
-from metacog_nbs.skillmix.parrots import read_corpus
-from metacog_nbs.skillmix.submissions import read_submissions
-from metacog_nbs.skillmix.tasks import load_skills, load_topics
-from metacog_nbs.skills.repository import Repository, read_labels
+from metacog_nbs.data.instructions import load_instructions
+from metacog_nbs.data.problems import load_problems
+from metacog_nbs.data.responses import read_responses
+from metacog_nbs.instruct.parts.annotations import _read_records
+from metacog_nbs.instruct.parts.lists import read_list
+from metacog_nbs.skillmix.parts.parrots import read_corpus
+from metacog_nbs.skillmix.parts.submissions import read_submissions
+from metacog_nbs.skillmix.parts.tasks import load_skills, load_topics
+from metacog_nbs.skills.parts.repository import Repository, read_labels
 
 
 def _settings(path):

@@ -14,9 +14,9 @@ import pytest
 from fake_server import HANG_UP, Response, completion, failure, fake_server
 
 from metacog_nbs.core.errors import CapabilityError, MetacogError
-from metacog_nbs.models import transport
 from metacog_nbs.models.loading import load_model
 from metacog_nbs.models.records import Choice
+from metacog_nbs.models.remote import transport
 
 pytestmark = pytest.mark.slow
 

@@ -11,13 +11,13 @@ from sklearn import metrics
 from tiny import save_tiny
 
 from metacog_nbs import MetacogError, load_model, load_problems, mira, score_steps
+from metacog_nbs.answers.steps import split_steps
 from metacog_nbs.automeco import best_of_n, step_errors
-from metacog_nbs.automeco.metrics import Detection, _coefficients, ranking_agreement
-from metacog_nbs.automeco.probe import Probe
-from metacog_nbs.automeco.solutions import read_solutions
-from metacog_nbs.automeco.tables import step_frame
-from metacog_nbs.core.catalogue import locate
-from metacog_nbs.core.steps import split_steps
+from metacog_nbs.automeco.parts.metrics import Detection, _coefficients, ranking_agreement
+from metacog_nbs.automeco.parts.probe import Probe
+from metacog_nbs.automeco.parts.solutions import read_solutions
+from metacog_nbs.automeco.parts.tables import step_frame
+from metacog_nbs.data.catalogue import locate
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.report.papers import paper_figures
 

@@ -8,7 +8,7 @@ from fake_server import HANG_UP, Response, completion, failure, fake_server
 
 from metacog_nbs import MetacogError, load_model
 from metacog_nbs.launch.dry_run import bill, rehearse
-from metacog_nbs.models import batches, transport
+from metacog_nbs.models.remote import batches, transport
 from metacog_nbs.models.spending import Budget
 from metacog_nbs.models.upkeep import take_stock
 from metacog_nbs.skills import inference

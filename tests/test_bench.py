@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from metacog_nbs.bench import suite as bench
+from metacog_nbs.bench import workloads
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.launch import bench, workloads
 
 pytestmark = pytest.mark.slow
 

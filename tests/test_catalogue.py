@@ -4,10 +4,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from metacog_nbs.core import catalogue
-from metacog_nbs.core.catalogue import Entry, is_public, locate
 from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.core.settings import cache_folder
+from metacog_nbs.data import catalogue
+from metacog_nbs.data.catalogue import Entry, is_public, locate
 
 CONTENT = b'{"question": "One and one?", "answer": "2"}\n'
 

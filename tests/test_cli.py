@@ -9,7 +9,7 @@ from fake_server import failure, fake_server
 from nbclient.exceptions import DeadKernelError
 
 from metacog_nbs import MetacogError
-from metacog_nbs.launch.cli import main
+from metacog_nbs.cli.command import main
 from metacog_nbs.launch.stages import stage_notebook, stage_params
 from metacog_nbs.skills import inference
 
@@ -93,5 +93,5 @@ def test_a_killed_kernel_is_one_clear_message(monkeypatch, capsys):
 
 
 def test_importing_and_help_load_nothing_heavy():
-    code = "import sys, metacog_nbs.launch.cli; print({'torch', 'pandas', 'numpy', 'openai'} & set(sys.modules))"
+    code = "import sys, metacog_nbs.cli.command; print({'torch', 'pandas', 'numpy', 'openai'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

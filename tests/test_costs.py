@@ -8,7 +8,7 @@ from teaching import teach
 from tiny import save_tiny
 
 from metacog_nbs import MetacogError, load_model, load_problems
-from metacog_nbs.launch.cli import main
+from metacog_nbs.cli.command import main
 from metacog_nbs.launch.dry_run import bill, rehearse
 from metacog_nbs.launch.jobs import plan
 from metacog_nbs.launch.stages import STAGES, stage_params
@@ -49,7 +49,7 @@ def test_max_cost_is_never_passed_and_nearly_reached(settings_file):
 @pytest.mark.parametrize("answer", [HANG_UP, Response({"choices": [{"message": {"content": "uncounted"}}]})])
 def test_a_call_of_unknown_cost_counts_at_its_most(answer, settings_file, monkeypatch):
     settings_file("[prices]\ntoy = 0, 1000000")
-    monkeypatch.setattr("metacog_nbs.models.transport._pause", lambda *arguments: 0)
+    monkeypatch.setattr("metacog_nbs.models.remote.transport._pause", lambda *arguments: 0)
     with fake_server(lambda call: answer) as server, pytest.raises(MetacogError, match="Stopped by max_cost"):
         load_model("openai:toy", base_url=server.url, max_cost=35).generate(PROMPTS, max_tokens=10)
     assert len(server.calls) == 3
@@ -155,7 +155,7 @@ def test_a_walk_foresees_the_calls_that_follow_a_trace():
 
 
 def test_a_walk_that_ends_early_says_so(monkeypatch, capsys):
-    monkeypatch.setattr("metacog_nbs.launch.stand_ins._form", lambda phase: lambda *arguments: "?")
+    monkeypatch.setattr("metacog_nbs.skills.labelling.label_shape", lambda *arguments: "?")
     rehearsal = rehearse("inference", inference.Params(model="openai:toy"))
     assert "INCOMPLETE" in bill(rehearsal) and rehearsal.steps[-1].visit is None
     plan("inference", inference.Params(model="openai:toy"), 2)

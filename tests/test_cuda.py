@@ -15,9 +15,9 @@ from transformers import BertConfig, BertModel
 from metacog_nbs import MetacogError, load_model
 from metacog_nbs.core.settings import resource
 from metacog_nbs.instruct import finetuning
-from metacog_nbs.models import decoding, devices, plain
+from metacog_nbs.models.local import decoding, devices, plain
+from metacog_nbs.models.local.tokens import Row
 from metacog_nbs.models.rewards import load_reward_model
-from metacog_nbs.models.tokens import Row
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 WIDE = {"head_dim": 128, "num_attention_heads": 8, "max_position_embeddings": 32768}

@@ -15,10 +15,11 @@ from tiny import save_tiny
 
 from metacog_nbs import MetacogError, load_model
 from metacog_nbs.core.records import seeded
-from metacog_nbs.diagnosis import diagnosis, knowing
-from metacog_nbs.diagnosis.measures import areas, risk_curve
-from metacog_nbs.diagnosis.pool import Pool, Redraws, calibrated, folds
-from metacog_nbs.diagnosis.strategies import SHARES, Gate, Replay, lead_over_vote
+from metacog_nbs.diagnosis import diagnosis
+from metacog_nbs.diagnosis.parts import knowing
+from metacog_nbs.diagnosis.parts.measures import areas, risk_curve
+from metacog_nbs.diagnosis.parts.pool import Pool, Redraws, calibrated, folds
+from metacog_nbs.diagnosis.parts.strategies import SHARES, Gate, Replay, lead_over_vote
 from metacog_nbs.instruct import synthesis
 from metacog_nbs.launch.dry_run import rehearse
 from metacog_nbs.launch.stages import stage_params

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from metacog_nbs import MetacogError, competence_bound
 from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.skillmix import emergence
-from metacog_nbs.skillmix.bound import competence_curve, tolerated_theta
-from metacog_nbs.skillmix.simulation import simulate
+from metacog_nbs.skillmix.parts.bound import competence_curve, tolerated_theta
+from metacog_nbs.skillmix.parts.simulation import simulate
 
 NAN = math.nan
 ALPHAS = [0.05, 0.1, 0.2, 0.3, 0.5]

@@ -23,10 +23,11 @@ from teaching import teach
 from tiny import save_tiny
 
 from metacog_nbs import MetacogError, load_model
-from metacog_nbs.launch.cli import main
-from metacog_nbs.models import store, transport
+from metacog_nbs.cli.command import main
+from metacog_nbs.models.remote import transport
 from metacog_nbs.models.upkeep import take_stock
 from metacog_nbs.skills import inference
+from metacog_nbs.store import shelves as store
 
 pytestmark = pytest.mark.slow
 
@@ -223,7 +224,7 @@ def test_ctrl_c_or_a_kill_ends_the_command_and_all_that_it_started(shards, blow,
     places = {"store": study.folder / "store", "out": study.folder / "out"}
     flags = [part for pair in (VALUES | places).items() for part in ("-p", *pair)]
     code = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    code += "from metacog_nbs.launch.cli import main; sys.exit(main())"
+    code += "from metacog_nbs.cli.command import main; sys.exit(main())"
     command = [sys.executable, "-c", code, "run", "inference", *flags, "--shards", str(shards)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:

@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from writing import teach
 
 from metacog_nbs import MetacogError, load_model
-from metacog_nbs.instruct import finetuning, synthesis, training, win_rate
-from metacog_nbs.instruct.encoding import encode_examples, set_template
+from metacog_nbs.instruct import finetuning, synthesis, win_rate
+from metacog_nbs.instruct.parts import training
+from metacog_nbs.instruct.parts.encoding import encode_examples, set_template
 from metacog_nbs.models.scripted import ScriptedModel
 
 pytestmark = pytest.mark.slow

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from metacog_nbs.core.answers import extract_answer, last_boxed
+from metacog_nbs.answers.extraction import extract_answer, last_boxed
+from metacog_nbs.answers.grading import grade, grade_all, grade_answer
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.core.grading import grade, grade_all, grade_answer
 
 EQUAL = [
     (r"\left(4,\infty\right)", r"(4,\infty)"), (r"12.5\%", "12.5"), (r"40\%", "40"), (r"50\%", "0.5"),

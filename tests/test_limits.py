@@ -12,12 +12,13 @@ import pyarrow.parquet
 import pytest
 from files import DOCUMENTS, FORMATS, SMALL, TABLES, TEXTS, sound_files, table_bytes
 
-from metacog_nbs.core import decoding, tables
-from metacog_nbs.core.catalogue import locate
+from metacog_nbs.core import decoding
 from metacog_nbs.core.decoding import MAX_BYTES, MAX_DEPTH, MAX_SMALL
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.core.tables import read_rows
-from metacog_nbs.skillmix.submissions import record_files
+from metacog_nbs.data import tables
+from metacog_nbs.data.catalogue import locate
+from metacog_nbs.data.tables import read_rows
+from metacog_nbs.skillmix.parts.submissions import record_files
 
 SOUND = sound_files()
 LINE = 500

@@ -7,9 +7,10 @@ import torch
 from tiny import SHAPES, TEMPLATE, save_tiny
 
 from metacog_nbs import MetacogError, load_model, score_steps
-from metacog_nbs.core.steps import join_steps
-from metacog_nbs.models import attention, decoding, devices, kernels, progress
-from metacog_nbs.models.chat import Chat
+from metacog_nbs.answers.steps import join_steps
+from metacog_nbs.models import progress
+from metacog_nbs.models.local import attention, decoding, devices, kernels
+from metacog_nbs.models.local.chat import Chat
 from metacog_nbs.models.records import as_messages
 
 SHARED = "A prefix that is long enough to stay in the trunk, shared by all of the prompts. "

@@ -72,7 +72,7 @@ def test_the_tour_links_every_stage_and_guide_page():
 def test_a_page_of_the_site_keeps_its_introduction_and_code(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "nbs/_site")
     monkeypatch.chdir(ROOT)
-    pages = {path: read_nb(path) for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/*/*.ipynb")]}
+    pages = {path: read_nb(path) for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts}
     for page in pages.values():
         FilterDefaults()(page)
     matter, introduction, *rest = (cell.source for cell in pages[stage_notebook("clustering")].cells)

@@ -16,11 +16,11 @@ from test_rewards import Tiny, edit_config
 from tiny import save_tiny
 
 from metacog_nbs import MetacogError, load_model
-from metacog_nbs.core.catalogue import is_public
 from metacog_nbs.core.records import digest
 from metacog_nbs.core.settings import resource, settings
-from metacog_nbs.launch.claims import judge_claims, load_claims, read_runs
-from metacog_nbs.launch.reproduce import planned_runs, reproduce
+from metacog_nbs.data.catalogue import is_public
+from metacog_nbs.evidence.claims import judge_claims, load_claims, read_runs
+from metacog_nbs.evidence.reproduce import planned_runs, reproduce
 from metacog_nbs.launch.stages import STAGES, stage_module, stage_params
 from metacog_nbs.models.loading import resolve_spec
 from metacog_nbs.models.rewards import load_reward_model

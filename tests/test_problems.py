@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from metacog_nbs.core import catalogue
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.core.problems import load_problems, splits
 from metacog_nbs.core.records import Problem
+from metacog_nbs.data import catalogue
+from metacog_nbs.data.problems import load_problems, splits
 
 
 @pytest.fixture(autouse=True)

@@ -18,11 +18,11 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from metacog_nbs.core.answers import Found, find_answer
+from metacog_nbs.answers.extraction import Found, find_answer
+from metacog_nbs.answers.steps import join_steps, split_steps
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.core.problems import load_problems
-from metacog_nbs.core.steps import join_steps, split_steps
-from metacog_nbs.models.store import Shelf
+from metacog_nbs.data.problems import load_problems
+from metacog_nbs.store.shelves import Shelf
 
 pytestmark = pytest.mark.slow
 

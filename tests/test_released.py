@@ -12,7 +12,7 @@ import tomllib
 
 import pytest
 from conftest import ROOT
-from released import cell_parameters, command_parser, describe, find, stored_values
+from released import cell_parameters, command_parser, describe, find, signature, stored_values
 
 RELEASED = ROOT / "tests/fixtures/released"
 NAMES, STAGES, VALUES = (json.loads((RELEASED / f"{name}.json").read_bytes()) for name in ("names", "stages", "values"))
@@ -52,6 +52,10 @@ def breaches(path, old):
         yield f"{path} is gone"
         return
     methods = new.get("members", {})
+    if path == "report.stage.Ledger":  # it answers for its parts, which only an instance has
+        ledger = value(find("report.params.StageParams")())
+        found = {name: getattr(ledger, name) for name in old["members"] if hasattr(ledger, name)}
+        methods = {name: signature(part.__func__) if inspect.ismethod(part) else None for name, part in found.items()}
     yield from (f"{path}.{name} is gone" for name in old.get("members", {}) if name not in methods)
     yield from (f"{path}[{key!r}] is gone" for key in old.get("keys", []) if key not in value)
     yield from (f"{path} is no {name}" for name in old.get("caught_as", []) if name not in new.get("caught_as", []))
@@ -133,3 +137,10 @@ def test_the_run_folder_is_rebuilt_with_the_same_items_and_figures(folder):
     (folder / "run/results.csv").unlink()
     assert find("launch.cli.main")(["rebuild", str(folder / "run")]) == 0
     assert unchanged(contents(RELEASED / "run"), contents(folder / "run"))
+
+
+def test_a_ledger_passes_assignments_on_to_its_parts():
+    ledger = find("report.stage.Ledger")(find("report.params.StageParams")())
+    ledger.data, ledger.handed = {"own.csv": "1f"}, ["a problem"]
+    assert (ledger.sources.data, ledger.sources.skips.seen) == ({"own.csv": "1f"}, ["a problem"])
+    assert not hasattr(ledger, "nothing")

@@ -11,11 +11,11 @@ import pandas as pd
 import pytest
 
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.core.statistics import Estimate
 from metacog_nbs.report.page import Findings, Section, render_page, write_report
 from metacog_nbs.report.papers import paper_figures
 from metacog_nbs.report.plots import interval_plot, new_figure, plain, png
 from metacog_nbs.report.results import Results, latex_table, safe_csv
+from metacog_nbs.stats.intervals import Estimate
 
 
 @pytest.fixture

@@ -13,10 +13,11 @@ from pathlib import Path
 import pytest
 
 from metacog_nbs import MetacogError
-from metacog_nbs.launch import cli, rebuild, reproduce
-from metacog_nbs.launch.claims import Published, judge_claims, load_claims, read_run
-from metacog_nbs.launch.index import write_index
-from metacog_nbs.launch.reproduce import planned_runs
+from metacog_nbs.cli import command as cli
+from metacog_nbs.evidence import rebuild, reproduce
+from metacog_nbs.evidence.claims import Published, judge_claims, load_claims, read_run
+from metacog_nbs.evidence.index import write_index
+from metacog_nbs.evidence.reproduce import planned_runs
 from metacog_nbs.launch.stages import STAGES
 from metacog_nbs.report.results import safe_csv
 
@@ -52,7 +53,7 @@ def bare(tmp_path, monkeypatch):
         raise AssertionError("An analysis reached for a model, a data set or the network.")
 
     monkeypatch.delenv("METACOG_DATA", raising=False)
-    for name in ("metacog_nbs.models.interface.Writer.__init__", "metacog_nbs.core.catalogue._fetch"):
+    for name in ("metacog_nbs.models.interface.Writer.__init__", "metacog_nbs.data.catalogue._fetch"):
         monkeypatch.setattr(name, refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
     yield
@@ -294,6 +295,6 @@ def test_a_dry_run_prices_what_it_can_and_writes_nothing(tmp_path, capsys):
 
 
 def test_the_commands_import_nothing_heavy():
-    code = "import sys, metacog_nbs.launch.cli; print(*sys.modules)"
+    code = "import sys, metacog_nbs.cli.command; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "pandas", "torch"} & set(loaded)

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from metacog_nbs import MetacogError
-from metacog_nbs.core.catalogue import locate
-from metacog_nbs.core.responses import Samples, read_responses
+from metacog_nbs.data.catalogue import locate
+from metacog_nbs.data.responses import Samples, read_responses
 
 
 @pytest.fixture

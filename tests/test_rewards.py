@@ -16,7 +16,7 @@ from metacog_nbs.core.errors import CapabilityError, MetacogError
 from metacog_nbs.launch.dry_run import Step
 from metacog_nbs.launch.shards import work_shard
 from metacog_nbs.models import rewards
-from metacog_nbs.models.reward_formats import lay_out
+from metacog_nbs.models.rewards.formats import lay_out
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling import coverage
 

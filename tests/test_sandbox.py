@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from metacog_nbs import MetacogError
-from metacog_nbs.core.sandbox import Limits, run_tests, sandbox_fault
+from metacog_nbs.answers.sandbox import Limits, run_tests, sandbox_fault
 
 pytestmark = pytest.mark.slow
 
@@ -77,7 +77,7 @@ def test_a_venv_among_the_users_files_shows_none_of_them(tmp_path):
     Path(sysconfig.get_path("purelib", "venv", {"base": str(tmp_path)}), "own.py").write_text("x = 1")
     tests = f"assert own.x == 1 and not os.path.exists({str(note)!r})"
     script = f"import sys; sys.path += {[str(Path(__file__).parent.parent), *sys.path]!r}\n"
-    script += f"from metacog_nbs.core.sandbox import run_tests; print(run_tests('import os, own', {tests!r}).status)"
+    script += f"from metacog_nbs.answers.sandbox import run_tests; print(run_tests('import os, own', {tests!r}).status)"
     assert subprocess.check_output([tmp_path / "bin/python", "-c", script], text=True) == "passed\n"
 
 

@@ -11,8 +11,8 @@ from tiny import save_tiny
 
 from metacog_nbs import MetacogError, load_problems
 from metacog_nbs.automeco import step_errors
+from metacog_nbs.cli.command import main
 from metacog_nbs.launch import shards
-from metacog_nbs.launch.cli import main
 from metacog_nbs.launch.dry_run import Step, rehearse
 from metacog_nbs.launch.jobs import plan, visible_gpus
 from metacog_nbs.launch.shards import Claims, work_shard

@@ -8,21 +8,21 @@ import pytest
 from teaching import figure, questions, teach
 
 from metacog_nbs import MetacogError, load_problems
-from metacog_nbs.core.catalogue import locate
-from metacog_nbs.core.instructions import load_instructions
-from metacog_nbs.core.sandbox import sandbox_fault
+from metacog_nbs.answers.sandbox import sandbox_fault
 from metacog_nbs.core.settings import settings
+from metacog_nbs.data.catalogue import locate
+from metacog_nbs.data.instructions import load_instructions
 from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.models.options import match_option
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skills import alignment, clustering, inference, labelling
-from metacog_nbs.skills.agreement import label_agreement
-from metacog_nbs.skills.exemplars import plain_exemplars
-from metacog_nbs.skills.grouping import group_by_model
-from metacog_nbs.skills.judging import ask_judge
-from metacog_nbs.skills.programs import run_programs
-from metacog_nbs.skills.prompts import PROMPTS
-from metacog_nbs.skills.repository import Exemplar, Repository
+from metacog_nbs.skills.parts.agreement import label_agreement
+from metacog_nbs.skills.parts.exemplars import plain_exemplars
+from metacog_nbs.skills.parts.grouping import group_by_model
+from metacog_nbs.skills.parts.judging import ask_judge
+from metacog_nbs.skills.parts.programs import run_programs
+from metacog_nbs.skills.parts.prompts import PROMPTS
+from metacog_nbs.skills.parts.repository import Exemplar, Repository
 
 TRAIN = {problem.id: problem for problem in load_problems("bundled", "train")}
 

@@ -7,13 +7,13 @@ import pytest
 from teaching import PROBLEMS, figure, questions, teach
 
 from metacog_nbs import MetacogError, grade, load_problems
+from metacog_nbs.answers.sandbox import sandbox_fault
 from metacog_nbs.core.records import Problem
-from metacog_nbs.core.sandbox import sandbox_fault
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skills import inference
-from metacog_nbs.skills.exemplars import skill_exemplars
-from metacog_nbs.skills.programs import run_programs
-from metacog_nbs.skills.repository import Exemplar, Repository
+from metacog_nbs.skills.parts.exemplars import skill_exemplars
+from metacog_nbs.skills.parts.programs import run_programs
+from metacog_nbs.skills.parts.repository import Exemplar, Repository
 
 TRAIN = {problem.id: problem for problem in load_problems("bundled", "train")}
 sandboxed = pytest.mark.skipif(bool(sandbox_fault()), reason=sandbox_fault())

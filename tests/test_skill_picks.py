@@ -8,15 +8,15 @@ from teaching import figure, questions, teach
 
 from metacog_nbs.core.prompts import load_prompts
 from metacog_nbs.core.settings import resource
-from metacog_nbs.diagnosis.skills import SkillParams, match_skills
+from metacog_nbs.diagnosis.parts.skills import SkillParams, match_skills
 from metacog_nbs.models.records import Choice
 from metacog_nbs.models.scripted import ScriptedModel
-from metacog_nbs.report.stage import Ledger
 from metacog_nbs.skills import clustering, inference
-from metacog_nbs.skills.agreement import pick_agreement
-from metacog_nbs.skills.calibration import calibrated
 from metacog_nbs.skills.labelling import label_questions
-from metacog_nbs.skills.prompts import PROMPTS
+from metacog_nbs.skills.parts.agreement import pick_agreement
+from metacog_nbs.skills.parts.calibration import calibrated
+from metacog_nbs.skills.parts.prompts import PROMPTS
+from metacog_nbs.stage.ledger import Ledger
 
 
 class Fond(ScriptedModel):

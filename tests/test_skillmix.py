@@ -10,11 +10,11 @@ import pytest
 from metacog_nbs import MetacogError
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skillmix import skillmix
-from metacog_nbs.skillmix.graders import read_grading
-from metacog_nbs.skillmix.parrots import count_topic, read_corpus
-from metacog_nbs.skillmix.submissions import read_submissions, record_files
-from metacog_nbs.skillmix.tasks import Skill, load_skills, load_topics
-from metacog_nbs.skillmix.writing import extract_answer
+from metacog_nbs.skillmix.parts.graders import read_grading
+from metacog_nbs.skillmix.parts.parrots import count_topic, read_corpus
+from metacog_nbs.skillmix.parts.submissions import read_submissions, record_files
+from metacog_nbs.skillmix.parts.tasks import Skill, load_skills, load_topics
+from metacog_nbs.skillmix.parts.writing import extract_answer
 
 
 def student(most, disguise=lambda name: name[::-1]):

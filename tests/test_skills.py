@@ -4,11 +4,11 @@ import pytest
 from teaching import PROBLEMS, figure, questions, teach
 
 from metacog_nbs import MetacogError, load_problems
-from metacog_nbs.core.catalogue import locate
+from metacog_nbs.data.catalogue import locate
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skills import clustering, inference, labelling
-from metacog_nbs.skills.grouping import group_by_model
-from metacog_nbs.skills.repository import Repository, import_labels
+from metacog_nbs.skills.parts.grouping import group_by_model
+from metacog_nbs.skills.parts.repository import Repository, import_labels
 
 
 def test_skill_beats_random_and_a_rerun_is_free(run_skills):

@@ -11,9 +11,10 @@ from metacog_nbs.diagnosis import diagnosis
 from metacog_nbs.instruct import finetuning, win_rate
 from metacog_nbs.models.records import Job, Refused
 from metacog_nbs.models.scripted import ScriptedModel
-from metacog_nbs.report.stage import Ledger, gather
 from metacog_nbs.sampling import coverage
 from metacog_nbs.skillmix import skillmix
+from metacog_nbs.stage.ledger import Ledger
+from metacog_nbs.stage.running import gather
 from metacog_nbs.thoughts import thoughtology
 
 

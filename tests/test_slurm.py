@@ -9,7 +9,7 @@ from fake_server import failure, fake_server
 from teaching import teach
 
 from metacog_nbs import MetacogError
-from metacog_nbs.launch.cli import main
+from metacog_nbs.cli.command import main
 from metacog_nbs.launch.slurm import resources, submit
 from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.skills import clustering, labelling

@@ -5,7 +5,7 @@ import pytest
 from scipy import optimize, stats
 
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.core.statistics import bootstrap, mean_estimate, paired_difference
+from metacog_nbs.stats.intervals import bootstrap, mean_estimate, paired_difference
 
 
 def pairs(wins, losses, n):

@@ -15,7 +15,7 @@ from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.models.interface import Model
 from metacog_nbs.models.records import Reply, Request
 from metacog_nbs.models.scripted import ScriptedModel
-from metacog_nbs.models.store import FORMAT, Shelf, stored_models
+from metacog_nbs.store.shelves import FORMAT, Shelf, stored_models
 
 
 def shelf(store):
@@ -40,7 +40,7 @@ def contents(folder):
 HALF_A_RECORD = """
 import sys
 from pathlib import Path
-from metacog_nbs.models.store import Shelf, _line
+from metacog_nbs.store.shelves import Shelf, _line
 
 shelf = Shelf(Path(sys.argv[1]), "toy", {"revision": "1"})
 for i in range(20):

@@ -9,11 +9,11 @@ from fake_server import completion, fake_server
 from writing import teach
 
 from metacog_nbs import MetacogError, load_model
-from metacog_nbs.core.catalogue import locate
-from metacog_nbs.core.instructions import load_instructions
+from metacog_nbs.data.catalogue import locate
+from metacog_nbs.data.instructions import load_instructions
 from metacog_nbs.instruct import synthesis
-from metacog_nbs.instruct.conversation import _sections
-from metacog_nbs.instruct.lists import Entry, parse_list, read_list
+from metacog_nbs.instruct.parts.conversation import _sections
+from metacog_nbs.instruct.parts.lists import Entry, parse_list, read_list
 from metacog_nbs.models.scripted import ScriptedModel
 
 

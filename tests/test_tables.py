@@ -10,7 +10,7 @@ from files import TABLES, table_bytes
 
 from metacog_nbs.core import decoding
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.core.tables import Row, find_column, read_json, read_rows
+from metacog_nbs.data.tables import Row, find_column, read_json, read_rows
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling import coverage
 

@@ -12,11 +12,11 @@ from tiny import TEMPLATE, byte_tokenizer, save_tiny
 
 from metacog_nbs import MetacogError, load_model
 from metacog_nbs.instruct import finetuning
-from metacog_nbs.instruct.encoding import encode_examples
-from metacog_nbs.models.chat import Chat, render
+from metacog_nbs.instruct.parts.encoding import encode_examples
+from metacog_nbs.models.local.chat import Chat, render
 from metacog_nbs.models.records import as_messages
-from metacog_nbs.models.reward_formats import lay_out
 from metacog_nbs.models.rewards import load_reward_model
+from metacog_nbs.models.rewards.formats import lay_out
 
 pytestmark = pytest.mark.slow
 

@@ -8,21 +8,21 @@ from fake_server import Response, completion, failure, fake_server
 from tiny import TEMPLATE, byte_tokenizer, save_tiny
 
 from metacog_nbs import MetacogError, load_model
-from metacog_nbs.core.thinking import find_stop, split_thinking
-from metacog_nbs.instruct.encoding import encode_examples
-from metacog_nbs.launch.cli import main
+from metacog_nbs.answers.thinking import find_stop, split_thinking
+from metacog_nbs.cli.command import main
+from metacog_nbs.instruct.parts.encoding import encode_examples
 from metacog_nbs.launch.dry_run import Step, rehearse
 from metacog_nbs.launch.shards import work_shard
-from metacog_nbs.models.chat import Chat
+from metacog_nbs.models.local.chat import Chat
+from metacog_nbs.models.local.tokens import Row
 from metacog_nbs.models.records import as_messages
 from metacog_nbs.models.scripted import ScriptedModel
-from metacog_nbs.models.tokens import Row
-from metacog_nbs.report.stage import Ledger
 from metacog_nbs.sampling import coverage
 from metacog_nbs.skills import inference
 from metacog_nbs.skills.labelling import label_questions
+from metacog_nbs.stage.ledger import Ledger
 from metacog_nbs.thoughts import thoughtology
-from metacog_nbs.thoughts.budget import enforce_budget
+from metacog_nbs.thoughts.parts.budget import enforce_budget
 
 pytestmark = pytest.mark.slow
 

@@ -7,17 +7,17 @@ import pytest
 
 from metacog_nbs.core.errors import CapabilityError, MetacogError
 from metacog_nbs.models.loading import load_model
-from metacog_nbs.models.loopback import completion, scripted_server
+from metacog_nbs.models.remote.loopback import completion, scripted_server
 from metacog_nbs.models.scripted import ScriptedModel
-from metacog_nbs.report.stage import Ledger
-from metacog_nbs.thoughts.budget import enforce_budget
-from metacog_nbs.thoughts.figures import tabulate
-from metacog_nbs.thoughts.lengths import binned_accuracy
-from metacog_nbs.thoughts.phases import Split, agreement, parse_split, split_by_cues
-from metacog_nbs.thoughts.rumination import Cycle, lexical_entropy, measure_cycles, repetition, words
+from metacog_nbs.stage.ledger import Ledger
+from metacog_nbs.thoughts.parts.budget import enforce_budget
+from metacog_nbs.thoughts.parts.figures import tabulate
+from metacog_nbs.thoughts.parts.lengths import binned_accuracy
+from metacog_nbs.thoughts.parts.phases import Split, agreement, parse_split, split_by_cues
+from metacog_nbs.thoughts.parts.rumination import Cycle, lexical_entropy, measure_cycles, repetition, words
+from metacog_nbs.thoughts.parts.traces import EXAMPLE, read_traces, sentences
+from metacog_nbs.thoughts.parts.views import trace_view
 from metacog_nbs.thoughts.thoughtology import Params, analyse, collect, run
-from metacog_nbs.thoughts.traces import EXAMPLE, read_traces, sentences
-from metacog_nbs.thoughts.views import trace_view
 
 
 @pytest.fixture

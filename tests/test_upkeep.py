@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from conftest import ROOT
 
-from metacog_nbs.launch.cli import main
+from metacog_nbs.cli.command import main
 from metacog_nbs.models.scripted import ScriptedModel
-from metacog_nbs.models.store import Shelf, stored_models
 from metacog_nbs.models.upkeep import merge_stores, take_stock
+from metacog_nbs.store.shelves import Shelf, stored_models
 
 
 def test_size_and_spend_by_model(tmp_path, settings_file, capsys):

@@ -3,8 +3,8 @@ from itertools import permutations
 
 import pytest
 
+from metacog_nbs.answers.voting import group_answers, vote
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.core.voting import group_answers, vote
 
 
 def test_equivalent_answers_share_a_group():

@@ -10,9 +10,9 @@ import pytest
 from fake_server import completion, fake_server
 
 from metacog_nbs import MetacogError, load_model
-from metacog_nbs.core.catalogue import locate
+from metacog_nbs.data.catalogue import locate
 from metacog_nbs.instruct import win_rate
-from metacog_nbs.instruct.judging import is_swapped
+from metacog_nbs.instruct.parts.judging import is_swapped
 from metacog_nbs.models.scripted import ScriptedModel
 
 

@@ -12,22 +12,24 @@ from itertools import compress
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from ..answers.grading import grade_all
+from ..answers.voting import group_answers, vote
 from . import step_errors
-from .collecting import StudyParams, Subject, reward_model, score_solutions, subjects
-from .lenses import PAPER_LENSES
-from .metrics import ranking_agreement
-from .prompts import PROMPTS
-from .scoring import with_controls
-from .solutions import write_solutions
-from .tables import Who, by_setting, lens_plot, paired_columns, paper_table
-from ..core.grading import grade_all
+from .parts.collecting import StudyParams, Subject, reward_model, score_solutions, subjects
+from .parts.lenses import PAPER_LENSES
+from .parts.metrics import ranking_agreement
+from .parts.prompts import PROMPTS
+from .parts.scoring import with_controls
+from .parts.solutions import write_solutions
+from .parts.tables import Who, by_setting, lens_plot, paired_columns, paper_table
 from ..core.records import seeded
-from ..core.statistics import mean_estimate, paired_difference
-from ..core.voting import group_answers, vote
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.running import Report, run_stage
+from ..stats.intervals import mean_estimate, paired_difference
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #e67b6937
 def _merit(method: str, scores: Sequence[float], squash: str) -> float:
@@ -63,8 +65,8 @@ class Params(StudyParams):
 
 def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> list[Item]:
     problems, templates, n = (
-        ledger.problems(name, "test", params.limit, params.columns),
-        ledger.prompts(PROMPTS, name),
+        ledger.sources.problems(name, "test", params.limit, params.columns),
+        ledger.sources.prompts(PROMPTS, name),
         params.n_samples,
     )
     problems = list(compress(problems, subject.unseen(ledger, [problem.question for problem in problems])))

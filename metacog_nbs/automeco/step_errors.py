@@ -14,11 +14,18 @@ import pandas as pd
 from matplotlib.figure import Figure
 from pydantic import Field
 
-from .collecting import StudyParams, Subject, add_probes, judge_solutions, score_solutions, subjects
-from .prompts import PROMPTS
-from .scoring import heat_map
-from .solutions import Solution, read_solutions, write_solutions
-from metacog_nbs.automeco.tables import (
+from metacog_nbs.automeco.parts.collecting import (
+    StudyParams,
+    Subject,
+    add_probes,
+    judge_solutions,
+    score_solutions,
+    subjects,
+)
+from .parts.prompts import PROMPTS
+from .parts.scoring import heat_map
+from .parts.solutions import Solution, read_solutions, write_solutions
+from metacog_nbs.automeco.parts.tables import (
     Who,
     add_detection,
     add_judges,
@@ -29,12 +36,14 @@ from metacog_nbs.automeco.tables import (
     paper_table,
     step_frame,
 )
-from ..core.records import question_key, subset
+from ..core.records import question_key, short_name, subset
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.plots import COLOURS, new_figure, plain
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.running import Report, run_stage
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #46150045
 class Params(StudyParams):
@@ -46,8 +55,8 @@ class Params(StudyParams):
 def _given(params: Params, ledger: Ledger, name: str) -> list[Solution]:
     found = [
         s
-        for path in ledger.files(name)
-        for s in read_solutions(path, ledger.prompts(PROMPTS, name), params.columns, params.encoding)
+        for path in ledger.sources.files(name)
+        for s in read_solutions(path, ledger.sources.prompts(PROMPTS, name), params.columns, params.encoding)
     ]
     questions = list(dict.fromkeys(question_key(solution.problem.question) for solution in found))
     if len(kept := set(subset(questions, params.limit, params.seed))) < len(questions):
@@ -56,7 +65,7 @@ def _given(params: Params, ledger: Ledger, name: str) -> list[Solution]:
         )
     ledger.deviate(f"The reader did not write the solutions in {short_name(name)}; in the paper a model reads its own.")
     found = [solution for solution in found if question_key(solution.problem.question) in kept]
-    gone = ledger.skipped([solution.problem for solution in found], f"solutions of {short_name(name)}")
+    gone = ledger.sources.skips.skipped([solution.problem for solution in found], f"solutions of {short_name(name)}")
     return [solution for solution in found if solution.problem.id not in gone]
 
 
@@ -66,9 +75,9 @@ def collect_subject(
     """One model's items, on the `given` solutions or else on its own."""
     sets = {}
     for name in given or params.dataset:
-        templates, solutions = ledger.prompts(PROMPTS, name), given.get(name)
+        templates, solutions = ledger.sources.prompts(PROMPTS, name), given.get(name)
         if solutions is None:
-            problems = ledger.problems(name, "test", params.limit, params.columns)
+            problems = ledger.sources.problems(name, "test", params.limit, params.columns)
             with phase("solve"):
                 solutions = write_solutions(
                     subject.writer, problems, 1, 0.0, params.max_tokens, params.seed, templates, params.prefill

@@ -13,15 +13,18 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from . import knowing
-from .collecting import PoolParams, imported_items, sampled_items
-from .measures import skill_weights
-from .pool import Pool, calibrated
-from .spending import spending_sections
+from ..core.records import short_name
+from .parts import knowing
+from .parts.collecting import PoolParams, imported_items, sampled_items
+from .parts.measures import skill_weights
+from .parts.pool import Pool, calibrated
+from .parts.spending import spending_sections
 from ..models.interface import Model
 from ..report.page import Findings, Section
 from ..report.results import safe_csv
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.running import Report, run_stage
 
 # %% ../../nbs/diagnosis/07_diagnosis.ipynb #e88de0f8
 class Params(PoolParams):

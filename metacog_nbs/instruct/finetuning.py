@@ -18,23 +18,25 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
-from ..core.instructions import load_instructions
-from ..core.problems import splits
-from ..core.records import Problem, digest, question_key, subset
+from ..core.records import Problem, digest, question_key, short_name, subset
 from ..core.settings import resource, user_path
-from ..core.statistics import Estimate, bootstrap, mean_estimate, paired_difference
-from . import judging, training
-from .encoding import encode_examples, set_template
-from .prompts import JUDGE_PROMPTS
-from ..models.chat import Chat
+from ..data.instructions import load_instructions
+from ..data.problems import splits
+from .parts import judging, training
+from .parts.encoding import encode_examples, set_template
+from .parts.prompts import JUDGE_PROMPTS
 from ..models.interface import Model, may_work_alone, phase
 from ..models.loading import load_model
 from ..models.local import Weights
+from ..models.local.chat import Chat
 from ..report.page import Findings, Section
-from ..report.params import StageParams
 from ..report.plots import COLOURS, new_figure
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.params import StageParams
+from ..stage.running import Report, run_stage
+from ..stats.intervals import Estimate, bootstrap, mean_estimate, paired_difference
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #e8bf5d07
 class Params(StageParams):
@@ -89,7 +91,7 @@ class Params(StageParams):
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #76b4c823
 def _answered(ledger: Ledger, source: str, split: str, columns: Mapping[str, str]) -> list[Problem]:
-    found = ledger.originals(source, split, columns, load_instructions)
+    found = ledger.sources.originals(source, split, columns, load_instructions)
     if not (kept := [example for example in found if example.solution]):
         raise MetacogError(f"{source} has instructions but no responses. Name the column: columns solution=NAME.")
     if len(kept) < len(found):
@@ -132,8 +134,8 @@ def _examples(params: Params, ledger: Ledger) -> tuple[list[Problem], list[Probl
         raise MetacogError("Every held-out instruction is also a training one. Name other examples in heldout.")
     if len(fresh) < len(held):
         ledger.deviate(f"{len(held) - len(fresh)} held-out instructions are also training ones, and were left out.")
-    used = ledger.without_skipped(used, "training examples")
-    chosen = ledger.without_skipped(subset(fresh, limit, params.seed), "held-out examples")
+    used = ledger.sources.skips.without_skipped(used, "training examples")
+    chosen = ledger.sources.skips.without_skipped(subset(fresh, limit, params.seed), "held-out examples")
     ledger.deviate(
         f"{len(used)} of {len(train)} training examples and {len(chosen)} of {len(fresh)} held-out ones were used. "
         "The paper trains on 1,000 to 4,000, and holds out 100."
@@ -142,7 +144,7 @@ def _examples(params: Params, ledger: Ledger) -> tuple[list[Problem], list[Probl
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #208cbc8e
 def _recipe(params: Params, base: Weights) -> training._Recipe:
-    from metacog_nbs.models.devices import pick_device, pick_dtype
+    from metacog_nbs.models.local.devices import pick_device, pick_dtype
 
     asked = base.dtype if params.precision == "auto" and base.dtype != "float16" else params.precision
     shared: dict[str, Any] = {name: value for name, value in params if name in training._Recipe.__dataclass_fields__}
@@ -197,10 +199,14 @@ def _fitting(ledger: Ledger, base: Weights, tokenizer: Any, held: list[Problem],
 # %% ../../nbs/instruct/10_finetuning.ipynb #1179222d
 def _epoch(params: Params, ledger: Ledger, folder: Path, epoch: int, dtype: str) -> Model:
     model = load_model(
-        folder, params.store or None, offline=params.offline, dtype=dtype, thinking=ledger.model(params.model).thinking
+        folder,
+        params.store or None,
+        offline=params.offline,
+        dtype=dtype,
+        thinking=ledger.roster.model(params.model).thinking,
     )
     model.name = f"epoch-{epoch}"
-    return ledger.models.setdefault(model.name, model)
+    return ledger.roster.models.setdefault(model.name, model)
 
 
 def _losses(model: Model, held: Sequence[Problem], epoch: int, stop: str) -> list[Item]:
@@ -252,8 +258,8 @@ def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: lis
             model.release()
     items = [item for own in epochs.values() for item in own]
     if params.judge:
-        prompts = ledger.prompts(JUDGE_PROMPTS, params.dataset)
-        judging._judge_items(ledger.judge(params.judge), items, prompts, params.both_orders, params.seed)
+        prompts = ledger.sources.prompts(JUDGE_PROMPTS, params.dataset)
+        judging._judge_items(ledger.roster.judge(params.judge), items, prompts, params.both_orders, params.seed)
     best, criterion = _chosen(epochs)
     ledger.deviate(
         f"The epoch was chosen by held-out {criterion}; the paper is understood to use the length-controlled win rate."
@@ -261,7 +267,7 @@ def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: lis
     for name, epoch in [("untuned", 0), ("model", best)]:
         with training._epoch_model(folder, epoch, dtype) as saved:
             if "stopped" not in epochs[epoch][0]:
-                _answer(params, ledger.models[f"epoch-{epoch}"], held, epochs[epoch])
+                _answer(params, ledger.roster.models[f"epoch-{epoch}"], held, epochs[epoch])
             training._publish(saved, folder.parent.parent / name, f"Epoch {epoch} of checkpoints/{folder.name}\n")
     return items
 
@@ -274,14 +280,14 @@ def _rehearse(params: Params, ledger: Ledger, base: Model, held: Sequence[Proble
         _answer(params.model_copy(update={"seed": params.seed + epoch}), base, held, own)
         items += own
     if items:
-        prompts = ledger.prompts(JUDGE_PROMPTS, params.dataset)
-        judging._judge_items(ledger.judge(params.judge), items, prompts, params.both_orders, params.seed)
+        prompts = ledger.sources.prompts(JUDGE_PROMPTS, params.dataset)
+        judging._judge_items(ledger.roster.judge(params.judge), items, prompts, params.both_orders, params.seed)
     return items
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each training example, each step, and each held-out example at each epoch."""
-    base, config = ledger.model(params.model), _config(params)
+    base, config = ledger.roster.model(params.model), _config(params)
     if not isinstance(base, Weights):
         raise MetacogError(f"{params.model} has no weights to train. Name a hub model or a folder.")
     if base._adapter:
@@ -292,8 +298,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
             f"This run would replace {base.source}, which it starts from. Name another folder in weights."
         )
     if params.judge:  # a wrong name or prompt should fail before the training, not after it
-        ledger.judge(params.judge)
-        ledger.prompts(JUDGE_PROMPTS, params.dataset)
+        ledger.roster.judge(params.judge)
+        ledger.sources.prompts(JUDGE_PROMPTS, params.dataset)
     (train, held), tokenizer = _examples(params, ledger), copy.deepcopy(base.tokenizer)
     template, recipe = set_template(tokenizer, params.template), _recipe(params, base)
     pairs = [(each.question, each.solution) for each in train]

@@ -16,17 +16,20 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
 from ..core.prompts import fill
-from ..core.statistics import mean_estimate
-from .conversation import _Author, _plans, _sections, _Talk
-from .curation import _card, _data_files, _duplicates, _overlaps
-from .extraction import ExtractionParams, _find, _Found
-from .lists import _refuses
-from .prompts import SYNTHESIS_PROMPTS
+from ..core.records import short_name
+from .parts.conversation import _Author, _plans, _sections, _Talk
+from .parts.curation import _card, _data_files, _duplicates, _overlaps
+from .parts.extraction import ExtractionParams, _find, _Found
+from .parts.lists import _refuses
+from .parts.prompts import SYNTHESIS_PROMPTS
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.plots import count_plot, new_figure
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.running import Report, run_stage
+from ..stats.intervals import mean_estimate
 
 # %% ../../nbs/instruct/05_synthesis.ipynb #b67fa01a
 class Params(ExtractionParams):
@@ -122,7 +125,7 @@ def _note(params: Params, ledger: Ledger, author: _Author, found: _Found) -> Non
 
 
 def _publish(params: Params, ledger: Ledger, found: _Found, items: Sequence[Item], kept: Sequence[Item]) -> None:
-    teacher, files = short_name(ledger.model(params.teacher).name), dict[str, str]()
+    teacher, files = short_name(ledger.roster.model(params.teacher).name), dict[str, str]()
     for ablation in ["", *params.ablations]:
         files |= _data_files(kept, teacher, ablation)
     files["skills.txt"] = "".join(f"{skill}\n" for skill in found.skills)
@@ -146,11 +149,14 @@ def _publish(params: Params, ledger: Ledger, found: _Found, items: Sequence[Item
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """One item for the lists, and one for each example attempted."""
-    teacher, prompts = ledger.model(params.teacher), ledger.prompts(SYNTHESIS_PROMPTS, params.dataset or "synthesis")
+    teacher, prompts = (
+        ledger.roster.model(params.teacher),
+        ledger.sources.prompts(SYNTHESIS_PROMPTS, params.dataset or "synthesis"),
+    )
     exams = {
         f"{short_name(source)}:{prompt.id}": prompt.question
         for source in params.eval_prompts
-        for prompt in ledger.instructions(source, "test")
+        for prompt in ledger.sources.instructions(source, "test")
     }
     if len((found := _find(params, ledger, prompts)).skills) < params.k:
         remedy = "Lengthen the list" if params.skills else "Use a stronger teacher, or ask for more skills"

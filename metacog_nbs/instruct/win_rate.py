@@ -12,21 +12,23 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from ..core.catalogue import locate
 from ..core.errors import MetacogError
-from ..core.instructions import load_instructions
-from ..core.records import Problem, digest, subset
-from ..core.statistics import Estimate, mean_estimate
-from . import judging, length_control
-from .annotations import _BASELINE, _JUDGE, _outputs_file, _read_records
-from .prompts import JUDGE_PROMPTS
+from ..core.records import Problem, digest, short_name, subset
+from ..data.catalogue import locate
+from ..data.instructions import load_instructions
+from .parts import judging, length_control
+from .parts.annotations import _BASELINE, _JUDGE, _outputs_file, _read_records
+from .parts.prompts import JUDGE_PROMPTS
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
-from ..report.params import StageParams
 from ..report.plots import interval_plot
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.params import StageParams
+from ..stage.running import Report, run_stage
+from ..stats.intervals import Estimate, mean_estimate
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #24c56370
 class Params(StageParams):
@@ -57,7 +59,7 @@ class Params(StageParams):
 # %% ../../nbs/instruct/12_win_rate.ipynb #70f46b07
 def _instructions(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Problem]:
     bundled, name = params.dataset == "bundled", short_name(params.dataset)
-    every = ledger.originals(params.dataset, "train" if bundled else "test", params.columns, load_instructions)
+    every = ledger.sources.originals(params.dataset, "train" if bundled else "test", params.columns, load_instructions)
     asked = list({each.question: each for each in reversed(every)}.values())[::-1]
     if len(asked) < len(every):
         ledger.deviate(f"{len(every) - len(asked)} repeated instructions of {name} were left out.")
@@ -68,7 +70,7 @@ def _instructions(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> li
             among = " from those with outputs" * (len(pool) < len(asked))
             ledger.deviate(f"{len(drawn)} of the {len(asked)} instructions of {name} were drawn at random{among}.")
         asked = drawn
-    asked = ledger.without_skipped(asked, f"instructions of {name}")
+    asked = ledger.sources.skips.without_skipped(asked, f"instructions of {name}")
     if not params.baseline and (bare := [each.id for each in asked if not each.solution]):
         raise MetacogError(f"{params.dataset} has no response to instruction {bare[0]}. Name a model as `baseline`.")
     return asked
@@ -82,8 +84,8 @@ def _wording(problem: Problem) -> str:
 def _answers(params: Params, ledger: Ledger, spec: str, asked: Sequence[Problem]) -> list[tuple[str, bool | None]]:
     with phase(f"answer: {short_name(spec)}"):
         questions = [each.question for each in asked]
-        replies = ledger.model(spec).generate(questions, 1, params.temperature, params._cap, params.seed)
-    ledger.model(spec).release()
+        replies = ledger.roster.model(spec).generate(questions, 1, params.temperature, params._cap, params.seed)
+    ledger.roster.model(spec).release()
     return [(reply.text.strip(), reply.truncated) for [reply] in replies]
 
 
@@ -127,9 +129,9 @@ def _pairs(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #1a07a6c4
 def _judged(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item]:
-    judge, prompts = ledger.judge(params.judge), ledger.prompts(JUDGE_PROMPTS, params.dataset)
+    judge, prompts = ledger.roster.judge(params.judge), ledger.sources.prompts(JUDGE_PROMPTS, params.dataset)
     for spec in filter(None, [params.baseline, *([] if outputs else params.model)]):
-        ledger.model(spec)  # a wrong name should fail before the others' answers, not after them
+        ledger.roster.model(spec)  # a wrong name should fail before the others' answers, not after them
     items = _pairs(params, ledger, outputs)
     whole = [item for item in items if item["text"]["reply"] is not None]
     judging._judge_items(judge, whole, prompts, params.both_orders, params.seed)
@@ -197,8 +199,10 @@ def _fits(params: Params, ledger: Ledger, items: Sequence[Item]) -> list[Item]:
 def _imported(params: Params, ledger: Ledger) -> list[Item]:
     records, sources = [], dict[tuple[str | None, ...], str]()
     for source in params.responses:
-        for path in ledger.files(source):
-            ledger.data[short_name(source)] = ledger.data.pop(path.name)  # they are all called annotations.json
+        for path in ledger.sources.files(source):
+            ledger.sources.data[short_name(source)] = ledger.sources.data.pop(
+                path.name
+            )  # they are all called annotations.json
             found = _read_records(path, short_name(source), params.encoding)
             for key in dict.fromkeys((r["model"], r.get("baseline"), r.get("judge")) for r in found):
                 if sources.setdefault(key, source) != source:
@@ -223,10 +227,14 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         drawn = set(subset(ids, params.limit, params.seed))
         items = [item for item in items if item["id"] in drawn]
         ledger.deviate(f"{params.limit} of the {len(ids)} annotated instructions were used, drawn at random.")
-    ledger.skipped([Problem(i["id"], i["text"]["instruction"].strip(), "") for i in items], "annotated instructions")
+    ledger.sources.skips.skipped(
+        [Problem(i["id"], i["text"]["instruction"].strip(), "") for i in items], "annotated instructions"
+    )
     if outputs or not records:
         items += _judged(params, ledger, outputs)
-    gone = {each.question for each in ledger.handed if each.id in params.skip}  # annotations have ids of their own
+    gone = {
+        each.question for each in ledger.sources.skips.seen if each.id in params.skip
+    }  # annotations have ids of their own
     items = [item for item in items if item["text"]["instruction"].strip() not in gone]
     return [*items, *_fits(params, ledger, items)]
 

@@ -15,24 +15,26 @@ from typing import Literal, Self, cast
 
 from pydantic import Field, PositiveInt, model_validator
 
+from ..answers.sandbox import Limits, run_tests, sandbox_fault
+from ..answers.steps import split_steps
 from ..core.errors import MetacogError, unknown
-from ..core.plugins import load_function
 from ..core.prompts import fill
-from ..core.records import Problem
-from ..core.responses import Samples, drawn_ids, match_problems, read_responses
-from ..core.sandbox import Limits, run_tests, sandbox_fault
-from ..core.steps import split_steps
+from ..core.records import Problem, short_name
+from ..core.registry import load_function
+from ..data.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..models.rewards import RewardModel, load_reward_model
 from ..models.spending import price
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
-from ..report.params import StageParams
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from . import checkers, curves
-from .costs import model_size
-from .selectors import answer_groups, gold_ranks
+from .parts import checkers, curves
+from .parts.costs import model_size
+from .parts.selectors import answer_groups, gold_ranks
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.params import StageParams
+from ..stage.running import Report, run_stage
 
 # %% ../../nbs/sampling/06_coverage.ipynb #cb17d0c9
 PROMPTS = {
@@ -109,13 +111,18 @@ def _prompt(problem: Problem, templates: Mapping[str, str]) -> str:
 
 
 def _sample(params: Params, ledger: Ledger) -> list[_Drawn]:
-    problems = ledger.problems(params.dataset, "test", 4 if params.limit == "auto" else params.limit, params.columns)
+    problems = ledger.sources.problems(
+        params.dataset, "test", 4 if params.limit == "auto" else params.limit, params.columns
+    )
     wanted = {params.model: params.n_samples} | dict.fromkeys(params.against, params.against_samples)
     _check_names(params, list(wanted))
     if params.checker == "tests" or params.checker == "auto" and checkers.has_tests(problems[0]):
         checkers.check_code(problems[0], [], Limits())
         run_tests("", "", allow_unsandboxed=params.allow_unsandboxed)  # refuse before sampling, not after it
-    writers, templates = {spec: ledger.model(spec) for spec in wanted}, ledger.prompts(PROMPTS, params.dataset)
+    writers, templates = (
+        {spec: ledger.roster.model(spec) for spec in wanted},
+        ledger.sources.prompts(PROMPTS, params.dataset),
+    )
     ledger.deviate(
         f"{params.n_samples} samples a problem, of up to {params.max_tokens} tokens, "
         f"at temperature {params.temperature:g}, from a chat prompt. "
@@ -144,7 +151,7 @@ def _check_names(params: Params, names: Sequence[str]) -> None:
 
 # %% ../../nbs/sampling/06_coverage.ipynb #5b836586
 def _import(params: Params, ledger: Ledger) -> list[_Drawn]:
-    found = read_responses(ledger.files(params.responses), params.columns, params.encoding)
+    found = read_responses(ledger.sources.files(params.responses), params.columns, params.encoding)
     found = [replace(samples, model=samples.model or "imported") for samples in found]
     _check_names(params, names := list(dict.fromkeys(samples.model for samples in found)))
     ledger.deviate(
@@ -153,7 +160,7 @@ def _import(params: Params, ledger: Ledger) -> list[_Drawn]:
     if len(names) > 1:
         ledger.deviate("Imported samples have no prompt lengths, so costs leave the prompt out.")
     bare = not any(s.gold or s.correct or s.n_correct is not None for s in found)
-    problems = ledger.originals(params.dataset) if params.dataset != "bundled" or bare else []
+    problems = ledger.sources.originals(params.dataset) if params.dataset != "bundled" or bare else []
     rates = {name: price(name) for name in names}
     pairs = match_problems(found, problems, "" if params.dataset == "bundled" else params.dataset)
     return [(problem, samples, {"price": rates[samples.model]} if len(names) > 1 else {}) for problem, samples in pairs]
@@ -168,7 +175,7 @@ def _limited(params: Params, ledger: Ledger, drawn: list[_Drawn]) -> tuple[list[
             f"{len(kept)} of the {total} problems of {short_name(params.responses)} were used, drawn at random."
         )
     asked = [samples.problem for samples in found if samples.id in kept]
-    gone = ledger.skipped(asked, f"problems of {short_name(params.responses)}") | set(params.skip)
+    gone = ledger.sources.skips.skipped(asked, f"problems of {short_name(params.responses)}") | set(params.skip)
     golds = {samples.id: samples.gold for samples in found if samples.id not in gone}
     kept -= gone
     return [row for row in drawn if row[1].id in kept], golds
@@ -222,7 +229,9 @@ def _score(params: Params, ledger: Ledger, drawn: Sequence[_Drawn]) -> None:
     questions = [samples.question for _, samples, _ in drawn for _ in range(samples.n)]
     steps = [split_steps(text).texts or ["(no reply)"] for _, samples, _ in drawn for text in samples.texts or []]
     with phase("reward"):
-        rewards = iter(cast(RewardModel, ledger.model(params.reward_model, load_reward_model)).reward(questions, steps))
+        rewards = iter(
+            cast(RewardModel, ledger.roster.model(params.reward_model, load_reward_model)).reward(questions, steps)
+        )
     for _, samples, _ in drawn:
         samples.rewards = [next(rewards) for _ in range(samples.n)]
     ledger.deviate(f"Rewards are from {short_name(params.reward_model)}; the paper uses ArmoRM-Llama3-8B-v0.1.")
@@ -257,12 +266,12 @@ def collect(params: Params, ledger: Ledger, check: checkers.Checker | None = Non
         raise unknown("checker", params.checker, [*names, "FILE.py:NAME", "MODULE:NAME"])
     rule = check or (params.checker if params.checker in names else load_function(params.checker))
     if params.reward_model:
-        ledger.model(params.reward_model, load_reward_model)  # a wrong name should fail before the sampling
+        ledger.roster.model(params.reward_model, load_reward_model)  # a wrong name should fail before the sampling
     drawn = _import(params, ledger) if params.responses else _sample(params, ledger)
     if params.responses:
         drawn, golds = _limited(params, ledger, drawn)
     else:
-        golds = {p.id: p.answer for p in ledger.problems(params.dataset, columns=params.columns)}
+        golds = {p.id: p.answer for p in ledger.sources.problems(params.dataset, columns=params.columns)}
     if params.reward_model:
         _score(params, ledger, drawn)
     items, ranks = [], gold_ranks(golds.values())

@@ -16,16 +16,18 @@ import pandas as pd
 from matplotlib.figure import Figure
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from ..core.statistics import mean_estimate
 from ..models.interface import Model
 from ..report.page import Findings, Section
-from ..report.params import StageParams
 from ..report.plots import COLOURS, new_figure
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage
-from .bound import competence_bound, competence_curve
-from .scaling import READINGS, doubling_factor, excess_loss, scaling_gain, tuple_reach
-from .simulation import simulate
+from .parts.bound import competence_bound, competence_curve
+from .parts.scaling import READINGS, doubling_factor, excess_loss, scaling_gain, tuple_reach
+from .parts.simulation import simulate
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.params import StageParams
+from ..stage.running import Report, run_stage
+from ..stats.intervals import mean_estimate
 
 # %% ../../nbs/skillmix/14_emergence.ipynb #c2e1e9af
 _Share = Annotated[float, Field(gt=0, lt=1)]

@@ -16,16 +16,13 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.errors import MetacogError, unknown
-from ..core.records import Problem, digest, subset
+from ..core.records import Problem, digest, short_name, subset
 from ..core.settings import file_sha256
-from ..core.statistics import mean_estimate
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
-from ..report.params import StageParams
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from .agreement import check_ids, read_spot_check, spot_check_sheet
-from metacog_nbs.skillmix.figures import (
+from .parts.agreement import check_ids, read_spot_check, spot_check_sheet
+from metacog_nbs.skillmix.parts.figures import (
     add_agreement,
     add_comparisons,
     add_counts,
@@ -36,13 +33,13 @@ from metacog_nbs.skillmix.figures import (
     add_skills,
     graders_of,
 )
-from .graders import Grading, grade_by_choice, grade_by_table
-from .parrots import count_skills, count_topic, read_corpus, seen_share
-from .prompts import PROMPTS
-from .rubric import names_skill
-from .sections import example_section, grader_sections, parrot_section, score_sections
-from .submissions import Submission, read_submissions, record_files
-from metacog_nbs.skillmix.tasks import (
+from .parts.graders import Grading, grade_by_choice, grade_by_table
+from .parts.parrots import count_skills, count_topic, read_corpus, seen_share
+from .parts.prompts import PROMPTS
+from .parts.rubric import names_skill
+from .parts.sections import example_section, grader_sections, parrot_section, score_sections
+from .parts.submissions import Submission, read_submissions, record_files
+from metacog_nbs.skillmix.parts.tasks import (
     Skill,
     Task,
     decoy_task,
@@ -52,7 +49,12 @@ from metacog_nbs.skillmix.tasks import (
     load_topics,
     name_key,
 )
-from .writing import first_turn, write_texts
+from .parts.writing import first_turn, write_texts
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.params import StageParams
+from ..stage.running import Report, run_stage
+from ..stats.intervals import mean_estimate
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #684ed8ab
 class Params(StageParams):
@@ -95,7 +97,7 @@ class Params(StageParams):
 # %% ../../nbs/skillmix/10_skillmix.ipynb #3dcc5c2d
 def _skill_list(params: Params, ledger: Ledger) -> list[Skill]:
     listed, marked = load_skills(params.skills, params.encoding), set(map(name_key, params.common))
-    ledger.data["skills"] = file_sha256(list_file(params.skills, "language_skills"))
+    ledger.sources.data["skills"] = file_sha256(list_file(params.skills, "language_skills"))
     for name in params.common:
         if name_key(name) not in {name_key(skill.name) for skill in listed}:
             raise unknown("common skill", name, [skill.name for skill in listed])
@@ -112,14 +114,14 @@ def _skill_list(params: Params, ledger: Ledger) -> list[Skill]:
 def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submission]:
     subjects, templates, entries = (
         load_topics(params.topics, params.encoding),
-        ledger.prompts(PROMPTS, params.skills),
+        ledger.sources.prompts(PROMPTS, params.skills),
         [],
     )
-    ledger.data["topics"] = file_sha256(list_file(params.topics, "topics"))
+    ledger.sources.data["topics"] = file_sha256(list_file(params.topics, "topics"))
     tasks = [
         t for k in params.k for t in draw_tasks(listed, subjects, k, params.limit, params.seed, params.drop_common)
     ]
-    gone = ledger.skipped([Problem(task.id, "", "") for task in tasks], "tasks")
+    gone = ledger.sources.skips.skipped([Problem(task.id, "", "") for task in tasks], "tasks")
     tasks = [task for task in tasks if task.id not in gone]
     origin = " The bundled lists are model-written." if "bundled" in (params.skills, params.topics) else ""
     ledger.deviate(f"{len(listed)} skills and {len(subjects)} topics stand in for the paper's 101 and 100.{origin}")
@@ -127,12 +129,14 @@ def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submis
         ledger.deviate(f"{params.limit} task(s) for each k and {params.generations} generation(s), not 100 and 3.")
     if (params.temperature, params.max_tokens) != (0.7, 512):
         ledger.deviate(f"Temperature {params.temperature:g} and {params.max_tokens} tokens a turn, not 0.7 and 512.")
-    for spec, student in {spec: ledger.model(spec) for spec in params.model}.items():
+    for spec, student in {spec: ledger.roster.model(spec) for spec in params.model}.items():
         if params.prefill and student.takes_lead_in:
             ledger.deviate(f"The replies of {short_name(spec)} were begun for it, and ended after one line.")
         for turn in range(params.generations):
             options = params.temperature, params.max_tokens, params.prefill, params.seed
-            ledger.handed += [Problem(task.id, first_turn(task, turn, templates, params.seed), "") for task in tasks]
+            ledger.sources.skips.seen += [
+                Problem(task.id, first_turn(task, turn, templates, params.seed), "") for task in tasks
+            ]
             drafts = write_texts(student, tasks, turn, templates, *options)
             entries += [Submission(short_name(spec), t, str(turn + 1), d) for t, d in zip(tasks, drafts, strict=True)]
         student.release()
@@ -141,9 +145,9 @@ def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submis
 # %% ../../nbs/skillmix/10_skillmix.ipynb #5fe34d23
 def _recorded(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submission]:
     paths = record_files(params.responses)
-    ledger.data |= {path.name: file_sha256(path) for path in paths}
+    ledger.sources.data |= {path.name: file_sha256(path) for path in paths}
     entries = read_submissions(paths, listed, params.encoding)
-    gone = ledger.skipped([Problem(entry.task.id, "", "") for entry in entries], "tasks")
+    gone = ledger.sources.skips.skipped([Problem(entry.task.id, "", "") for entry in entries], "tasks")
     entries = [entry for entry in entries if entry.task.id not in gone]
     if not params.judge and not any(entry.gradings for entry in entries):
         raise MetacogError("The records hold no gradings. Name a `judge` to grade them.")
@@ -169,7 +173,7 @@ def _judges(params: Params) -> list[str]:
 
 
 def _gradings(params: Params, ledger: Ledger, spec: str, work: Sequence[tuple[Task, str]]) -> list[list[Grading]]:
-    grader, templates = ledger.judge(spec), ledger.prompts(PROMPTS, params.skills)
+    grader, templates = ledger.roster.judge(spec), ledger.sources.prompts(PROMPTS, params.skills)
     shown = [(task, text) for task, text in work if text]
     if params.grading == "choose" or params.grading == "auto" and grader.can_read:
         ledger.deviate(
@@ -204,7 +208,7 @@ def _grade(params: Params, ledger: Ledger, entries: list[Submission], spec: str)
         made = _gradings(params, ledger, spec, [(task, text) for task, text, _ in targets])
     for (_, _, by_grader), own in zip(targets, made, strict=True):
         by_grader[name] = own
-    ledger.judge(spec).release()
+    ledger.roster.judge(spec).release()
 
 
 def _note_unreadable(ledger: Ledger, entries: list[Submission]) -> None:
@@ -258,9 +262,12 @@ def _item(entry: Submission, verdicts: Mapping[str, bool], params: Params) -> It
 # %% ../../nbs/skillmix/10_skillmix.ipynb #2b233bf9
 def _frequencies(params: Params, ledger: Ledger, entries: list[Submission], sentences: list[str]) -> list[Item]:
     used = list(dict.fromkeys(skill for entry in entries for skill in entry.task.skills))
-    sample, templates = subset(sentences, params.corpus_limit, params.seed), ledger.prompts(PROMPTS, params.skills)
+    sample, templates = (
+        subset(sentences, params.corpus_limit, params.seed),
+        ledger.sources.prompts(PROMPTS, params.skills),
+    )
     with phase("corpus"):
-        shown = count_skills(ledger.judge(_judges(params)[0]), sample, used, templates, params.seed)
+        shown = count_skills(ledger.roster.judge(_judges(params)[0]), sample, used, templates, params.seed)
     counts = [("skill", skill.name, count, len(sample)) for skill, count in zip(used, shown, strict=True)]
     for topic in dict.fromkeys(entry.task.topic for entry in entries):
         counts.append(("topic", topic, count_topic(sentences, topic), len(sentences)))
@@ -278,14 +285,16 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     if len(set(map(short_name, params.model))) < len(params.model):
         raise MetacogError("Two students would have one name in the tables. Give them names in settings.ini.")
     sentences = (
-        [s for path in ledger.files(params.corpus) for s in read_corpus(path, params.encoding)] if params.corpus else []
+        [s for path in ledger.sources.files(params.corpus) for s in read_corpus(path, params.encoding)]
+        if params.corpus
+        else []
     )
-    sheets = ledger.files(params.spot_check) if params.spot_check else []
+    sheets = ledger.sources.files(params.spot_check) if params.spot_check else []
     for spec in judges:
-        ledger.judge(spec)  # a wrong name fails now, before any text is paid for
+        ledger.roster.judge(spec)  # a wrong name fails now, before any text is paid for
     entries = (_recorded if params.responses else _written)(params, ledger, listed)
     # A grader's refusal is traced by the text. A very short one could be found in any prompt.
-    ledger.handed += [Problem(entry.task.id, entry.text, "") for entry in entries if len(entry.text) > 20]
+    ledger.sources.skips.seen += [Problem(entry.task.id, entry.text, "") for entry in entries if len(entry.text) > 20]
     verdicts = read_spot_check(sheets[0], entries, params.encoding) if sheets else {}
     if judges:
         _add_decoy_tasks(params, ledger, entries, listed)

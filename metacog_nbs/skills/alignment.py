@@ -16,22 +16,24 @@ import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.errors import MetacogError
-from ..core.problems import splits
 from ..core.prompts import fill
-from ..core.records import Problem
-from ..core.statistics import Estimate, bootstrap
+from ..core.records import Problem, short_name
+from ..data.problems import splits
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
-from ..report.params import among
 from ..report.plots import interval_plot
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from .judging import ask_judge
-from .matching import Matcher, column_name
-from .params import PickingParams, Training
-from .prompts import PROMPTS
-from .repository import Draw
-from .tables import commonest_skill
+from .parts.judging import ask_judge
+from .parts.matching import Matcher, column_name
+from .parts.params import PickingParams, Training
+from .parts.prompts import PROMPTS, verdict_shape
+from .parts.repository import Draw
+from .parts.tables import commonest_skill
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.params import among
+from ..stage.running import Report, run_stage
+from ..stats.intervals import Estimate, bootstrap
 
 # %% ../../nbs/skills/04_alignment.ipynb #89a96d86
 _RULES = ["random", "wrong_skill", "similar", "skill"]
@@ -62,7 +64,7 @@ def _pool(params: Params, ledger: Ledger) -> Training:
         found = []
         for source in params.pool:
             shared, name = source == params.dataset and len(splits(source)) < 2, short_name(source)
-            rows = ledger.instructions(source, "train", limit, params.pool_columns, from_end=shared)
+            rows = ledger.sources.instructions(source, "train", limit, params.pool_columns, from_end=shared)
             if (bare := sum(not row.solution for row in rows)) == len(rows):
                 raise MetacogError(f"{name} has no responses to show. Name their column: pool_columns solution=NAME.")
             if bare:
@@ -72,7 +74,7 @@ def _pool(params: Params, ledger: Ledger) -> Training:
             found += [replace(row, id=f"{name}/{row.id}") for row in rows if row.solution]
         return found
 
-    return Training(", ".join(map(short_name, params.pool)), ledger.prompts(PROMPTS, params.dataset), load)
+    return Training(", ".join(map(short_name, params.pool)), ledger.sources.prompts(PROMPTS, params.dataset), load)
 
 # %% ../../nbs/skills/04_alignment.ipynb #0eaa497e
 _ASPECTS = ["helpfulness", "clarity", "factuality", "depth", "engagement"]
@@ -83,7 +85,7 @@ def _aspects(query: Problem) -> list[str]:
 
 
 def _answer(params: Params, ledger: Ledger, queries: Sequence[Problem], draws: Sequence[Draw]) -> list[Item]:
-    model, templates, asked = ledger.model(params.model), ledger.prompts(PROMPTS, params.dataset), []
+    model, templates, asked = ledger.roster.model(params.model), ledger.sources.prompts(PROMPTS, params.dataset), []
     for query, drawn in zip(queries, draws, strict=True):
         shown = [fill(templates["demonstration"], question=e.question, solution=e.solution) for e in drawn.exemplars]
         asked.append(fill(templates["respond"], exemplars="\n\n".join(shown), question=query.question))
@@ -111,9 +113,9 @@ def _score(params: Params, judge: Model, items: Sequence[Item], templates: Mappi
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each query and method."""
-    queries = ledger.instructions(params.dataset, "test", params.limit, params.columns)
-    ledger.model(params.model)  # a wrong name should fail before the labelling, not after it
-    judge, training = ledger.judge(judged_by := params.judge or params.teachers[0]), _pool(params, ledger)
+    queries = ledger.sources.instructions(params.dataset, "test", params.limit, params.columns)
+    ledger.roster.model(params.model)  # a wrong name should fail before the labelling, not after it
+    judge, training = ledger.roster.judge(judged_by := params.judge or params.teachers[0]), _pool(params, ledger)
     matcher = Matcher(params, ledger, training, params.methods, {params.dataset: queries})
     picks, items = matcher.pick(queries, training.prompts), []
     for method in params.methods:
@@ -123,7 +125,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
             for item, pick in zip(answers, picks.get(teacher) or next(iter(picks.values())), strict=True):
                 named = {"method": column_name(method, teacher, params), "rule": method}
                 items.append(item | named | {"skills": list(pick.skills), "skill_repaired": pick.repaired})
-    with phase("judge"):
+    with phase("judge", shape=verdict_shape):
         _score(params, judge, items, training.prompts)
     own = ", the model under study" * (judged_by == params.model)
     ledger.deviate(f"Scores are by {short_name(judged_by)}{own}. They do not compare with just-eval's published ones.")

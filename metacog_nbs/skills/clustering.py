@@ -13,16 +13,19 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..core.records import short_name
 from ..models.interface import Model
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import COLOURS, count_plot, new_figure
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from .agreement import agreement_sections, pick_sections
-from .building import check_topics, get_repositories
-from .params import DataParams, RepositoryParams, training_set
-from .repository import Repository, fine_skills
+from .parts.agreement import agreement_sections, pick_sections
+from .parts.building import check_topics, get_repositories
+from .parts.params import DataParams, RepositoryParams, training_set
+from .parts.repository import Repository, fine_skills
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.running import Report, run_stage
 
 # %% ../../nbs/skills/02_clustering.ipynb #678e0bbb
 def _positions(repository: Repository) -> dict[str, list[float]]:

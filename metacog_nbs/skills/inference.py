@@ -13,20 +13,22 @@ from typing import Self
 import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from ..answers.sandbox import Limits, run_tests
 from ..core.errors import MetacogError
-from ..core.records import Problem, question_key
-from ..core.sandbox import Limits, run_tests
+from ..core.records import Problem, question_key, short_name
 from ..models.interface import Model, phase
 from ..report.page import Findings
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from .agreement import agreement_sections, pick_sections
-from .matching import Matcher, column_name
-from .mistakes import flag_mistakes, mistake_sections, side_by_side
-from .params import DataParams, PickingParams, training_set
-from .prompts import PROMPTS
-from .solving import Method, Solver
-from .tables import accuracy_sections, breakdown, count_section, paper_section
+from .parts.agreement import agreement_sections, pick_sections
+from .parts.matching import Matcher, column_name
+from .parts.mistakes import flag_mistakes, mistake_sections, side_by_side
+from .parts.params import DataParams, PickingParams, training_set
+from .parts.prompts import PROMPTS, verdict_shape
+from .parts.solving import Method, Solver
+from .parts.tables import accuracy_sections, breakdown, count_section, paper_section
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.running import Report, run_stage
 
 # %% ../../nbs/skills/03_inference.ipynb #02adc52d
 class Params(PickingParams, DataParams):
@@ -61,7 +63,7 @@ class Params(PickingParams, DataParams):
 
 # %% ../../nbs/skills/03_inference.ipynb #373b7d67
 def _solver(params: Params, ledger: Ledger, dataset: str, worked: bool) -> Solver:
-    model, templates = ledger.model(params.model), ledger.prompts(PROMPTS, dataset)
+    model, templates = ledger.roster.model(params.model), ledger.sources.prompts(PROMPTS, dataset)
     if not worked and templates["solve_start"] == PROMPTS["solve_start"]:
         templates["solve_start"] = ""
     programs = templates["programs"].count("Question:")
@@ -77,9 +79,9 @@ def _solve_set(
     params: Params, ledger: Ledger, matcher: Matcher, dataset: str, problems: Sequence[Problem]
 ) -> list[Item]:
     solver = _solver(params, ledger, dataset, not matcher.pool or any(e.solution for e in matcher.pool))
-    picks = matcher.pick(problems, ledger.prompts(PROMPTS, dataset))
+    picks = matcher.pick(problems, ledger.sources.prompts(PROMPTS, dataset))
     checked = params.check_picks and any(Method.parse(name).rule.endswith("skill") for name in params.methods)
-    labelled = matcher.own_skills(problems, ledger.prompts(PROMPTS, dataset)) if checked else {}
+    labelled = matcher.own_skills(problems, ledger.sources.prompts(PROMPTS, dataset)) if checked else {}
     pooled, items = {question_key(exemplar.question) for exemplar in matcher.pool}, list[Item]()
     for name in params.methods:
         method = Method.parse(name)
@@ -114,8 +116,10 @@ def _solve_set(
         known = {p.id: (p, pick.skills) for p, pick in zip(problems, next(iter(picks.values())), strict=True)}
         wrong = [item for item in items if not item["correct"]]
         cases = [(*known[item["id"]], item["text"]["reply"]) for item in wrong]
-        with phase("judge"):
-            flags = flag_mistakes(ledger.judge(params.judge), cases, solver.prompts, params.judge_tokens, params.seed)
+        with phase("judge", shape=verdict_shape):
+            flags = flag_mistakes(
+                ledger.roster.judge(params.judge), cases, solver.prompts, params.judge_tokens, params.seed
+            )
         for item, found in zip(wrong, flags, strict=True):
             item |= found
     return items
@@ -123,10 +127,12 @@ def _solve_set(
 # %% ../../nbs/skills/03_inference.ipynb #293ed623
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each test question and method."""
-    sets = {name: ledger.problems(name, "test", params.limit, params.columns_of(name)) for name in params.dataset}
+    sets = {
+        name: ledger.sources.problems(name, "test", params.limit, params.columns_of(name)) for name in params.dataset
+    }
     methods = [Method.parse(name) for name in params.methods]
     for spec in filter(None, [params.model, params.judge]):
-        ledger.model(spec)  # a wrong name should fail before the labelling, not after it
+        ledger.roster.model(spec)  # a wrong name should fail before the labelling, not after it
     if any("pal" in method.name for method in methods):
         run_tests("", "", allow_unsandboxed=params.allow_unsandboxed)  # and so should a missing sandbox
         ledger.deviate("The programs shown as examples are this project's, and model-written.")

@@ -17,17 +17,19 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..core.prompts import fill
-from ..core.records import Problem
+from ..core.records import Problem, short_name
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import count_plot
 from ..report.results import Results
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from .agreement import agreement_sections
-from .params import DataParams, LabelParams, training_set
-from .prompts import PROMPTS
-from .repository import bare_question, fine_skills
+from .parts.agreement import agreement_sections
+from .parts.params import DataParams, LabelParams, training_set
+from .parts.prompts import PROMPTS, label_shape
+from .parts.repository import bare_question, fine_skills
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.running import Report, run_stage
 
 # %% ../../nbs/skills/01_labelling.ipynb #0c2d7576
 def skill_name(text: str) -> str:
@@ -116,8 +118,8 @@ def label_problems(
 ) -> list[Label]:
     """The labelling phase."""
     questions, options = [p.question for p in problems], (params.domain, params.label_tokens, params.seed)
-    with phase("label"):
-        return label_questions(ledger.model(teacher), questions, prompts, *options, several=params.multi_skill)
+    with phase("label", shape=label_shape):
+        return label_questions(ledger.roster.model(teacher), questions, prompts, *options, several=params.multi_skill)
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
@@ -125,7 +127,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     training = training_set(params, ledger)
     problems = training.load(params.train_limit)
     for teacher in params.teachers:
-        ledger.model(teacher)  # a wrong name should fail before the others' labelling, not after it
+        ledger.roster.model(teacher)  # a wrong name should fail before the others' labelling, not after it
     return [
         {"id": problem.id, "teacher": short_name(teacher), "fine_skill": label.skill, "attempts": label.attempts}
         | {"has_reason": bool(label.reason), "text": {"question": problem.question, "reason": label.reason}}

@@ -12,22 +12,24 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from ..answers.grading import grade
 from ..core.errors import MetacogError
-from ..core.grading import grade
 from ..core.prompts import fill
-from ..core.records import subset
-from ..core.responses import Samples, drawn_ids, match_problems, read_responses
+from ..core.records import short_name, subset
+from ..data.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..report.page import Findings
-from ..report.params import StageParams
-from ..report.stage import Item, Ledger, Report, run_stage, short_name
-from .budget import enforce_budget
-from .figures import tabulate
-from .items import equal_length, faults, imported_items, problem_item, thought_of
-from .phases import split_by_model
-from .prompts import PROMPTS
-from .sections import sections
-from .traces import Tagless, reply_traces, sentences
+from ..stage.items import Item
+from ..stage.ledger import Ledger
+from ..stage.params import StageParams
+from ..stage.running import Report, run_stage
+from .parts.budget import enforce_budget
+from .parts.figures import tabulate
+from .parts.items import equal_length, faults, imported_items, problem_item, thought_of
+from .parts.phases import split_by_model
+from .parts.prompts import PROMPTS, trace_shape, unfinished_shape
+from .parts.sections import sections
+from .parts.traces import Tagless, reply_traces, sentences
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #a23d40d3
 class Params(StageParams):
@@ -61,7 +63,7 @@ class Params(StageParams):
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #b5d2ed3d
 def _enforce(params: Params, ledger: Ledger, asked: Sequence[str], items: Sequence[Item]) -> None:
-    solver, lead_in = ledger.model(params.model), ledger.prompts(PROMPTS, params.dataset)["lead_in"]
+    solver, lead_in = ledger.roster.model(params.model), ledger.sources.prompts(PROMPTS, params.dataset)["lead_in"]
     if not solver.can_prefill:
         ledger.deviate(f"No budget was enforced, since {short_name(params.model)} takes no prefill.")
         return
@@ -74,7 +76,7 @@ def _enforce(params: Params, ledger: Ledger, asked: Sequence[str], items: Sequen
     if max(params.budgets) >= params.max_tokens:
         ledger.deviate("A budget is not below max_tokens, so the 'unconstrained' samples had less room than it gives.")
     for budget in sorted(params.budgets):
-        with phase(f"budget {budget}"):
+        with phase(f"budget {budget}", shape=unfinished_shape):
             options = params.n_samples, params.temperature, params.max_tokens, params.seed, lead_in
             limited = enforce_budget(solver, asked, budget, *options)
         for item, samples in zip(items, limited, strict=True):
@@ -85,11 +87,16 @@ def _enforce(params: Params, ledger: Ledger, asked: Sequence[str], items: Sequen
 
 
 def _sampled(params: Params, ledger: Ledger) -> list[Item]:
-    problems = ledger.problems(params.dataset, "test", 3 if params.limit == "auto" else params.limit, params.columns)
-    asked = [fill(ledger.prompts(PROMPTS, params.dataset)["solve"], question=problem.question) for problem in problems]
-    with phase("think"):
+    problems = ledger.sources.problems(
+        params.dataset, "test", 3 if params.limit == "auto" else params.limit, params.columns
+    )
+    asked = [
+        fill(ledger.sources.prompts(PROMPTS, params.dataset)["solve"], question=problem.question)
+        for problem in problems
+    ]
+    with phase("think", shape=trace_shape):
         options = params.n_samples, params.temperature, params.max_tokens, params.seed
-        sampled = ledger.model(params.model).generate(asked, *options)
+        sampled = ledger.roster.model(params.model).generate(asked, *options)
     ledger.deviate(
         f"{params.n_samples} sample(s) each at temperature {params.temperature:g}, capped at {params.max_tokens:,} "
         "tokens; for length the paper draws 50 from DeepSeek-R1 at 1, capped at 32,000."
@@ -122,14 +129,16 @@ def _pair(removed: Sequence[Item], ordinary: Sequence[Item]) -> int:
 
 
 def _read(params: Params, ledger: Ledger, name: str, graded: bool) -> list[Samples]:
-    found = read_responses(ledger.files(name), params.columns, params.encoding)
+    found = read_responses(ledger.sources.files(name), params.columns, params.encoding)
     kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
     if len(kept) < (total := len({samples.id for samples in found})):
         ledger.deviate(f"{len(kept)} of the {total} problems of {short_name(name)} were used, drawn at random.")
     found = [samples for samples in found if samples.id in kept]
     if graded and params.dataset != "bundled" and not all(samples.gold or samples.correct for samples in found):
-        found = [samples for _, samples in match_problems(found, ledger.originals(params.dataset), params.dataset)]
-    gone = ledger.skipped([samples.problem for samples in found], f"problems of {short_name(name)}")
+        found = [
+            samples for _, samples in match_problems(found, ledger.sources.originals(params.dataset), params.dataset)
+        ]
+    gone = ledger.sources.skips.skipped([samples.problem for samples in found], f"problems of {short_name(name)}")
     return [samples for samples in found if samples.id not in gone]
 
 
@@ -162,9 +171,11 @@ def _judge(params: Params, ledger: Ledger, name: str, items: Sequence[Item]) -> 
         trace["judged"] = {"outcome": "too_long", "split": None}
     drawn = [(question, trace) for question, trace in drawn if trace["words"] <= params.judge_words]
     questions, parts = [question for question, _ in drawn], [sentences(thought_of(trace)) for _, trace in drawn]
-    templates = ledger.prompts(PROMPTS, params.dataset)
+    templates = ledger.sources.prompts(PROMPTS, params.dataset)
     with phase("split"):
-        splits = split_by_model(ledger.judge(name), questions, parts, templates, params.judge_tokens, params.seed)
+        splits = split_by_model(
+            ledger.roster.judge(name), questions, parts, templates, params.judge_tokens, params.seed
+        )
     for (_, trace), (split, outcome) in zip(drawn, splits, strict=True):
         trace["judged"] = {"outcome": outcome, "split": split and list(split)}
     ledger.deviate(f"{short_name(name)} was asked to split {len(drawn)} of the {len(traces)} traces, with no examples.")
@@ -176,7 +187,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         raise MetacogError(f"premise_removed names {min(stray)!r}, which is not among the responses.")
     splitter = "" if params.judge_limit == 0 else params.judge or ("" if params.responses else params.model)
     if splitter:
-        ledger.judge(splitter)  # a wrong name should fail before the sampling, not after it
+        ledger.roster.judge(splitter)  # a wrong name should fail before the sampling, not after it
     items = _imported(params, ledger) if params.responses else _sampled(params, ledger)
     if untagged := sum(item["counts"].get("untagged", 0) for item in items):
         ledger.deviate(

@@ -15,7 +15,7 @@ from nbdev.process import Processor
 
 def relink(text: str) -> str:
     """Links are written for a checkout, where reports/ and data/ lie beside nbs/. In the site they lie inside it."""
-    text = re.sub(r"\]\(\.\./((?:\.\./)?(?:reports|data)/)", r"](\1", text)
+    text = re.sub(r"\]\(\.\./((?:\.\./)*(?:reports|data)/)(?![^)]*\.ipynb)", r"](\1", text)
     return text.replace("reports/README.md", "reports/runs.md")
 
 
