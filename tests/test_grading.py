@@ -128,6 +128,7 @@ def test_fallback_is_flagged():
 
 
 @pytest.mark.parametrize("piece", ["\\boxed{", "{", "9", "1,", "1 ", " ", "\n", "$", "\\(", "*", "answer is ", "#### "])
+@pytest.mark.slow
 def test_long_repetition_is_read_quickly(piece):
     start = time.process_time()
     for gold in ("7", "B", "east"):

@@ -137,7 +137,7 @@ def _exact(formula: Any) -> Any:
 
 
 def algebraically_equal(answer: str, gold: str) -> bool:
-    """Whether two formulas are equal. This may never return: call it through `core.workers`."""
+    """Whether two formulas are equal. This may never return: call it through `answers.workers`."""
     import sympy
     from math_verify import verify
     from math_verify.grader import is_equation
