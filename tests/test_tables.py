@@ -10,7 +10,9 @@ from files import TABLES, table_bytes
 
 from metacog_nbs.core import decoding
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.data.tables import Row, find_column, read_json, read_rows
+from metacog_nbs.data.problems import load_problems
+from metacog_nbs.data.responses import read_responses
+from metacog_nbs.data.tables import READERS, Row, find_column, read_json, read_rows
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling import coverage
 
@@ -125,6 +127,7 @@ def test_every_reader_of_tables_takes_an_encoding(tmp_path, name):
     assert "Olé" in repr(read(path, encoding="cp850"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["dataset", "responses"])
 def test_a_stage_hands_its_encoding_to_its_readers(tmp_path, role):
     table = "id,question,gold,response\nJürgen,Wie viele Äpfel?,3,The answer is 3.\n"
@@ -151,7 +154,7 @@ BROKEN = [
     ("a.json", '[{"a": 1}]\n[{"a": 2}]', "line 1: a record must be an object"),
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
     ("a.csv.gz", gzip.compress(CSV.encode())[:-12], "cut short"),
-    ("a.parquet", SAVED["a.parquet"][:-9], "not a sound Parquet"),
+    ("a.parquet", SAVED["a.parquet"][:-9], "not a sound parquet"),
     ("a.xlsx", b"PK\x03\x04 and no more", "not a sound xlsx"),
     ("a.xls", b"\xd0\xcf\x11\xe0", "old or password-protected"),
 ]
@@ -235,3 +238,18 @@ def test_find_column():
     ]:
         with pytest.raises(MetacogError, match=f"a.csv, line 2: .*{cause}"):
             find_column(rows, "answer", usual, named)
+
+
+def test_a_registered_format_serves_files_and_folders(tmp_path, monkeypatch):
+    monkeypatch.setitem(READERS, ".pack", lambda file: [{"question": file.data[4:].decode(), "gold": 4, "pred": 5}])
+    path = save(tmp_path, "test.pack", b"PK\x03\x042 + 2?")  # it starts as a workbook does
+    assert [(p.question, p.answer) for p in load_problems(tmp_path)] == [("2 + 2?", "4")]
+    assert read_responses([path])[0].answers == ["5"]
+    with pytest.raises(MetacogError, match="test.pack is not a sound pack file"):
+        read_rows(save(tmp_path, "test.pack", b"\xff" * 9))
+
+
+def test_a_reader_is_named_among_the_columns(tmp_path):
+    code = save(tmp_path, "own.py", "def cards(file):\n    yield dict(zip(['q', 'answer'], file.text.split('=')))\n")
+    (problem,) = load_problems(save(tmp_path, "a.csv", "2 + 2=4"), columns={"reader": f"{code}:cards"})
+    assert (problem.question, problem.answer) == ("2 + 2", "4")

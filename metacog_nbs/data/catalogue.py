@@ -21,6 +21,7 @@ from urllib.request import urlopen
 from ..core.decoding import check_size
 from ..core.errors import MetacogError, unknown
 from ..core.settings import cache_folder, read_text, resource, user_path, write_whole
+from .tables import READERS
 
 # %% ../../nbs/data/01_catalogue.ipynb #39b78701
 @dataclass(frozen=True)
@@ -94,16 +95,13 @@ def _fetch(entry: Entry) -> Path:
     return cached
 
 # %% ../../nbs/data/01_catalogue.ipynb #dd01008c
-_SPLIT_FILE = re.compile(
-    r"(train|test|validation|valid|val|dev)(-\d+-of-\d+(?:-\w+)?)?\.(jsonl?|ndjson|csv|tsv|parquet|xlsx)(\.gz)?",
-    re.IGNORECASE,
-)
+_SPLIT_FILE = re.compile(r"(train|test|validation|valid|val|dev)(-\d+-of-\d+(?:-\w+)?)?(\.\w+)(\.gz)?", re.IGNORECASE)
 
 
 def _folder_files(folder: Path) -> dict[str, list[Path]]:
     shards: dict[str, dict[str, Path]] = {}
     for path in sorted(folder.glob("*")):
-        if match := _SPLIT_FILE.fullmatch(path.name):
+        if (match := _SPLIT_FILE.fullmatch(path.name)) and match[3].lower() in READERS:
             split, shard = shards.setdefault(match[1].lower(), {}), match[2] or ""
             if split and (not shard or shard in split):
                 other = split.get(shard) or next(iter(split.values()))

@@ -16,9 +16,9 @@ from ..core.decoding import check_brackets
 from ..core.errors import MetacogError, unknown
 from ..core.records import Problem
 from ..core.settings import resource
-from .catalogue import is_public, locate
-from .problems import hub_rows, row_ids, splits
-from .tables import Row, find_column, read_rows
+from .catalogue import is_public
+from .problems import row_ids, source_rows, splits
+from .tables import Columns, Row, lacking, read_rows
 
 # %% ../../nbs/data/04_instructions.ipynb #23d45940
 def _turn(turn: Any, place: int, where: str) -> tuple[str, str]:
@@ -58,44 +58,16 @@ _COLUMNS = {
 }
 
 
-def _roles(rows: list[Row], named: Mapping[str, str]) -> dict[str, str | None]:
-    found = {role: find_column(rows, role, (), name) if name else None for role, name in named.items()}
-    for role in (role for role in _COLUMNS if role not in named):
-        taken = {name.casefold() for name in found.values() if name}
-        columns = (find_column(rows, role, set(group) - taken, required=False) for group in _COLUMNS[role])
-        found[role] = next(filter(None, columns), None)
-    if found["question"] and (found["solution"] or "question" in named) and "messages" not in named:
-        found["messages"] = None
-    if not (found["question"] or found["messages"]):
-        seen = ", ".join(repr(column[:40]) for column in list(rows[0])[:30])
-        raise MetacogError(
-            f"{rows[0].where}: no instruction or conversation among {seen}. "
-            "Name the column: columns={'question': 'NAME'}."
-        )
-    return found
-
-
-def _exchange(row: Row, roles: Mapping[str, str | None]) -> tuple[str, str]:
-    request, response = _first_exchange(row.get(roles["messages"] or ""), row.where) if roles["messages"] else ("", "")
-    if not request and (request := row.text(roles["question"])):
-        request = f"{request}\n\n{row.text(roles['input'])}".strip()
-        response = row.text(roles["solution"] or roles["messages"])
+def _exchange(row: Row, roles: Mapping[str, str]) -> tuple[str, str]:
+    request, response = _first_exchange(row.get(talk), row.where) if (talk := roles.get("messages")) else ("", "")
+    if not request and (request := row.text(roles.get("question"))):
+        request = f"{request}\n\n{row.text(roles.get('input'))}".strip()
+        response = row.text(roles.get("solution") or talk)
     if not request:
-        raise MetacogError(f"{row.where}: the instruction is missing from {roles['messages'] or roles['question']!r}.")
+        raise MetacogError(f"{row.where}: the instruction is missing from {talk or roles['question']!r}.")
     return request, response
 
 # %% ../../nbs/data/04_instructions.ipynb #a712ccb1
-def _rows(source: str, split: str, expect: list[str], encoding: str) -> list[Row]:
-    if source == "bundled":
-        if split not in ("train", "test"):
-            raise unknown("split", split, ["train", "test"])
-        return read_rows(resource(f"data/instructions_{split}.jsonl"))
-    split = known[0] if len(known := splits(source)) == 1 else split
-    if source.startswith("hf:"):
-        return hub_rows(source, split)
-    return [row for path in locate(source, split) for row in read_rows(path, expect, encoding)]
-
-
 def load_instructions(
     source: str | os.PathLike[str], split: str = "train", columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Problem]:
@@ -104,15 +76,21 @@ def load_instructions(
     A source with one split gives that one.
     `columns` maps a role (id, question, input, solution, topic, messages) to its column, or to "" for none.
     """
-    name, named = os.fspath(source), dict(columns or {})
-    for role in named.keys() - _COLUMNS.keys():
-        raise unknown("column role", role, _COLUMNS)
-    expect = [column for groups in _COLUMNS.values() for group in groups for column in group]
-    rows = _rows(name, split, [*expect, *filter(None, named.values())], encoding)
-    roles = _roles(rows, named)
+    name, sought = os.fspath(source), Columns(_COLUMNS, columns)
+    if name != "bundled":
+        rows = source_rows(name, known[0] if len(known := splits(name)) == 1 else split, sought, encoding)
+    elif split in ("train", "test"):
+        rows = read_rows(resource(f"data/instructions_{split}.jsonl"))
+    else:
+        raise unknown("split", split, ["train", "test"])
+    roles = sought.find(rows)
+    if "question" in roles and ("solution" in roles or "question" in sought.named) and "messages" not in sought.named:
+        roles.pop("messages", None)
+    if not roles.keys() & {"question", "messages"}:
+        raise lacking(rows, "instruction or conversation", "Name the column: columns={'question': 'NAME'}.")
     exchanges = [_exchange(row, roles) for row in rows]
-    ids = row_ids(rows, None if is_public(name) else roles["id"], [request for request, _ in exchanges])
+    ids = row_ids(rows, None if is_public(name) else roles.get("id"), [request for request, _ in exchanges])
     return [
-        Problem(id_, request, "", response, row.text(roles["topic"]), dict(row))
+        Problem(id_, request, "", response, row.text(roles.get("topic")), dict(row))
         for id_, (request, response), row in zip(ids, exchanges, rows, strict=True)
     ]

@@ -10,7 +10,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,11 @@ from xml.etree import ElementTree
 
 from ..answers.extraction import last_boxed
 from ..core.decoding import read_bytes
-from ..core.errors import MetacogError, unknown
+from ..core.errors import MetacogError
 from ..core.records import Problem, digest
 from ..core.settings import user_path
 from .catalogue import catalogue, file_splits, is_public, locate
-from .tables import Row, find_column, read_rows
+from .tables import Columns, Row, find_column, lacking, read_rows
 
 # %% ../../nbs/data/02_problems.ipynb #49eec099
 USUAL_COLUMNS = {
@@ -35,25 +35,6 @@ USUAL_COLUMNS = {
     "solution": [["solution", "worked_solution", "solutions"], ["rationale"], ["explanation"], ["reasoning"]],
     "topic": [["topic"], ["subject"], ["type"], ["category"]],
 }
-
-# %% ../../nbs/data/02_problems.ipynb #f1374d85
-def _roles(rows: list[Row], named: Mapping[str, str]) -> dict[str, str | None]:
-    """The column for each role. The answer may be missing if there is a solution to take it from."""
-    found: dict[str, str | None] = {}
-    for role, groups in USUAL_COLUMNS.items():
-        if role in named:
-            found[role] = find_column(rows, role, (), named[role]) if named[role] else None
-            continue
-        taken = {name.casefold() for name in named.values()}
-        columns = (find_column(rows, role, set(group) - taken, required=False) for group in groups)
-        found[role] = next(filter(None, columns), None)
-    for role in ["question"] if found["solution"] else ["question", "answer"]:
-        if not found[role]:
-            raise MetacogError(
-                f"{rows[0].where}: no {role} column among {', '.join(repr(c[:40]) for c in list(rows[0])[:30])}. "
-                f"Give the table a header with {role!r} in it, or name the column: columns={{{role!r}: 'NAME'}}."
-            )
-    return found
 
 # %% ../../nbs/data/02_problems.ipynb #ba4043e6
 def _answer_and_solution(answer: str, solution: str) -> tuple[str, str]:
@@ -113,26 +94,30 @@ def row_ids(rows: list[Row], column: str | None, questions: list[str]) -> list[s
     return list(places)
 
 
-def _problems(rows: list[Row], named: Mapping[str, str]) -> list[Problem]:
-    roles = _roles(rows, named)
-    body = None if "question" in named else find_column(rows, "body", ["body"], required=False)
+def _problems(rows: list[Row], columns: Columns) -> list[Problem]:
+    roles = columns.find(rows)
+    for role in ["question"] if "solution" in roles else ["question", "answer"]:
+        if role not in roles:
+            remedy = f"Give the table a header with {role!r} in it, or name the column: columns={{{role!r}: 'NAME'}}."
+            raise lacking(rows, f"{role} column", remedy)
+    body = None if "question" in columns.named else find_column(rows, "body", ["body"], required=False)
     if options := [column for column in rows[0] if column.lower() in ("choices", "options")]:
         logging.getLogger(__name__).warning("%s: models see the question alone, not %r.", rows[0].where, options[0])
     questions, answers, solutions = [], [], []
     for row in rows:
-        answer, solution = _answer_and_solution(row.text(roles["answer"]), row.text(roles["solution"]))
+        answer, solution = _answer_and_solution(row.text(roles.get("answer")), row.text(roles.get("solution")))
         if not (question := row.text(roles["question"])):
             raise MetacogError(f"{row.where}: the question is missing from {roles['question']!r}.")
         if not answer or re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", answer):
-            column = roles["answer"] or roles["solution"]
+            column = roles.get("answer") or roles["solution"]
             raise MetacogError(f"{row.where}: no answer in {column!r}, nor in a closing #### line or a \\boxed{{}}.")
         questions.append(f"{row.text(body)} {question}".strip() if body else question)
         answers.append(answer)
         solutions.append(solution)
     if rows[0].delimiter == ";":
         answers = _decimal_points(answers, rows)
-    topics = [row.text(roles["topic"]) for row in rows]
-    return list(map(Problem, row_ids(rows, roles["id"], questions), questions, answers, solutions, topics))
+    topics = [row.text(roles.get("topic")) for row in rows]
+    return list(map(Problem, row_ids(rows, roles.get("id"), questions), questions, answers, solutions, topics))
 
 # %% ../../nbs/data/02_problems.ipynb #745d59d2
 def _asdiv_rows(path: Path) -> list[Row]:
@@ -153,32 +138,26 @@ def _math_row(row: Row) -> Row:
     return flat
 
 
+def _coding_task(row: Row) -> Problem:
+    extra = {key: row[key] for key in ("test", "entry_point", "test_list", "test_imports") if key in row}
+    if "test_list" in row:
+        return Problem(f"mbpp/{row['task_id']}", row.text("prompt"), "", row.text("code"), extra=extra)
+    return Problem(row["task_id"], row["prompt"], "", row["canonical_solution"], extra=extra)
+
+
 def _public(source: str, split: str) -> list[Problem]:
     name, _, language = source.partition(":")
     (path,) = locate(source, split)
     rows = _asdiv_rows(path) if name == "asdiv" else read_rows(path)
-    if name in _CODE:
-        return [_CODE[name](row) for row in rows]
+    if name in ("humaneval", "mbpp"):
+        return list(map(_coding_task, rows))
     if name == "math":
         rows = list(map(_math_row, rows))
-    problems = _problems(rows, {"id": "", **({"question": language} if language else {})})
+    problems = _problems(rows, Columns(USUAL_COLUMNS, {"id": ""} | ({"question": language} if language else {})))
     if name in ("svamp", "addsub", "multiarith", "singleeq", "singleop"):
         problems = [replace(problem, answer=problem.answer.removesuffix(".0")) for problem in problems]
     stem = source.removesuffix(":en").replace(":", "-")
     return [replace(problem, id=f"{stem}-{split}-{i}") for i, problem in enumerate(problems)]
-
-# %% ../../nbs/data/02_problems.ipynb #b1b16b66
-def _humaneval(row: Row) -> Problem:
-    extra = {"test": row["test"], "entry_point": row["entry_point"]}
-    return Problem(row["task_id"], row["prompt"], "", row["canonical_solution"], extra=extra)
-
-
-def _mbpp(row: Row) -> Problem:
-    extra = {"test_list": row["test_list"], "test_imports": row["test_imports"]}
-    return Problem(f"mbpp/{row['task_id']}", row.text("prompt"), "", row.text("code"), extra=extra)
-
-
-_CODE: dict[str, Callable[[Row], Problem]] = {"humaneval": _humaneval, "mbpp": _mbpp}
 
 # %% ../../nbs/data/02_problems.ipynb #0fc127c8
 def _ask_datasets(function: str, source: str, **options: Any) -> Any:
@@ -209,6 +188,13 @@ def hub_rows(source: str, split: str) -> list[Row]:
                 row[column] = None if row[column] in (None, -1) else names[row[column]]
     return rows
 
+# %% ../../nbs/data/02_problems.ipynb #9e7ab3c2
+def source_rows(source: str, split: str, columns: Columns, encoding: str) -> list[Row]:
+    """The rows of one split, from the hub or from files."""
+    if source.startswith("hf:"):
+        return hub_rows(source, split)
+    return [row for path in locate(source, split) for row in columns.read(path, encoding)]
+
 # %% ../../nbs/data/02_problems.ipynb #3864da5c
 def splits(source: str | os.PathLike[str]) -> list[str]:
     """The splits of `source`; none for a single file."""
@@ -224,25 +210,16 @@ def load_problems(
     `columns` maps a role (id, question, answer, solution, topic) to its column, or to "" for none.
     `encoding` names the code page of a file that is not Unicode.
     """
-    name, named = os.fspath(source), dict(columns or {})
-    for role in named.keys() - USUAL_COLUMNS.keys():
-        raise unknown("column role", role, USUAL_COLUMNS)
-    if isinstance(source, os.PathLike):
-        name = str(user_path(source))
+    name = str(user_path(source)) if isinstance(source, os.PathLike) else source
+    sought = Columns(USUAL_COLUMNS, columns)
     if is_public(name):
         kind = next(entry.kind for entry in catalogue() if entry.name == name.partition(":")[0])
         if kind not in ("problems", "code"):
             raise MetacogError(f"{name} holds {kind}, and is not a set of problems.")
-        if named:
+        if columns:
             raise MetacogError(f"The columns of {name} are fixed. Name columns only for your own data.")
         return _public(name, split)
-    if name.startswith("hf:"):
-        rows = hub_rows(name, split)
-    else:
-        expect = [column for groups in USUAL_COLUMNS.values() for group in groups for column in group]
-        expect += filter(None, named.values())
-        rows = [row for path in locate(name, split) for row in read_rows(path, expect, encoding)]
-    problems = _problems(rows, named)
+    problems = _problems(source_rows(name, split, sought, encoding), sought)
     if name.startswith("hf:") or (name != "bundled" and file_splits(name)):
         return [replace(problem, id=f"{split}-{problem.id}") for problem in problems]
     return problems

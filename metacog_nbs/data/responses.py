@@ -12,14 +12,14 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 from ..core.decoding import check_brackets
-from ..core.errors import MetacogError, unknown
+from ..core.errors import MetacogError
 from ..core.records import Problem, digest, subset
-from .tables import Row, find_column, read_rows
+from .tables import Columns, Row, lacking
 
 # %% ../../nbs/data/03_responses.ipynb #f13fd9a6
 @dataclass
@@ -60,37 +60,27 @@ _USUAL = {
     "n": "n n_samples num_samples total total_answers",
     "n_correct": "n_correct num_correct correct_count c",
 }
+_NAMES = {role: [[name] for name in names.split()] for role, names in _USUAL.items()}
+_NAMES["gold"].append(["answer"])
 
 # %% ../../nbs/data/03_responses.ipynb #568f04df
 _VERDICTS = dict.fromkeys(["true", "1", "1.0", "yes", "correct", "pass", "passed"], True)
 _VERDICTS |= dict.fromkeys(["false", "0", "0.0", "no", "wrong", "incorrect", "fail", "failed"], False)
 
 
-def _cells(rows: list[Row], column: str) -> Iterable[Any]:
-    return chain.from_iterable(cell if isinstance(cell := row.get(column), list) else [cell] for row in rows)
-
-
-def _roles(rows: list[Row], named: Mapping[str, str]) -> dict[str, str]:
-    header = [Row({column: column for column in dict.fromkeys(chain.from_iterable(rows))}, rows[0].where)]
-    roles = {role: find_column(header, role, (), name) or "" for role, name in named.items() if name}
-
-    def take(role: str, names: Iterable[str]) -> None:
-        found = (find_column(header, role, [name], required=False) for name in names)
-        if role not in named and role not in roles and (free := [c for c in found if c and c not in roles.values()]):
-            roles[role] = free[0]
-
-    for column in header[0]:
+def _roles(rows: list[Row], columns: Columns) -> dict[str, str]:
+    header, usual = dict.fromkeys(chain.from_iterable(rows)), dict(_NAMES)
+    for column in header:
         if trace := re.fullmatch(r"deepseek-reasoner \((\w+)\)", column):  # the brackets name the question asked
-            take("text", [column])
-            take("question", [trace[1]])
-    for role, names in _USUAL.items():
-        take(role, names.split())
-    if not isinstance(rows[0].get("answer"), list):
-        take("gold", ["answer"])
-    if "text" not in roles or isinstance(rows[0].get("answer"), list):
-        take("answer", ["answer", "final_answer"])
-    for column in {"score", "scores"} & header[0].keys():
-        take("correct" if all(str(cell).lower() in _VERDICTS for cell in _cells(rows, column)) else "reward", [column])
+            usual |= {"text": [[column]], "question": [[trace[1]], *_NAMES["question"]]}
+        if column in ("score", "scores"):
+            cells = chain.from_iterable(cell if isinstance(cell := row.get(column), list) else [cell] for row in rows)
+            role = "correct" if all(str(cell).lower() in _VERDICTS for cell in cells) else "reward"
+            usual[role] = [*usual[role], [column]]
+    if listed := isinstance(rows[0].get("answer"), list):
+        usual["gold"] = usual["gold"][:-1]
+    if "text" not in (roles := columns.find(rows, usual)) or listed:
+        roles = columns.find(rows, usual | {"answer": [*usual["answer"], ["answer"], ["final_answer"]]})
     bare = {"n", "correct"} <= roles.keys() and not roles.keys() & {"text", "reasoning", "answer", "n_correct"}
     if bare and not isinstance(rows[0].get(roles["correct"]), list | bool):
         roles["n_correct"] = roles.pop("correct")
@@ -114,7 +104,7 @@ def _count(value: Any) -> int:
     return int(number)
 
 
-_READERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
+_FIELDS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "text": ("texts", _words, "text"),
     "reasoning": ("reasonings", _words, "text"),
     "answer": ("answers", lambda value: _words(value).strip(), "text or a number"),
@@ -142,16 +132,16 @@ def _listed(row: Row, column: str) -> list[Any] | None:
     return None
 
 
-def _csv_lists(rows: list[Row], named: Mapping[str, str]) -> None:
-    roles = _roles(rows, named)
-    for column in {roles[role] for role in _READERS if role in roles and str(rows[0][roles[role]]).startswith("[")}:
+def _csv_lists(rows: list[Row], columns: Columns) -> None:
+    roles = _roles(rows, columns)
+    for column in {roles[role] for role in _FIELDS if role in roles and str(rows[0][roles[role]]).startswith("[")}:
         if column.lower().endswith("s"):
             for row in rows:
                 check_brackets(str(row[column]), row.where)
                 if (cell := _listed(row, column)) is None:
                     raise MetacogError(f'{row.where}: {column!r} must hold a list, such as ["4", "5"].')
                 row[column] = cell
-        elif column not in named.values() and all(
+        elif column not in columns.named.values() and all(
             re.match(r"""\[\s*['"]""", str(row[column])) and _listed(row, column) for row in rows
         ):
             raise MetacogError(
@@ -159,7 +149,7 @@ def _csv_lists(rows: list[Row], named: Mapping[str, str]) -> None:
                 "name, such as responses or answers. If each is one sample, name the column in `columns`."
             )
 
-
+# %% ../../nbs/data/03_responses.ipynb #6c91113e
 def _unpack(rows: list[Row]) -> None:
     for column in rows[0].keys() & f"{_USUAL['text']} {_USUAL['answer']}".split():
         for row in rows:
@@ -172,14 +162,14 @@ def _unpack(rows: list[Row]) -> None:
 
 def _lists(row: Row, roles: Mapping[str, str]) -> dict[str, list[Any]]:
     """The row's samples, as a list for each role."""
-    cells = {role: row.get(roles[role]) for role in _READERS if role in roles}
+    cells = {role: row.get(roles[role]) for role in _FIELDS if role in roles}
     pairs = cells.get("answer")
     if isinstance(pairs, list) and pairs and all(isinstance(p, list) and len(p) == 2 for p in pairs):
         cells |= {"answer": [pair[0] for pair in pairs], "tokens": [pair[1] for pair in pairs]}
     several = any(isinstance(cell, list) and len(cell) != 1 for cell in cells.values())
     lists = {}
     for role, cell in cells.items():
-        field, reader, kind = _READERS[role]
+        field, reader, kind = _FIELDS[role]
         if cell in (None, "") and (several or reader is not _words and role != "answer"):
             continue
         if several and role in ("reasoning", "tokens") and not isinstance(cell, list):
@@ -225,30 +215,22 @@ def _add(samples: Samples, row: Row, roles: Mapping[str, str]) -> None:
             earlier.extend(values)
 
 
-def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, str], Samples]) -> None:
+def _gather(rows: list[Row], columns: Columns, found: dict[tuple[str, str], Samples]) -> None:
     if rows[0].flat:
-        _csv_lists(rows, named)
+        _csv_lists(rows, columns)
     _unpack(rows)
-    roles = _roles(rows, named)
+    roles = _roles(rows, columns)
     if not (roles.keys() & {"text", "reasoning", "answer", "correct"} or {"n", "n_correct"} <= roles.keys()):
-        raise MetacogError(
-            f"{rows[0].where}: no samples among {', '.join(repr(c[:40]) for c in list(rows[0])[:30])}. Name a column "
-            "of text, answers or verdicts (columns: text=NAME, answer=NAME or correct=NAME), or give n and n_correct."
-        )
+        remedy = "Name a column of text, answers or verdicts (columns: text=NAME, answer=NAME or correct=NAME)"
+        raise lacking(rows, "samples", f"{remedy}, or give n and n_correct.")
     questions = [row.text(roles.get("question")) for row in rows]
     ids = [row.text(roles.get("id")) for row in rows]
-    if re.fullmatch(r"(?i)(grand )?totals?:?", ids[-1] or questions[-1]):
-        raise MetacogError(
-            f"{rows[-1].where}: {ids[-1] or questions[-1]!r} is a summary, not a problem. Delete the row."
-        )
-    numbers_samples = (
-        "id" not in named and roles.get("id", "").lower() in ("id", "uid", "idx") and len(set(ids)) == len(ids)
-    )
-    if numbers_samples and all(questions) and 2 * len(set(questions)) <= len(rows):
+    if re.fullmatch(r"(?i)(grand )?totals?:?", last := ids[-1] or questions[-1]):
+        raise MetacogError(f"{rows[-1].where}: {last!r} is a summary, not a problem. Delete the row.")
+    plain = "id" not in columns.named and roles.get("id", "").lower() in ("id", "uid", "idx")
+    if plain and len(set(ids)) == len(ids) and all(questions) and 2 * len(set(questions)) <= len(rows):
         ids = [""] * len(rows)
-    whole = "n_correct" in roles or any(
-        isinstance(rows[0].get(roles[role]), list) for role in _READERS if role in roles
-    )
+    whole = "n_correct" in roles or any(isinstance(rows[0].get(roles[role]), list) for role in _FIELDS if role in roles)
     digests = {question: "q" + digest(question)[:15] for question in set(questions) if question}
     for row, name, question in zip(rows, ids, questions, strict=True):
         if not (name := name or digests.get(question, "")) and not whole:
@@ -256,7 +238,7 @@ def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, st
         key = row.text(roles.get("model")), name or f"row-{len(found) + 1}"
         _add(found.get(key) or found.setdefault(key, Samples(key[1], key[0], question)), row, roles)
 
-
+# %% ../../nbs/data/03_responses.ipynb #12494394
 def read_responses(
     paths: Iterable[Path], columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Samples]:
@@ -265,18 +247,12 @@ def read_responses(
     `columns` maps a role (id, model, question, gold, text, reasoning, answer, correct, tokens, reward, n, n_correct)
     to its column, or to "" for none.
     """
-    named, found = dict(columns or {}), dict[tuple[str, str], Samples]()
-    for role in named.keys() - _USUAL.keys():
-        raise unknown("column role", role, _USUAL)
-    expect = [*" ".join(_USUAL.values()).split(), "answer", *filter(None, named.values())]
+    sought, found = Columns(_NAMES, columns), dict[tuple[str, str], Samples]()
     for path in [paths] if isinstance(paths, str | Path) else paths:
-        _gather(read_rows(Path(path), expect, encoding), named, found)
-    for samples in found.values():
-        for field, _, _ in _READERS.values():
-            if (values := getattr(samples, field)) is not None and len(values) != samples.n:
-                raise MetacogError(
-                    f"Problem {samples.id!r} has {samples.n} samples, but {field} for only {len(values)}."
-                )
+        _gather(sought.read(Path(path), encoding), sought, found)
+    for samples, (field, _, _) in product(found.values(), _FIELDS.values()):
+        if (values := getattr(samples, field)) is not None and len(values) != samples.n:
+            raise MetacogError(f"Problem {samples.id!r} has {samples.n} samples, but {field} for only {len(values)}.")
     return list(found.values())
 
 # %% ../../nbs/data/03_responses.ipynb #aa5ce7db
@@ -294,12 +270,8 @@ def match_problems(
                 hint = " Its id is, with another question: to trust ids, set columns to 'question='." if problem else ""
                 raise MetacogError(f"Problem {samples.id!r} of the responses is not in {dataset}.{hint}")
             problem = samples.problem
-        pairs.append(
-            (
-                problem,
-                replace(samples, question=samples.question or problem.question, gold=samples.gold or problem.answer),
-            )
-        )
+        filled = replace(samples, question=samples.question or problem.question, gold=samples.gold or problem.answer)
+        pairs.append((problem, filled))
     return pairs
 
 
