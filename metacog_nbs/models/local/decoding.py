@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .attention import Feeder, Memory, Segment, common_length, sharing_attention
-from .kernels import is_int8
+from .kernels import is_int8, unrounded
 from .tokens import Row, Span, advance
 from ..progress import count_tokens, expect_tokens
 
@@ -148,10 +148,11 @@ def misfit(network: Any) -> str:
     """Why our loop cannot serve `network`, or nothing if it can."""
     rows, seen = [Row([11, 12, 13, 14, 15, 16], max_tokens=2), Row([11, 12, 21, 22], max_tokens=2)], []
     try:
-        with network.register_forward_hook(lambda _, inputs, output: seen.append(output.logits[0].float().clone())):
-            _sample_band(network, rows, lambda row: None, batch=2, chunk=64)
-        texts = [torch.tensor([row.prompt + row.tokens[:1]], device=network.device) for row in rows]
-        own = torch.stack([network(text).logits[0, -2:].float() for text in texts], 1)
+        with unrounded(network):
+            with network.register_forward_hook(lambda _, inputs, output: seen.append(output.logits[0].float().clone())):
+                _sample_band(network, rows, lambda row: None, batch=2, chunk=64)
+            texts = [torch.tensor([row.prompt + row.tokens[:1]], device=network.device) for row in rows]
+            own = torch.stack([network(text).logits[0, -2:].float() for text in texts], 1)
         gap = ((torch.stack(seen) - own).norm(dim=2) / (own - own.mean(2, keepdim=True)).norm(dim=2)).max().item()
     except Exception as error:  # an architecture can object in any way
         return f"it raises {error!r:.100}"

@@ -10,7 +10,8 @@ import ctypes
 import mmap
 import sys
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -82,6 +83,11 @@ def pack_weights(network: nn.Module) -> None:
         _swap(network, _PackedLinear)
 
 # %% ../../../nbs/models/local/05_kernels.ipynb #24502eb4
+def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    steps = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).clamp_(min=1e-20).div_(127)
+    return (rows / steps).add_(128.5).to(torch.uint8), steps
+
+
 class _Int8Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -97,9 +103,7 @@ class _Int8Linear(nn.Module):
         self.bias = None if bias is None else bias.float()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.flatten(0, -2)
-        steps = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_(min=1e-20).div_(127)
-        unsigned = (rows / steps).add_(128.5).to(torch.uint8)
+        unsigned, steps = _rounded(inputs.flatten(0, -2))
         sums: Tensor = torch.ops.onednn.qlinear_pointwise(
             unsigned, 1.0, 0, self.packed, self.ones, self.zeros, self.offsets, 1.0, 0, torch.float32, "none", [], ""
         )
@@ -143,3 +147,20 @@ def convert_to_int8(network: Any) -> None:
 def is_int8(network: Any) -> bool:
     """Whether `network` was converted."""
     return hasattr(network, "metacog_int8")
+
+# %% ../../../nbs/models/local/05_kernels.ipynb #8c12b8db
+@contextmanager
+def unrounded(network: nn.Module) -> Iterator[None]:
+    """Inside the block, the inputs of int8 layers keep about 16 bits."""
+
+    def add_remainder(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Any:
+        unsigned, steps = _rounded(inputs[0])
+        return (
+            output + layer.forward(inputs[0] - (unsigned - 128.0) * steps) - (0 if layer.bias is None else layer.bias)
+        )
+
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if isinstance(layer, _Int8Linear):
+                hooks.enter_context(layer.register_forward_hook(add_remainder))
+        yield
