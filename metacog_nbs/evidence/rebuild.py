@@ -6,7 +6,6 @@
 __all__ = ['reanalyse', 'changed_figures', 'rebuild_run', 'rebuild']
 
 # %% ../../nbs/evidence/02_rebuild.ipynb #beb51d6e
-import argparse
 import csv
 import io
 import json
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import MetacogError
-from ..core.settings import read_text, user_path, write_whole
+from ..core.settings import read_text, write_whole
 from ..launch.stages import stage_module, stage_notebook
 
 if TYPE_CHECKING:
@@ -35,13 +34,14 @@ def _saved(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
 def reanalyse(folder: Path) -> "Findings":
     """A fresh analysis of the items in `folder`. Nothing is written."""
+    from metacog_nbs.stage.running import findings_of
+
     record, items = _saved(folder)
     module = stage_module(record["stage"])
     try:
-        findings: Findings = module.analyse(items, module.Params(**record["parameters"]))
+        return findings_of(module.analyse, items, module.Params(**record["parameters"]))
     except MetacogError as error:
         raise MetacogError(f"{folder}: {error}") from None
-    return findings
 
 # %% ../../nbs/evidence/02_rebuild.ipynb #189646f5
 def _close(old: str, new: str) -> bool:
@@ -85,15 +85,3 @@ def rebuild(folder: Path) -> Path:
             rebuild_run(run)
     write_index(folder)
     return folder / "index.html"
-
-
-def _command(arguments: argparse.Namespace) -> None:
-    print(f"Rebuilt: {rebuild(user_path(arguments.folder))}")
-
-
-def _add_command(commands: Any) -> argparse.ArgumentParser:
-    """Add `rebuild` to argparse's subparsers, and return its parser."""
-    parser: argparse.ArgumentParser = commands.add_parser("rebuild", help="make reports again from their saved items")
-    parser.add_argument("folder", help="a run's folder, or a folder of runs such as reports")
-    parser.set_defaults(command=_command)
-    return parser

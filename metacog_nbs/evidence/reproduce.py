@@ -6,13 +6,11 @@
 __all__ = ['Planned', 'planned_runs', 'reproduce']
 
 # %% ../../nbs/evidence/03_reproduce.ipynb #fb479c6c
-import argparse
 import json
 import math
 import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -173,53 +171,14 @@ def reproduce(
     return failures
 
 # %% ../../nbs/evidence/03_reproduce.ipynb #ad5fd5ea
-def _quote(run: Planned, home: Path, names: Collection[str]) -> str:
+def quote(run: Planned, home: Path, preset: str) -> str:
+    """The bill for one run of a plan, or why there is none."""
     from metacog_nbs.launch.dry_run import bill, rehearse
 
-    for path in _links(run.params, home, names).values():
+    for path in _links(run.params, home, _listed(preset)).values():
         if not (home / path).exists():
             return f"Not priced: it reads the output of {path.parts[0]}, which has not run yet."
     try:
         return bill(rehearse(run.stage, run.params))
     except MetacogError as error:
         return f"Not priced: {error}"
-
-# %% ../../nbs/evidence/03_reproduce.ipynb #efca7abe
-def _command(arguments: argparse.Namespace) -> None:
-    stages = [name.strip() for name in arguments.stages.split(",") if name.strip()]
-    asked, home = (arguments.preset, arguments.out, stages, dict(arguments.parameters)), user_path(arguments.out)
-    if arguments.dry_run:
-        for run in planned_runs(*asked):
-            print(f"== {run.name}\n{_quote(run, home, _listed(arguments.preset))}\n", flush=True)
-        return
-    if arguments.shards < 1:
-        raise MetacogError(f"--shards must be at least 1, not {arguments.shards}.")
-    from metacog_nbs.launch.jobs import run_locally
-
-    failures = reproduce(
-        *asked, partial(run_locally, shards=arguments.shards) if arguments.shards > 1 else run_notebook
-    )
-    print(f"Index: {home / 'index.html'}")
-    if failures:
-        raise MetacogError(f"These runs failed, and the index says why: {', '.join(failures)}.")
-
-
-def _add_command(commands: Any) -> argparse.ArgumentParser:
-    """Add `reproduce` to argparse's subparsers, and return its parser."""
-    parser: argparse.ArgumentParser = commands.add_parser("reproduce", help="run every stage and test each claim")
-    parser.add_argument("--preset", required=True, help="laptop or paper")
-    parser.add_argument("--out", default="runs/reproduce", help="the folder for the runs and index.html")
-    parser.add_argument("--stages", default="", help="only these stages, separated by commas")
-    parser.add_argument(
-        "-p",
-        dest="parameters",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("NAME", "VALUE"),
-        help="set a parameter in every stage that has it, or as STAGE.NAME in one; max_cost bounds them all together",
-    )
-    parser.add_argument("--dry-run", action="store_true", help="print the calls, tokens and dollars still to pay")
-    parser.add_argument("--shards", type=int, default=1, metavar="N", help="share each run among N processes")
-    parser.set_defaults(command=_command)
-    return parser

@@ -75,6 +75,12 @@ class Results:
         size = size if n is None else n
         self._rows.append(_Row(table, model, dataset, method, metric, value, low, high, size))
 
+    def _join(self, other: "Results", about: dict[str, str]) -> None:
+        """Take over the figures of a run `about` one model or data set, naming it in any row that does not."""
+        for row in other._rows:
+            names: Any = {key: f"{own} ({name})" for key, name in about.items() if (own := getattr(row, key)) != name}
+            self._rows.append(row._replace(**names))
+
     @property
     def frame(self) -> pd.DataFrame:
         """A row a figure, as in `results.csv`."""

@@ -12,8 +12,9 @@ import re
 import types
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any, Self, Union, get_args, get_origin
+from typing import Any, ClassVar, Self, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
@@ -107,6 +108,7 @@ class StageParams(BaseModel):
     """The parameters that every stage has. A stage's `Params` adds its own."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    _several: ClassVar[tuple[str, ...]] = ("model", "dataset")  # these take a list even where the stage studies one
 
     seed: int = Field(default=0, description="Seeds the choice of questions, exemplars and samples")
     thinking: bool | None = Field(
@@ -126,6 +128,9 @@ class StageParams(BaseModel):
         for name in values:
             if name not in fields:
                 raise unknown("parameter", name, fields)
+            if name in self._several and fields[name].annotation is str and isinstance(values[name], list | tuple):
+                parts = _convert(name, values[name], list[str])
+                values[name] = ",".join(f'"{part}"' if "," in part and len(parts) > 1 else part for part in parts)
         try:
             super().__init__(**{name: _convert(name, value, fields[name].annotation) for name, value in values.items()})
         except ValidationError as error:
@@ -165,3 +170,13 @@ def among(kind: str, known: Collection[str]) -> AfterValidator:
         return names
 
     return AfterValidator(check)
+
+# %% ../../nbs/stage/00_params.ipynb #281a6f92
+def variants(params: StageParams) -> list[dict[str, str]]:
+    """The values for each run of the stage. With one model and one data set, that is one empty dictionary."""
+    given = {name: value for name, value in params if name in params._several and isinstance(value, str)}
+    lists = {name: parts for name, value in given.items() if len(parts := _convert(name, value, list[str])) > 1}
+    for name, parts in lists.items():
+        if len(set(map(short_name, parts))) < len(parts):
+            raise MetacogError(f"Two paths in {name} end alike, so tables could not tell them apart. Rename one.")
+    return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]

@@ -15,19 +15,20 @@ from ..core.errors import MetacogError
 from ..models.interface import Model
 from ..models.loading import load_model, resolve_spec
 from ..models.spending import Budget, dollars, known_price, price
-from .params import StageParams
+from .params import StageParams, variants
 
 # %% ../../nbs/stage/02_roster.ipynb #cc4fe0f2
 def _switch(params: StageParams, spec: str) -> dict[str, bool]:
     named = [getattr(params, role, []) for role in ("model", "teacher", "against", "baseline", "reader")]
+    named += [variant.get("model") for variant in variants(params)]
     studied = any(spec in (specs if isinstance(specs, list) else [specs]) for specs in named)
     return {"thinking": params.thinking} if studied and params.thinking is not None else {}
 
 
 def _check_prices(params: StageParams) -> None:
-    for name, value in params:
+    for name, value in [*params, *(pair for variant in variants(params) for pair in variant.items())]:
         for spec in [] if name in StageParams.model_fields else value if isinstance(value, list) else [value]:
-            if isinstance(spec, str) and (model := resolve_spec(spec, {})[0]).startswith("openai:"):
+            if isinstance(spec, str) and "," not in spec and (model := resolve_spec(spec, {})[0]).startswith("openai:"):
                 known_price(model)
 
 # %% ../../nbs/stage/02_roster.ipynb #e22d9f94

@@ -9,33 +9,57 @@ __all__ = ['gather', 'Report', 'run_stage']
 import platform
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import pandas as pd
 
 from .. import __version__
 from ..core.errors import MetacogError
+from ..core.records import short_name
 from ..core.settings import file_sha256, settings, write_whole
 from ..models.interface import Model
 from ..models.records import Refused
 from ..report.page import Findings, Section, write_report
+from ..report.results import Results
 from .items import Item, without_text
 from .ledger import Ledger
-from .params import StageParams
+from .params import StageParams, variants
 from .roster import account
 
-# %% ../../nbs/stage/05_running.ipynb #bc5453d5
+# %% ../../nbs/stage/05_running.ipynb #27cbd944
 def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list[Item]:
     """The items that `collect` makes."""
     settings()
-    try:
-        with ledger.roster.at_work():
-            return collect(ledger.params, ledger)
-    except Refused as error:
-        raise MetacogError(f"{error}{ledger.sources.skips.advice(error.texts)}") from None
+    items, outputs, supersedes = list[Item](), dict(ledger.outputs), list(ledger.supersedes)
+    for variant in variants(ledger.params):
+        ledger.outputs, ledger.supersedes = {}, []
+        try:
+            with ledger.roster.at_work():
+                made = collect(ledger.params.model_copy(update=variant), ledger)
+        except Refused as error:
+            raise MetacogError(f"{error}{ledger.sources.skips.advice(error.texts)}") from None
+        items += [item | {"variant": variant} for item in made] if variant else made
+        folder = "".join(f"{quote(short_name(value), safe='').replace('..', '__')}/" for value in variant.values())
+        outputs |= {folder + name: content for name, content in ledger.outputs.items()}
+        supersedes += [folder + pattern for pattern in ledger.supersedes]
+    ledger.outputs, ledger.supersedes = outputs, supersedes
+    return items
+
+# %% ../../nbs/stage/05_running.ipynb #49b275ae
+def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item], params: StageParams) -> Findings:
+    if (every := variants(params)) == [{}]:
+        return analyse(items, params)
+    joined = Findings(Results(), [])
+    for variant in every:
+        found = analyse([item for item in items if item.get("variant") == variant], params.model_copy(update=variant))
+        names = {name: short_name(value) for name, value in variant.items()}
+        joined.results._join(found.results, names)
+        joined.sections += [replace(s, title=f"{', '.join(names.values())}: {s.title}") for s in found.sections]
+    return joined
 
 # %% ../../nbs/stage/05_running.ipynb #9feffd2b
 def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
@@ -110,7 +134,7 @@ def run_stage(
     if idle := sorted(set(params.skip) - {problem.id for problem in ledger.sources.skips.seen}):
         ledger.deviate(f"skip had no effect for {', '.join(idle)}: no question of this run has such an id.")
     items = items if params.keep_text else without_text(items)
-    findings, record = analyse(items, params), _record(stage, ledger, time.monotonic() - started)
+    findings, record = findings_of(analyse, items, params), _record(stage, ledger, time.monotonic() - started)
     for path in [*out.glob(".*.partial"), *out.glob("figures/.*.partial")]:  # left by a run that was killed
         if path.is_file():
             path.unlink()
