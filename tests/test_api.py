@@ -315,6 +315,8 @@ def test_identity_follows_what_changes_replies():
     [
         {"concurrency": 0},
         {"timeout": 0},
+        {"requests_per_minute": -1},
+        {"poll_seconds": 0},
         {"max_retries": -1},
         {"base_url": "no scheme"},
         {"api_key_env": KEY},

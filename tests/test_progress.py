@@ -7,7 +7,10 @@ import termios
 
 import nbformat
 import papermill
+import pytest
 from jupyter_client.manager import run_kernel
+
+pytestmark = pytest.mark.slow
 
 # One job that writes for a little longer than a bar waits before it appears.
 WORK = """

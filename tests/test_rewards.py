@@ -4,6 +4,7 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from metacog_nbs.core.errors import CapabilityError, MetacogError
 from metacog_nbs.launch.dry_run import Step
 from metacog_nbs.launch.shards import work_shard
 from metacog_nbs.models import rewards
-from metacog_nbs.models.rewards.formats import lay_out
+from metacog_nbs.models.rewards.formats import REWARD_FORMATS, lay_out
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling import coverage
 
@@ -137,6 +138,23 @@ def test_step_rewards_match_the_naive_computation(tiny, format):
     assert max(whole) - min(whole) > 1e-3
     assert model.reward([QUESTION], [STEPS]) == pytest.approx([sum(whole) / 4])
     assert model.usage["new"] == 2
+
+
+def test_a_new_format_is_one_function_in_one_file(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from metacog_nbs.models.rewards.formats import Layout\n"
+        "def joined(tokenizer, question, steps):\n"
+        "    parts = [tokenizer.encode(' '.join([question, *steps[: k + 1]])) for k in range(len(steps))]\n"
+        "    ends = [len(part) - 1 for part in parts]\n"
+        "    return Layout(parts[-1], ends, head=(('v_head.summary', 1),), network='Qwen2Model')\n"
+    )
+    saved = tiny["skywork"]
+    states = [saved.network.model(torch.tensor([saved.ids(text)]))[0][0, -1] for text in ("<s>Q a", "<s>Q a b")]
+    expected = pytest.approx([saved.head(state).sigmoid().item() for state in states], abs=1e-5)
+    with patch.dict(REWARD_FORMATS):
+        REWARD_FORMATS.register()(REWARD_FORMATS.find(spec := f"{tmp_path}/mine.py:joined"))
+        for format in ("joined", spec):
+            assert load_reward_model(saved.folder, format=format).score(["Q"], [["a", "b"]]) == [expected]
 
 
 def test_outcome_model(tiny):

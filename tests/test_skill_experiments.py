@@ -13,7 +13,7 @@ from metacog_nbs.core.settings import settings
 from metacog_nbs.data.catalogue import locate
 from metacog_nbs.data.instructions import load_instructions
 from metacog_nbs.launch.stages import stage_params
-from metacog_nbs.models.options import match_option
+from metacog_nbs.models.records import match_option
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skills import alignment, clustering, inference, labelling
 from metacog_nbs.skills.parts.agreement import label_agreement

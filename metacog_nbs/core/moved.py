@@ -49,6 +49,7 @@ MOVES = {
     "models.dialects": "models.remote.dialects",
     "models.loopback": "models.remote.loopback",
     "models.metering": "models.remote.metering",
+    "models.options": "models.records",
     "models.plain": "models.local.plain",
     "models.reward_files": "models.local.reward_files",
     "models.reward_formats": "models.rewards.formats",

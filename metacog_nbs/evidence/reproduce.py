@@ -94,11 +94,11 @@ def planned_runs(
 # %% ../../nbs/evidence/03_reproduce.ipynb #a05ab516
 def _paid(params: Any) -> list[str]:
     """The API models that a run may call."""
-    from metacog_nbs.models.loading import resolve_spec
+    from metacog_nbs.models.loading import remote_name
 
     values = [part for _, value in params for part in (value if isinstance(value, list) else [value])]
-    names = [resolve_spec(value, {})[0] for value in values if isinstance(value, str)]
-    return [name for name in names if name.startswith("openai:") and not params.offline]
+    names = [remote_name(value) for value in values if isinstance(value, str)]
+    return [name for name in names if name and not params.offline]
 
 
 def _check_prices(plan: Collection[Planned]) -> None:

@@ -61,7 +61,7 @@ def _add(line: Line, demand: Demand, jobs: list[Job], likely: int, cap: int) -> 
     prompt = sum(sizes[job.item] // CHARACTERS_A_TOKEN + 8 for job in due)
     line.calls, line.in_batches = line.calls + len(due), line.in_batches + len(jobs) - len(due)
     line.prompt_tokens, line.new_tokens = line.prompt_tokens + prompt, line.new_tokens + likely * len(due)
-    if (rates := price(model.name) if model.name.startswith("openai:") else (0.0, 0.0)) is None:
+    if (rates := price(model.name) if model.remote else (0.0, 0.0)) is None:
         line.dollars = line.at_cap = None
         return
     bill = {"prompt_tokens": prompt, "batch": model.batch and demand.kind != "embed"}
@@ -129,7 +129,7 @@ class Rehearsal(Scheduler):
                 given |= {job.key: stand_in(demand, job, likely) for job in jobs}
             if name:
                 once = demand.phase.once or demand.model.metered
-                self._plan(Step(name, self._visits[name], once, demand.model.name.startswith("openai:")))
+                self._plan(Step(name, self._visits[name], once, demand.model.remote))
         demand.values.update({job.key: given[job.key] for job in demand.jobs})
 
 # %% ../../nbs/launch/02_dry_run.ipynb #f57c1db1

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -25,9 +25,20 @@ from ..answers.thinking import split_thinking
 from ..core.errors import CapabilityError, MetacogError
 from ..core.records import digest
 from ..core.settings import store_folder, user_path
-from .options import match_option
 from .progress import count_job, watching
-from .records import Choice, Job, Passage, Prompt, Question, Reading, Reply, Request, as_messages
+from metacog_nbs.models.records import (
+    Choice,
+    Job,
+    Passage,
+    Prompt,
+    Question,
+    Reading,
+    Reply,
+    Request,
+    as_messages,
+    match_option,
+    reminded,
+)
 from .shapes import Shape, solution_shape
 from .spending import Budget
 from ..store.shelves import Shelf
@@ -112,6 +123,7 @@ Work = Callable[[list[Job], Keep], None]
 class _Shelved:
     """A model's link to its shelf in the store, and its account of what was used."""
 
+    remote = False  # whether it runs elsewhere, and so has a price and needs no GPU
     batch = False  # whether its samples come through the Batch API
 
     def __init__(self, name: str, store: str | os.PathLike[str] | None = None, offline: bool = False) -> None:
@@ -285,20 +297,18 @@ class Writer(Stored):
         raise CapabilityError(f"{self.name} cannot write text.")
 
     def _choose_by_writing(self, questions: Sequence[Question], max_tokens: int, attempts: int = 3) -> list[Choice]:
-        choices = [Choice(None, attempts=attempts)] * len(questions)
-        talks = {i: question.messages for i, question in enumerate(questions)}
+        choices, waiting = [Choice(None, attempts=attempts)] * len(questions), dict(enumerate(questions))
         for attempt in range(1, attempts + 1):
-            if not talks:
+            if not waiting:
                 break
-            replies = self.generate(list(talks.values()), max_tokens=max_tokens, seed=questions[0].seed)
-            for i, [reply] in zip(list(talks), replies, strict=True):
+            replies = self.generate([q.messages for q in waiting.values()], 1, 0, max_tokens, questions[0].seed)
+            for i, [reply] in zip(list(waiting), replies, strict=True):
                 option, repaired = match_option(reply.text, questions[i].options)
-                option = None if repaired and reply.truncated else option  # a passing mention, not yet a verdict
-                again = "Reply with exactly one of these, and nothing else:\n" + "\n".join(questions[i].options)
-                talks[i] = [*talks[i], {"role": "assistant", "content": reply.text or "…"}, *as_messages(again)]
-                if option is not None:
-                    choices[i] = replace(choices[i], option=option, attempts=attempt, repaired=repaired)
-                    del talks[i]
+                if option is None or (repaired and reply.truncated):  # a passing mention is not yet a verdict
+                    waiting[i] = reminded(waiting[i], reply.text or "…")
+                else:
+                    choices[i] = Choice(option, attempts=attempt, repaired=repaired)
+                    del waiting[i]
         return choices
 
 # %% ../../nbs/models/05_interface.ipynb #bbeb7865
@@ -313,15 +323,12 @@ class Model(Writer):
         """The option that each prompt gets. `prefill` is a lead-in for the models that take one."""
         if isinstance(options, str) or not options or not all(options) or len(set(options)) < len(options):
             raise MetacogError(f"options must be a list of different, non-empty strings, not {options!r:.80}.")
-        return self._choose(
-            [Question(as_messages(prompt), tuple(options), prefill, int(seed)) for prompt in _listed(prompts)]
-        )
+        return self._choose([Question(as_messages(p), tuple(options), prefill, int(seed)) for p in _listed(prompts)])
 
     def embed(self, texts: Sequence[str] | str) -> NDArray[np.float32]:
         """A row of unit length for each text."""
-        return np.array(
-            [value["vector"] for value in self._fulfil("embed", _listed(texts), self._embed)], dtype=np.float32
-        )
+        values = self._fulfil("embed", _listed(texts), self._embed)
+        return np.array([value["vector"] for value in values], dtype=np.float32)
 
     def read(
         self,

@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['Messages', 'Prompt', 'as_messages', 'Request', 'Question', 'Passage', 'Job', 'request_text', 'Refused', 'Reply',
-           'Choice', 'Reading']
+           'Choice', 'match_option', 'Reading']
 
 # %% ../../nbs/models/00_records.ipynb #3d2feec3
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -132,6 +134,47 @@ class Choice:
     probabilities: Mapping[str, float] | None = None
     attempts: int = 1
     repaired: bool = False
+
+# %% ../../nbs/models/00_records.ipynb #4f85bc48
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", text.casefold()))
+
+
+def match_option(reply: str, options: Sequence[str]) -> tuple[str | None, bool]:
+    """The option that `reply` names, if any, and whether that took a repair."""
+    if (bare := reply.strip().strip("*`'\".")) in options:
+        return bare, False
+    spellings = [_words(option) for option in options]
+    # Options that differ only in case or punctuation have to be written exactly.
+    known = {
+        words: option for words, option in zip(spellings, options, strict=True) if words and spellings.count(words) == 1
+    }
+    said = _words(reply)
+    if said in known:
+        return known[said], False
+    labelled = re.fullmatch(
+        r"(?:the (?:better|best) (?:one )?is )?(?:answer|option) (\w)(?: is (?:better|best))?", said
+    )
+    if labelled and labelled[1] in known:
+        return known[labelled[1]], True
+    opening = _words(re.split(r"[\n:;]|[,.](?!\d)", reply.strip())[0])
+    if opening.isdigit() and any(word != opening and word in known for word in said.split()):
+        opening = ""  # perhaps the number of a list's first entry
+    mentioned = [words for words in known if len(words) > 1 and f" {words} " in f" {said} "]
+    mentioned = [
+        words for words in mentioned if not any(f" {words} " in f" {other} " for other in mentioned if other != words)
+    ]
+    negated = re.search(r"\b(not|isn t|neither|none)\b", said)
+    near = get_close_matches(said, known, n=2, cutoff=0.9)
+    for candidates in ([opening] if opening in known else [], [] if negated else mentioned, near):
+        if len(candidates) == 1:
+            return known[candidates[0]], True
+    return None, False
+
+# %% ../../nbs/models/00_records.ipynb #8cb21248
+def reminded(question: Question, said: str) -> Question:
+    again = "Reply with exactly one of these, and nothing else:\n" + "\n".join(question.options)
+    return replace(question, messages=[*question.messages, {"role": "assistant", "content": said}, *as_messages(again)])
 
 # %% ../../nbs/models/00_records.ipynb #b9841a74
 @dataclass(frozen=True, eq=False)

@@ -33,12 +33,5 @@ class ScriptedModel(Model):
         for job in jobs:
             text = "\n\n".join(turn["content"] for turn in job.request.messages)
             reply = job.request.prefill + self.script(text, job.seed)
-            keep(
-                job,
-                {
-                    "text": reply,
-                    "finish_reason": "stop",
-                    "n_tokens": len(reply.split()),
-                    "prompt_tokens": len(text.split()),
-                },
-            )
+            counts = {"n_tokens": len(reply.split()), "prompt_tokens": len(text.split())}
+            keep(job, {"text": reply, "finish_reason": "stop"} | counts)

@@ -21,7 +21,7 @@ Rates = tuple[float, float]
 
 
 def _listed_as(name: str) -> str:
-    return name.removeprefix("openai:").replace(":", "/").lower()
+    return name.split(":", 1)[-1].replace(":", "/").lower()
 
 
 def price(name: str) -> Rates | None:

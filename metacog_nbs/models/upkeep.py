@@ -19,7 +19,7 @@ from ..core.records import digest
 from ..core.settings import write_whole
 from .remote.batches import receipts
 from .spending import dollars, price
-from ..store.shelves import FORMAT, _card, _check_store, _salvage, _sound, _with_arrays, _Writer
+from ..store.shelves import FORMAT, _card, _check_store, _scan, _with_arrays, _Writer
 
 # %% ../../nbs/models/08_upkeep.ipynb #2a79343f
 def _shelves(store: Path) -> list[Path]:
@@ -33,20 +33,14 @@ def _shelves(store: Path) -> list[Path]:
 def _records(shelf: Path, faults: list[tuple[str, str]], arrays: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """The sound records, in the order in which a run prefers them. The others are added to `faults`."""
     for path in sorted(shelf.glob("*.jsonl")):
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):
-                    faults.append(("torn", f"{path}, line {number}"))
-                    break
-                whole = bool(_sound(line, path))
-                for record in map(json.loads, [line] if whole else (piece for _, piece in _salvage(line, path))):
-                    value = record["value"]
-                    if arrays and "arrays" in value and (value := _with_arrays(value, path)) is None:
-                        whole = False
-                    else:
-                        yield record["key"], value
-                if not whole:
-                    faults.append(("damaged", f"{path}, line {number}"))
+        for number, (_, fault, records) in enumerate(_scan(path), 1):
+            for key, _, record in records:
+                value = json.loads(record)["value"]
+                if arrays and (value := _with_arrays(value, path)) is None:
+                    fault = "damaged"
+                else:
+                    yield key, value
+            faults += [(fault, f"{path}, line {number}")] if fault else []
 
 # %% ../../nbs/models/08_upkeep.ipynb #3cdf5d8a
 @dataclass
@@ -109,11 +103,13 @@ def merge_stores(sources: Sequence[Path], target: Path) -> Counter[str]:
     if any(source.resolve() == target.resolve() for source in sources):
         raise MetacogError(f"{target} cannot be merged into itself. Name the target with --store.")
     _check_store(target)
-    for store in [*sources, *[target] * (target / "store.json").exists()]:
+    for store in sources:
         take_stock(store)
+    if (marker := target / "store.json").exists():
+        take_stock(target)
+    else:
+        write_whole(marker, json.dumps({"format": FORMAT}) + "\n")
     counts: Counter[str] = Counter()
-    if not (target / "store.json").exists():
-        write_whole(target / "store.json", json.dumps({"format": FORMAT}) + "\n")
     try:
         for shelf in (shelf for source in sources for shelf in _shelves(source)):
             _merge_shelf(shelf, target, counts)

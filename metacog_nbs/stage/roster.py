@@ -13,7 +13,7 @@ from typing import Any
 
 from ..core.errors import MetacogError
 from ..models.interface import Model
-from ..models.loading import load_model, resolve_spec
+from ..models.loading import load_model, remote_name
 from ..models.spending import Budget, dollars, known_price, price
 from .params import StageParams, variants
 
@@ -28,7 +28,7 @@ def _switch(params: StageParams, spec: str) -> dict[str, bool]:
 def _check_prices(params: StageParams) -> None:
     for name, value in [*params, *(pair for variant in variants(params) for pair in variant.items())]:
         for spec in [] if name in StageParams.model_fields else value if isinstance(value, list) else [value]:
-            if isinstance(spec, str) and "," not in spec and (model := resolve_spec(spec, {})[0]).startswith("openai:"):
+            if isinstance(spec, str) and "," not in spec and (model := remote_name(spec)):
                 known_price(model)
 
 # %% ../../nbs/stage/02_roster.ipynb #e22d9f94

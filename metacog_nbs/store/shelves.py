@@ -28,6 +28,7 @@ from ..core.settings import write_whole
 # %% ../../nbs/store/00_shelves.ipynb #d961224c
 FORMAT = 1
 _HEAD = re.compile(rb'\{"crc":"([0-9a-f]{8})",("format":(\d+),"key":"([^"]+)","value":)')
+_PIECE = re.compile(rb'\{"crc":".*?(?=\{"crc":"|\Z)', re.DOTALL)
 
 
 def _line(key: str, value: Mapping[str, Any]) -> bytes:
@@ -44,12 +45,21 @@ def _sound(line: bytes, path: Path) -> re.Match[bytes] | None:
     return head
 
 
-def _salvage(line: bytes, path: Path) -> Iterator[tuple[int, bytes]]:
-    """The sound records within a damaged line, each with its place. A lost line end joins two."""
-    starts = [found.start() for found in re.finditer(rb'\{"crc":"', line)]
-    for start, end in zip(starts, [*starts[1:], len(line)], strict=False):
-        if _sound(piece := line[start : end - 1], path):
-            yield start, piece
+def _scan(path: Path, offset: int = 0) -> Iterator[tuple[int, str, list[tuple[str, int, bytes]]]]:
+    """For each line from `offset` on: its end, any fault, and the key, place and bytes of its sound records."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            if not line.endswith(b"\n"):  # its writer was killed, or is still at work
+                yield offset, "torn", []
+                break
+            if head := _sound(line, path):
+                yield offset + len(line), "", [(head[4].decode(), offset, line)]
+            else:  # a lost line end joins two records
+                pieces = [(offset + at.start(), at[0][:-1]) for at in _PIECE.finditer(line)]
+                sound = [(head[4].decode(), at, piece) for at, piece in pieces if (head := _sound(piece, path))]
+                yield offset + len(line), "damaged", sound
+            offset += len(line)
 
 
 def _check_format(version: int, where: Path) -> None:
@@ -109,8 +119,9 @@ class _Writer:
 
 
 def _with_arrays(value: dict[str, Any], path: Path) -> dict[str, Any] | None:
-    """`value` with the arrays that it points to, or None if they are damaged."""
-    place = value.pop("arrays")
+    """`value` with any arrays that it points to, or None if they are damaged."""
+    if (place := value.pop("arrays", None)) is None:
+        return value
     try:
         with path.with_suffix(".bin").open("rb") as file:
             file.seek(place["offset"])
@@ -118,6 +129,27 @@ def _with_arrays(value: dict[str, Any], path: Path) -> dict[str, Any] | None:
     except FileNotFoundError:
         return None
     return {**value, **np.load(io.BytesIO(data), allow_pickle=False)} if zlib.crc32(data) == place["crc"] else None
+
+# %% ../../nbs/store/00_shelves.ipynb #ca595cb1
+_Places = dict[str, list[tuple[Path, int, int]]]  # the file, offset and size of each record of a key
+
+
+def _load(places: _Places, keys: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The first record of each key. One that has changed since it was indexed is struck from `places`."""
+    by_file = defaultdict(list)
+    for key in keys:
+        path, offset, size = places[key][0]
+        by_file[path].append((offset, size, key))
+    for path, records in by_file.items():
+        with path.open("rb") as file:
+            for offset, size, key in sorted(records):
+                file.seek(offset)
+                head = _sound(line := file.read(size), path)
+                value = json.loads(line[head.end() :].rstrip()[:-1]) if head and head[4].decode() == key else None
+                if value is None or (value := _with_arrays(value, path)) is None:
+                    del places[key][0]
+                else:
+                    yield key, value
 
 # %% ../../nbs/store/00_shelves.ipynb #a04515e4
 class Shelf:
@@ -128,7 +160,7 @@ class Shelf:
         self.store, self.card = store, {"name": name, "identity": dict(identity)}
         tag, slug = digest(identity)[:16], re.sub(r"[^\w.]+", "_", name, flags=re.ASCII)[-40:]
         self.folder = min(store.glob(f"*-{tag}"), default=store / f"{slug}-{tag}")
-        self._places: dict[str, list[tuple[Path, int, int]]] = {}
+        self._places: _Places = {}
         self._indexed: dict[Path, int] = {}
         self._writer: _Writer | None = None
         self._lock = threading.Lock()
@@ -161,41 +193,16 @@ class Shelf:
             found: dict[str, dict[str, Any]] = {}
             wanted = list(dict.fromkeys(keys))  # not a set, whose scattered order is slow at millions of keys
             while wanted := [key for key in wanted if key not in found and self._places.get(key)]:
-                found |= self._load(wanted)
+                found |= _load(self._places, wanted)
             return found
 
     def _index(self, path: Path) -> None:
-        offset, damaged = self._indexed.get(path, 0), 0
-        with path.open("rb") as file:
-            offset *= os.fstat(file.fileno()).st_size >= offset  # a file that has shrunk is read afresh
-            file.seek(offset)
-            for line in file:
-                if not line.endswith(b"\n"):  # torn, or still being written
-                    break
-                if head := _sound(line, path):
-                    self._places.setdefault(head[4].decode(), []).append((path, offset, len(line)))
-                else:
-                    damaged += 1
-                    for start, piece in _salvage(line, path):
-                        self._places.setdefault(json.loads(piece)["key"], []).append((path, offset + start, len(piece)))
-                offset += len(line)
-        self._indexed[path] = offset
+        if self._indexed.setdefault(path, 0) > path.stat().st_size:  # a file that has shrunk is read afresh
+            self._indexed[path] = 0
+        damaged = 0
+        for end, fault, records in _scan(path, self._indexed[path]):
+            self._indexed[path], damaged = end, damaged + (fault == "damaged")
+            for key, offset, record in records:
+                self._places.setdefault(key, []).append((path, offset, len(record)))
         if damaged:
             warnings.warn(f"{path}: {damaged} damaged record(s) passed over; they will be made again.", stacklevel=2)
-
-    def _load(self, keys: list[str]) -> dict[str, dict[str, Any]]:
-        by_file, found = defaultdict(list), {}
-        for key in keys:
-            path, offset, size = self._places[key][0]
-            by_file[path].append((offset, size, key))
-        for path, places in by_file.items():
-            with path.open("rb") as file:
-                for offset, size, key in sorted(places):
-                    file.seek(offset)
-                    head = _sound(line := file.read(size), path)  # the file may have changed since it was indexed
-                    value = json.loads(line[head.end() :].rstrip()[:-1]) if head and head[4].decode() == key else None
-                    if value is None or "arrays" in value and (value := _with_arrays(value, path)) is None:
-                        del self._places[key][0]
-                    else:
-                        found[key] = value
-        return found

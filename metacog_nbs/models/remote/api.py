@@ -16,15 +16,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from threading import Event
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ...answers.thinking import split_thinking
 from ...core.errors import MetacogError
 from ..interface import Keep, Model, Work
-from ..options import match_option
-from ..records import Choice, Job, Question, Request, as_messages
+from ..loading import BACK_ENDS, checked_options
+from ..records import Choice, Job, Question, Request, match_option, reminded
 from .batches import PAID_TWICE, ordered_keys, run_batches
 from .dialects import Caller, Dialect, option_probabilities, too_long
 from .metering import Meter, Pace, Size
@@ -102,22 +102,17 @@ def _extra_fields(extra_body: str | Mapping[str, Any] | None) -> dict[str, Any]:
         raise MetacogError(f"extra_body cannot set {', '.join(taken)}: each call, or another option, sets that.")
     return fields
 
-
-def _check_limits(timeout: float, max_retries: int, **counts: int) -> None:
-    if not 0 < timeout < math.inf:
-        raise MetacogError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-    for name, count, least in [("max_retries", max_retries, 0), *((name, count, 1) for name, count in counts.items())]:
-        if count < least:
-            raise MetacogError(f"{name} must be at least {least}, not {count!r}.")
-
 # %% ../../../nbs/models/remote/04_api.ipynb #dfe9cc52
 class _Served(Model):
     """The connection to a server, and its limits."""
 
+    remote = True
+
     def __init__(
         self, name: str, store: str | os.PathLike[str] | None = None, offline: bool = False, *,
-        base_url: str | None = None, api_key_env: str = "OPENAI_API_KEY", concurrency: int = 16, timeout: float = 600.0,
-        max_retries: int = 6, prefill: bool = False, thinking_tokens: int = 4096,
+        base_url: str | None = None, api_key_env: str = "OPENAI_API_KEY", concurrency: PositiveInt = 16,
+        timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 600.0,
+        max_retries: NonNegativeInt = 6, prefill: bool = False, thinking_tokens: PositiveInt = 4096,
         extra_body: str | dict[str, Any] | None = None, revision: str = "",
         alias: str = "", thinking: bool | None = None,
         requests_per_minute: PositiveInt | None = None, tokens_per_minute: PositiveInt | None = None,
@@ -125,7 +120,8 @@ class _Served(Model):
         max_cost: float | None = None,
     ) -> None:  # fmt: skip
         super().__init__(f"openai:{name}", store, offline)
-        _check_limits(timeout, max_retries, concurrency=concurrency, thinking_tokens=thinking_tokens)
+        limits = {"timeout": timeout, "max_retries": max_retries, "thinking_tokens": thinking_tokens}
+        checked_options(_Served, limits | {"concurrency": concurrency})
         self.concurrency, self.can_prefill, self.thinking_tokens = concurrency, prefill, thinking_tokens
         self._served, self._extra, self._revision = name, _extra_fields(extra_body), revision
         self._endpoint, self._dialect = Endpoint(base_url, api_key_env, timeout, max_retries), Dialect()
@@ -217,13 +213,8 @@ def _choice(value: Mapping[str, Any], question: Question) -> Choice:
     shares = option_probabilities(value["alternatives"], question.options, option)
     return Choice(max(shares, key=shares.__getitem__) if shares else option, shares, repaired=repaired)
 
-
-def _reminded(value: Mapping[str, Any], question: Question) -> Question:
-    again = "Reply with exactly one of these, and nothing else:\n" + "\n".join(question.options)
-    said = {"role": "assistant", "content": _said(value, question) or "..."}  # some servers refuse an empty turn
-    return replace(question, messages=[*question.messages, said, *as_messages(again)])
-
 # %% ../../../nbs/models/remote/04_api.ipynb #182abd36
+@BACK_ENDS.register("openai")
 class ApiModel(_ApiWriter):
     """A model behind an OpenAI-compatible server."""
 
@@ -241,14 +232,12 @@ class ApiModel(_ApiWriter):
         cut = [i for i, value in enumerate(values) if value["finish_reason"] == "length" and choices[i].option is None]
         for i, value in zip(cut, self._ask([questions[i] for i in cut], self.thinking_tokens), strict=True):
             values[i], choices[i] = value, _choice(value, questions[i])
-        thinking = {
-            *cut,
-            *(i for i, value in enumerate(values) if value.get("reasoning") or "</think>" in value["text"]),
-        }
+        thinking = {*cut, *(i for i, v in enumerate(values) if v.get("reasoning") or "</think>" in v["text"])}
         unsettled = [i for i, choice in enumerate(choices) if choice.option is None]
         for thinks, cap in [(False, _SHORT), (True, self.thinking_tokens)]:
             group = [i for i in unsettled if (i in thinking) == thinks]
-            written = self._choose_by_writing([_reminded(values[i], questions[i]) for i in group], cap, attempts=2)
-            for i, choice in zip(group, written, strict=True):
+            # Some servers refuse an empty turn.
+            again = [reminded(questions[i], _said(values[i], questions[i]) or "...") for i in group]
+            for i, choice in zip(group, self._choose_by_writing(again, cap, attempts=2), strict=True):
                 choices[i] = replace(choice, attempts=choice.attempts + 1)
         return choices

@@ -20,6 +20,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...core.errors import MetacogError
 from ...core.settings import write_whole
 from ..records import Job
@@ -77,12 +79,7 @@ MAX_REQUESTS, MAX_BYTES = 50_000, 200_000_000
 
 def fitting(loads: Sequence[Sequence[float]], room: Sequence[float]) -> int:
     """How many of `loads`, taken in order, fit within every limit of `room`."""
-    totals = [0.0] * len(room)
-    for count, load in enumerate(loads):
-        totals = [total + part for total, part in zip(totals, load, strict=True)]
-        if any(total > limit for total, limit in zip(totals, room, strict=True)):
-            return count
-    return len(loads)
+    return int((np.cumsum(loads, axis=0).reshape(-1, len(room)) <= room).all(axis=1).sum())
 
 # %% ../../../nbs/models/remote/03_batches.ipynb #465cef65
 def join_rows(data: bytes) -> dict[str, dict[str, Any]]:
@@ -150,12 +147,11 @@ def _say(text: str) -> None:
 class _Orders:
     """The jobs of one call that are still open, and the batches that they are in."""
 
-    def __init__(self, endpoint: Endpoint, caller: Caller, meter: Meter, shelf: Path, queue: float) -> None:
-        self.desk, self.caller, self.meter, self.shelf = _Desk(endpoint), caller, meter, shelf
+    def __init__(self, desk: _Desk, caller: Caller, meter: Meter, shelf: Path, jobs: Sequence[Job], queue: float):
+        self.desk, self.caller, self.meter, self.shelf = desk, caller, meter, shelf
         self.queue = self.most_queue = queue
-        self.open: dict[str, Job] = {}
-        self.flying: list[Receipt] = []
-        self.holds: dict[str, float] = {}
+        self.open, self.flying = {job.key: job for job in jobs}, list[Receipt]()
+        self.holds, self.failures = dict[str, float](), Counter[str]()
 
     def reattach(self) -> None:
         for receipt in receipts(self.shelf):
@@ -201,17 +197,12 @@ class _Orders:
 
 # %% ../../../nbs/models/remote/03_batches.ipynb #9d0e38ee
 class _Run(_Orders):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.failures: Counter[str] = Counter()
-
     def _value(self, batch: Mapping[str, Any], row: Mapping[str, Any], job: Job) -> dict[str, Any]:
-        try:
+        fault = None
+        with suppress(*UNREADABLE):
             if (fault := self.desk.fault(batch, row)) is None:
                 return self.caller.parse(job, row["response"]["body"])
-        except UNREADABLE:
-            fault = ServerError(f"The batch {batch['id']} has no usable reply to a request.")
-        raise fault
+        raise fault or ServerError(f"The batch {batch['id']} has no usable reply to a request.")
 
     def _retry(self, job: Job, error: ServerError, alone: bool) -> None:
         crowded = "token_limit_exceeded" in error.labels
@@ -259,6 +250,10 @@ class _Run(_Orders):
 
 # %% ../../../nbs/models/remote/03_batches.ipynb #b0c6cf7d
 _MISSED_POLLS = 30
+_LOST = (
+    "The server does not know the batch {}, or no longer has its results. Use the key that submitted it, or delete "
+    "{} to order, and pay for, those requests again."
+)
 
 
 def run_batches(
@@ -266,8 +261,7 @@ def run_batches(
     keep: Callable[[Job, dict[str, Any]], None], queue: int | None, poll: float,
 ) -> None:  # fmt: skip
     """Have `jobs` answered in batches, with at most `queue` prompt tokens waiting, and look every `poll` seconds."""
-    run, missed = _Run(endpoint, caller, meter, shelf, queue or math.inf), 0
-    run.open = {job.key: job for job in jobs}
+    run, missed = _Run(_Desk(endpoint), caller, meter, shelf, jobs, queue or math.inf), 0
     try:
         run.reattach()
         pause = 0.0
@@ -277,26 +271,16 @@ def run_batches(
             time.sleep(pause)
             pause = poll
             for receipt in list(run.flying):
+                batch = None
                 try:
                     batch, missed = endpoint.get(f"/batches/{receipt.id}", _batch), 0
-                except ServerError as error:
-                    if error.status == 404:
-                        raise _lost(receipt, shelf) from None
-                    if not error.transient or (missed := missed + 1) > _MISSED_POLLS:
-                        raise
-                    continue
-                try:
                     if batch["status"] in _ENDED:
                         run.collect(receipt, batch, keep)
                 except ServerError as error:
-                    raise _lost(receipt, shelf) if error.status == 404 and receipt in run.flying else error from None
+                    if error.status == 404 and receipt in run.flying:
+                        raise MetacogError(_LOST.format(receipt.id, receipt.path(shelf))) from None
+                    if batch or not error.transient or (missed := missed + 1) > _MISSED_POLLS:
+                        raise
     finally:
         for most in run.holds.values():  # still in flight, and so still to be paid
             meter.settle(most, most)
-
-
-def _lost(receipt: Receipt, shelf: Path) -> MetacogError:
-    return MetacogError(
-        f"The server does not know the batch {receipt.id}, or no longer has its results. Use the key that submitted "
-        f"it, or delete {receipt.path(shelf)} to order, and pay for, those requests again."
-    )

@@ -21,12 +21,7 @@ from .transport import ServerError
 # %% ../../../nbs/models/remote/01_dialects.ipynb #b39dba99
 def request_body(request: Request, seed: int, alternatives: int = 0) -> dict[str, Any]:
     """The body for one sample. `alternatives` asks for that many likeliest tokens at each position."""
-    body: dict[str, Any] = {
-        "max_tokens": request.max_tokens,
-        "temperature": request.temperature,
-        "top_p": request.top_p,
-        "seed": seed,
-    }
+    body = {name: getattr(request, name) for name in ("max_tokens", "temperature", "top_p")} | {"seed": seed}
     if request.stop:
         body["stop"] = list(request.stop[:4])  # the protocol's limit; the reply is cut at any others
     if request.logprobs:
@@ -71,9 +66,8 @@ def refused_field(error: ServerError, body: Mapping[str, Any]) -> str | None:
         if name in body and re.search(words, said, re.I):
             return name
     fields = [name for name in ("max_tokens", "top_p", "temperature", "seed", "stop") if name in body]
-    named = [name for name in fields if name in error.labels] or [
-        name for name in fields if re.search(rf"\b{name}\b", said)
-    ]
+    named = [name for name in fields if name in error.labels]
+    named += [name for name in fields if re.search(rf"\b{name}\b", said)]
     return named[0] if named and _UNSUPPORTED.search(said) else None
 
 # %% ../../../nbs/models/remote/01_dialects.ipynb #0812aec6
@@ -183,6 +177,9 @@ def _shows_trace(value: Mapping[str, Any]) -> bool:
     return bool(value.get("reasoning", "").strip() or split_thinking(value["text"]).thought)
 
 # %% ../../../nbs/models/remote/01_dialects.ipynb #05fce145
+_NO_LOGPROBS = "gives no log-probabilities here. Use a local model, or another server."
+
+
 @dataclass
 class _Asker:
     """The way from a job to a body, and from an answer to a record."""
@@ -226,7 +223,7 @@ class _Asker:
     def finish(self, job: Job, value: dict[str, Any], notes: Sequence[str]) -> dict[str, Any]:
         """The record to store."""
         if job.request.logprobs and not self.alternatives and "logprobs" not in value:
-            raise self._no_logprobs()
+            raise CapabilityError(f"{self.fields['model']} {_NO_LOGPROBS}")
         thought = _shows_trace(value) or "reasoning_tokens" in value
         if self.thinking is False and thought and job.request.chat and not job.request.prefill:
             raise CapabilityError(
@@ -234,11 +231,6 @@ class _Asker:
                 "switch. Leave `thinking` unset, or use another."
             )
         return value | {"notes": [*notes, *value["notes"]]}
-
-    def _no_logprobs(self) -> CapabilityError:
-        return CapabilityError(
-            f"{self.fields['model']} gives no log-probabilities here. Use a local model, or another server."
-        )
 
 # %% ../../../nbs/models/remote/01_dialects.ipynb #5db8bd29
 _FILTERED = {"content_filter", "content_policy_violation", "invalid_prompt"}
@@ -254,7 +246,7 @@ class Caller(_Asker):
         if (name := refused_field(error, ours)) is None:
             return False
         if name == "logprobs" and not self.alternatives:
-            raise self._no_logprobs() from None
+            raise CapabilityError(f"{self.fields['model']} {_NO_LOGPROBS}") from None
         self.dialect.learn(name, wanted)
         return True
 
@@ -269,9 +261,8 @@ class Caller(_Asker):
     def raise_refused(self) -> None:
         """Name the prompts that were set aside, if any."""
         if items := sorted(self.refused):
-            more = f" {len(items) - 1} more were refused: {', '.join(str(i + 1) for i in items[1:20])}." * (
-                len(items) > 1
-            )
+            others = ", ".join(str(i + 1) for i in items[1:20])
+            more = f" {len(items) - 1} more were refused: {others}." if others else ""
             message = f"Prompt {items[0] + 1} {self.refused[items[0]][1]}{more}"
             raise Refused(f"{message} The others are stored.", (self.refused[item][0] for item in items))
 

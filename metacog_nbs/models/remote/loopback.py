@@ -43,14 +43,10 @@ class Response:
 
 def completion(text: str | None, finish_reason: str = "stop", logprobs: Any = None, **message: Any) -> Response:
     """A chat completion that counts each word as a token."""
-    choice = {
-        "message": {"role": "assistant", "content": text, **message},
-        "finish_reason": finish_reason,
-        "logprobs": logprobs,
-    }
-    return Response(
-        {"choices": [choice], "usage": {"prompt_tokens": 1, "completion_tokens": len((text or "").split())}}
-    )
+    said = {"role": "assistant", "content": text, **message}
+    choice = {"message": said, "finish_reason": finish_reason, "logprobs": logprobs}
+    usage = {"prompt_tokens": 1, "completion_tokens": len((text or "").split())}
+    return Response({"choices": [choice], "usage": usage})
 
 # %% ../../../nbs/models/remote/05_loopback.ipynb #27db31f2
 class _Server(ThreadingTCPServer):
@@ -78,11 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
             return
         data = response.body if isinstance(response.body, bytes) else json.dumps(response.body).encode()
         self.send_response_only(response.status)
-        for name, value in {
-            "Content-Type": "application/json",
-            "Content-Length": str(len(data)),
-            **response.headers,
-        }.items():
+        usual = {"Content-Type": "application/json", "Content-Length": str(len(data))}
+        for name, value in {**usual, **response.headers}.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(data)

@@ -13,9 +13,11 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from itertools import takewhile
+from operator import call, methodcaller
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ...core.errors import MetacogError
@@ -37,11 +39,7 @@ def run_concurrently(
 
     def worker() -> None:
         try:
-            while not halt.is_set():
-                with lock:
-                    item = next(waiting, None)
-                if item is None:
-                    break
+            for item in takewhile(lambda _: not halt.is_set(), waiting):  # which all the threads draw from
                 result = work(item, halt)
                 with lock:
                     keep(item, result)
@@ -80,9 +78,8 @@ class ServerError(MetacogError):
 
     @property
     def transient(self) -> bool:
-        return not self.out_of_credit and (
-            self.status in (0, 408, 409, 429) or (self.status >= 500 and self.status != 501)
-        )
+        passing = self.status in (0, 408, 409, 429) or (self.status >= 500 and self.status != 501)
+        return passing and not self.out_of_credit
 
 # %% ../../../nbs/models/remote/00_transport.ipynb #6cc0ed7d
 def _retry_after(headers: Mapping[str, str]) -> float | None:
@@ -132,8 +129,9 @@ class _Account:
         self._secrets.append(key)
         return key or "none"
 
-    def hide(self, text: str) -> str:
-        """`text` on one short line, without any secret."""
+    def hide(self, said: object) -> str:
+        """What was `said`, on one short line and without any secret."""
+        text = str(said)
         for secret in sorted(self._secrets, key=len, reverse=True):
             if len(secret) > 3:  # a shorter one is a placeholder, and would match inside words
                 text = text.replace(secret, "[hidden]")
@@ -142,10 +140,10 @@ class _Account:
 # %% ../../../nbs/models/remote/00_transport.ipynb #ebcd6c11
 def _refusal(account: _Account, status: int, body: Any, headers: Mapping[str, str]) -> ServerError:
     fields = body if isinstance(body, dict) else {}
-    labels = [account.hide(str(fields[name])) for name in ("type", "code", "param") if fields.get(name)]
-    said = (
-        account.hide(str(fields.get("message") or fields.get("detail") or body or "no reason given")).rstrip(".") + "."
-    )
+    if isinstance(fields.get("error"), dict):
+        body = fields = fields["error"]
+    labels = [account.hide(fields[name]) for name in ("type", "code", "param") if fields.get(name)]
+    said = account.hide(fields.get("message") or fields.get("detail") or body or "no reason given").rstrip(".") + "."
     if status == 401:
         said = f"it needs a valid key in {account.api_key_env}."
     elif status == 404:
@@ -172,14 +170,9 @@ class _Connection:
             if self._client is None:
                 from openai import OpenAI, Timeout
 
-                account, timeout = self._account, Timeout(self.timeout, connect=min(self.timeout, 10))
-                self._client = OpenAI(
-                    api_key=account.key(),
-                    base_url=account.url,
-                    default_query=account.query,
-                    timeout=timeout,
-                    max_retries=0,
-                )
+                key, url, query = self._account.key(), self._account.url, self._account.query
+                timeout = Timeout(self.timeout, connect=min(self.timeout, 10))
+                self._client = OpenAI(api_key=key, base_url=url, default_query=query, timeout=timeout, max_retries=0)
             return self._client
 
     def close(self) -> None:
@@ -190,31 +183,21 @@ class _Connection:
 
     def refusal(self, status: int, body: Any, headers: Mapping[str, str] | None = None) -> ServerError:
         """The error for a refusal's status and body."""
-        inner = body.get("error") if isinstance(body, dict) else None
-        return _refusal(self._account, status, inner if isinstance(inner, dict) else body, headers or {})
+        return _refusal(self._account, status, body, headers or {})
 
-    def _once(self, send: Callable[["OpenAI"], bytes], parse: Callable[[Any], _R], raw: bool) -> _R:
-        client = self._connect()
+    def _send(self, send: Callable[["OpenAI"], bytes]) -> bytes:
         from openai import APIConnectionError, APIStatusError, APITimeoutError
 
         try:
-            data = send(client)
+            return send(self._connect())
         except APIStatusError as error:
-            raise self.refusal(error.status_code, error.body, error.response.headers) from None
+            fault = self.refusal(error.status_code, error.body, error.response.headers)
         except APITimeoutError:
-            raise ServerError(
-                f"{self.address} did not answer in time (the model's timeout is {self.timeout:g} s)."
-            ) from None
+            fault = ServerError(f"{self.address} did not answer in time (the model's timeout is {self.timeout:g} s).")
         except APIConnectionError as error:
-            raise ServerError(
-                f"Cannot reach {self.address}: {self._account.hide(str(error.__cause__ or error)).rstrip('.')}."
-            ) from None
-        try:
-            return parse(data if raw else json.loads(data))
-        except UNREADABLE:
-            raise ServerError(
-                f"{self.address} sent no usable reply: {self._account.hide(data.decode(errors='replace'))!r}."
-            ) from None
+            cause = self._account.hide(error.__cause__ or error).rstrip(".")
+            fault = ServerError(f"Cannot reach {self.address}: {cause}.")
+        raise fault  # outside the handlers, so that no traceback shows the key
 
 # %% ../../../nbs/models/remote/00_transport.ipynb #4837e35d
 Guard = Callable[[Callable[[], Any]], Any]
@@ -223,38 +206,45 @@ Guard = Callable[[Callable[[], Any]], Any]
 class Endpoint(_Connection):
     """Calls to one server, with retries."""
 
-    def _retried(self, attempt: Callable[[], _R], halt: threading.Event | None = None) -> _R:
-        number = 0
+    def _call(
+        self,
+        send: Callable[["OpenAI"], bytes],
+        parse: Callable[[bytes], _R],
+        halt: threading.Event | None = None,
+        guard: Guard = call,
+    ) -> _R:
+        def attempt() -> _R:
+            data = self._send(send)
+            with suppress(*UNREADABLE):
+                return parse(data)
+            said = self._account.hide(data.decode(errors="replace"))
+            raise ServerError(f"{self.address} sent no usable reply: {said!r}.")
+
+        number, halt = 0, halt or threading.Event()
         while True:
             try:
-                return attempt()
+                return cast(_R, guard(attempt))
             except ServerError as error:
-                number += 1
-                if not error.transient or (halt or threading.Event()).wait(_pause(error, number, self.max_retries)):
+                if not error.transient or halt.wait(_pause(error, number := number + 1, self.max_retries)):
                     raise
 
     def post(
-        self, path: str, body: Mapping[str, Any], parse: Callable[[Any], _R], halt: threading.Event,
-        guard: Guard = lambda attempt: attempt(),
-    ) -> _R:  # fmt: skip
+        self, path: str, body: Mapping[str, Any], parse: Callable[[Any], _R], halt: threading.Event, guard: Guard = call
+    ) -> _R:
         """`parse` of the server's answer."""
-        content = json.dumps(body).encode()
-        once = partial(self._once, lambda client: client.post(path, cast_to=bytes, content=content), parse, False)
-        answer: _R = self._retried(partial(guard, once), halt)
-        return answer
+        send = methodcaller("post", path, cast_to=bytes, content=json.dumps(body).encode())
+        return self._call(send, lambda data: parse(json.loads(data)), halt, guard)
 
     def get(self, path: str, parse: Callable[[Any], _R], raw: bool = False) -> _R:
         """`parse` of the JSON at `path`, or of its bytes if `raw`."""
-        return self._retried(lambda: self._once(lambda client: client.get(path, cast_to=bytes), parse, raw))
+        send = methodcaller("get", path, cast_to=bytes)
+        return self._call(send, lambda data: parse(data if raw else json.loads(data)))
 
     def upload(self, name: str, data: bytes) -> tuple[str, float]:
         """Upload a batch's requests, and return the file's id and its time by the server's clock."""
-
-        def send(client: "OpenAI") -> bytes:
-            return client.files.with_raw_response.create(file=(name, data), purpose="batch").http_response.content
-
-        return self._retried(
-            lambda: self._once(send, lambda file: (str(file["id"]), float(file.get("created_at") or 0)), False)
+        return self._call(
+            lambda client: client.files.with_raw_response.create(file=(name, data), purpose="batch").content,
+            lambda answer: (str((file := json.loads(answer))["id"]), float(file.get("created_at") or 0)),
         )
 
 # %% ../../../nbs/models/remote/00_transport.ipynb #db5e8639
@@ -263,14 +253,12 @@ _LONGEST_WAIT = 900
 
 def _pause(error: ServerError, attempt: int, max_retries: int) -> float:
     """Seconds to wait before the next attempt. Raises if there is to be none."""
-    if attempt > max_retries:
-        raise ServerError(f"{error} Gave up after {attempt} attempt(s).", error.status, error.labels) from None
+    if attempt > max_retries or (error.wait or 0) > _LONGEST_WAIT:
+        ending = f"It asks for a wait of {(error.wait or 0) / 60:.0f} minutes."
+        ending = f"Gave up after {attempt} attempt(s)." if attempt > max_retries else ending
+        raise ServerError(f"{error} {ending}", error.status, error.labels) from None
     if error.wait is None:
         return min(60.0, 0.5 * 2.0 ** min(attempt - 1, 8)) * random.uniform(0.75, 1)
-    if error.wait > _LONGEST_WAIT:
-        raise ServerError(
-            f"{error} It asks for a wait of {error.wait / 60:.0f} minutes.", error.status, error.labels
-        ) from None
     if error.wait > 60:
         warnings.warn("The server asked for a pause of more than a minute. Waiting.", stacklevel=1)
     return error.wait

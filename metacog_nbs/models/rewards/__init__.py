@@ -10,17 +10,17 @@ import math
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, Literal
 
 from ...core.errors import CapabilityError, MetacogError
 from ..interface import Keep
-from ..loading import checked_options, resolve_spec
+from ..loading import checked_options, find_back_end, resolve_spec
 from ..local import Weights
 from ..local.reward_files import Files, detect_format
 from ..records import Job, Refused
-from .formats import Layout, lay_out
+from .formats import REWARD_FORMATS, Layout, lay_out
 from ...store.shelves import stored_models
 
 # %% ../../../nbs/models/rewards/01_rewards.ipynb #055f24f8
@@ -36,21 +36,17 @@ def _solutions(questions: Sequence[str], steps: Sequence[Sequence[str]]) -> list
     if len(questions) != len(steps):
         raise MetacogError(f"Got {len(steps)} lists of steps for {len(questions)} questions.")
     for i, (question, texts) in enumerate(zip(questions, steps, strict=True)):
-        if (
-            isinstance(texts, str)
-            or not isinstance(texts, Collection)
-            or not all(isinstance(text, str) for text in (question, *texts))
-        ):
+        listed = isinstance(texts, Collection) and not isinstance(texts, str)
+        if not (listed and all(isinstance(text, str) for text in (question, *texts))):
             raise MetacogError(f"Solution {i + 1} needs a question that is text, and a list of steps that are text.")
     return [_Solution(question, tuple(texts)) for question, texts in zip(questions, steps, strict=True)]
 
 # %% ../../../nbs/models/rewards/01_rewards.ipynb #13c5209a
-def _read_head(files: Files, format: str, width: int) -> list[Any]:
-    layers = {"qwen": {"score.0": width, "score.2": 2}, "skywork": {"v_head.summary": 1}}[format]
+def _read_head(files: Files, format: str, layout: Layout, width: int) -> list[Any]:
     shapes: dict[str, tuple[int, ...]] = {}
-    for layer, outputs in layers.items():
-        shapes |= {f"{layer}.weight": (outputs, width), f"{layer}.bias": (outputs,)}
-    tensors = files.tensors(list(shapes))
+    for layer, outputs in layout.head:
+        shapes |= {f"{layer}.weight": (outputs or width, width), f"{layer}.bias": (outputs or width,)}
+    tensors = files.tensors(list(shapes)) if shapes else {}
     for name, shape in shapes.items():
         if name not in tensors or tensors[name].shape != shape:
             raise MetacogError(
@@ -59,12 +55,12 @@ def _read_head(files: Files, format: str, width: int) -> list[Any]:
     return [tensors[name] for name in shapes]
 
 
-def _forward(format: str, network: Any, head: list[Any], layout: Layout) -> Any:
+def _forward(network: Any, head: list[Any], layout: Layout) -> Any:
     import torch
     from torch.nn.functional import linear
 
     tokens = torch.tensor([layout.tokens], device=network.device)
-    if format == "outcome":
+    if not layout.positions:
         return network(tokens).logits[0].float()
     if layout.verdicts:
         logits = network(tokens, use_cache=False, logits_to_keep=torch.tensor(layout.positions)).logits[0]
@@ -72,12 +68,12 @@ def _forward(format: str, network: Any, head: list[Any], layout: Layout) -> Any:
             raise CapabilityError(f"{type(network).__name__} cannot give logits at chosen positions.")
         return logits[:, list(layout.verdicts)].float().softmax(-1)[:, 0]
     states = network(tokens, use_cache=False).last_hidden_state[0, layout.positions].float().cpu()
-    if format == "skywork":
-        return linear(states, *head).sigmoid()[:, 0]
-    return linear(linear(states, *head[:2]).relu(), *head[2:]).softmax(-1)[:, 1]
+    for i in range(0, len(head), 2):
+        states = linear(states.relu() if i else states, *head[i : i + 2])
+    return states.sigmoid()[:, 0] if states.shape[1] == 1 else states.softmax(-1)[:, 1]
 
 # %% ../../../nbs/models/rewards/01_rewards.ipynb #1c8e414f
-def _judge(model: "RewardModel", jobs: list[Job], keep: Keep, items: Sequence[int]) -> None:
+def _judge(model: "RewardModel", items: Sequence[int], jobs: list[Job], keep: Keep) -> None:
     from metacog_nbs.models.local.devices import out_of_memory
 
     long = {}
@@ -88,7 +84,7 @@ def _judge(model: "RewardModel", jobs: list[Job], keep: Keep, items: Sequence[in
             long[job] = f"solution {number} needs {size}"
             continue
         try:
-            rewards = _forward(model.format, model.network, model._head, layout).tolist()
+            rewards = _forward(model.network, model._head, layout).tolist()
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
                 raise
@@ -122,7 +118,7 @@ class RewardModel(Weights):
         store: str | os.PathLike[str] | None = None,
         offline: bool = False,
         *,
-        format: Literal["qwen", "math_shepherd", "rlhflow", "skywork", "outcome"] | None = None,
+        format: str | None = None,
         device: str = "auto",
         dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
         revision: str | None = None,
@@ -130,6 +126,7 @@ class RewardModel(Weights):
         super().__init__(name, store, offline, device=device, dtype=dtype, revision=revision)
         self._files = Files(self.source, self._checkpoint.get("revision"), offline)
         self.format: str = format or _find_format(self)
+        self._lay_out = REWARD_FORMATS.find(self.format)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -137,26 +134,15 @@ class RewardModel(Weights):
 
     @cached_property
     def network(self) -> Any:
-        if self.format != "outcome":
-            return self._load("Qwen2Model" if self.format in ("qwen", "skywork") else "AutoModelForCausalLM")
-        network = self._load("AutoModelForSequenceClassification")
-        if network.config.num_labels != 1:
+        network = self._load((layout := self._lay_out(self.tokenizer, "Why?", ["So."])).network)
+        if not layout.positions and network.config.num_labels != 1:
             raise MetacogError(f"{self.name} has {network.config.num_labels} labels, and an outcome model has one.")
+        self._head = _read_head(self._files, self.format, layout, network.config.get_text_config().hidden_size)
         return network
-
-    @cached_property
-    def _head(self) -> list[Any]:
-        return (
-            _read_head(self._files, self.format, self.network.config.hidden_size)
-            if self.format in ("qwen", "skywork")
-            else []
-        )
 
     def _rewards(self, solutions: list[_Solution]) -> list[list[float]]:
         items = [i for i, solution in enumerate(solutions) if solution.steps]
-        values = self._fulfil(
-            "reward", [solutions[i] for i in items], lambda jobs, keep: _judge(self, jobs, keep, items)
-        )
+        values = self._fulfil("reward", [solutions[i] for i in items], partial(_judge, self, items))
         found = dict(zip(items, values, strict=True))
         return [list(found[i]["rewards"]) if i in found else [] for i in range(len(solutions))]
 
@@ -179,7 +165,7 @@ def load_reward_model(
 ) -> RewardModel:
     """The reward model that `spec` names: a hub model, a folder or a `[model.NAME]` of the settings."""
     name, options = resolve_spec(spec, options)
-    if not name or name.startswith("openai:"):
+    if not name or find_back_end(name, options)[0]:
         raise MetacogError(f"A reward model must be a hub model or a folder, not {name!r}.")
     model = RewardModel(name, store, offline, **checked_options(RewardModel, options))
     if model._adapter:
