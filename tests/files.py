@@ -19,7 +19,7 @@ from metacog_nbs.core.settings import settings
 from metacog_nbs.data.instructions import load_instructions
 from metacog_nbs.data.problems import load_problems
 from metacog_nbs.data.responses import read_responses
-from metacog_nbs.instruct.parts.annotations import _read_records
+from metacog_nbs.instruct.parts.annotations import read_records
 from metacog_nbs.instruct.parts.lists import read_list
 from metacog_nbs.skillmix.parts.parrots import read_corpus
 from metacog_nbs.skillmix.parts.submissions import read_submissions
@@ -56,7 +56,7 @@ TABLES = {
         {"skills": ["pun"], "topic": "Sewing", "answer": "Sew."},
     ),
     "annotations": (
-        lambda path, **how: _read_records(path, "m", **how),
+        lambda path, **how: read_records(path, "m", **how),
         {"instruction": "Say it.", "output_1": "It.", "output_2": "No.", "preference": "1.5"},
     ),
 }

@@ -1,6 +1,7 @@
 """Real training of tiny networks: labels, checkpoints, resuming, LoRA and several processes."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from metacog_nbs import MetacogError, load_model
 from metacog_nbs.instruct import finetuning, synthesis, win_rate
 from metacog_nbs.instruct.parts import training
 from metacog_nbs.instruct.parts.encoding import encode_examples, set_template
+from metacog_nbs.instruct.parts.epochs import Measured, best_epoch
 from metacog_nbs.models.scripted import ScriptedModel
 
 pytestmark = pytest.mark.slow
@@ -135,11 +137,19 @@ def test_passes_and_processes_do_not_change_the_result(run):
 
 def test_a_few_verdicts_do_not_choose_the_epoch():
     def epoch(loss, *preferences):
-        return [{"loss": loss, "preferences": [p]} for p in preferences]
+        return [Measured(loss=loss, tokens=1, preferences=[p]) for p in preferences]
 
     epochs = {0: epoch(9, 1, 1, 1, 1), 1: epoch(2, 2, None, None, None), 2: epoch(1, 2, 2, 2, 1)}
-    assert finetuning._chosen(epochs) == (2, "loss")
-    assert finetuning._chosen(epochs | {1: epoch(0, 2, 2, 1, None)}) == (2, "win rate")
+    assert best_epoch(epochs) == (2, "loss")
+    assert best_epoch(epochs | {1: epoch(0, 2, 2, 1, None)}) == (2, "win rate")
+
+
+def test_a_loss_saved_as_null_is_undefined():
+    held = {"kind": "heldout", "tokens": 2, "stopped": True, "empty": False, "reply_tokens": 5}
+    items = [held | {"epoch": 0, "loss": 3.0}, held | {"epoch": 1, "loss": None}]
+    rows = finetuning.analyse(items, finetuning.Params()).results.frame.query("metric == 'heldout_loss'")
+    losses = rows.set_index("method")["value"]
+    assert losses["untuned"] == 1.5 and math.isnan(losses["tuned"])
 
 
 def test_one_step_learns_and_dropped_turns_are_counted(run, tmp_path):

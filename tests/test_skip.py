@@ -9,6 +9,7 @@ from metacog_nbs import MetacogError
 from metacog_nbs.automeco import step_errors
 from metacog_nbs.diagnosis import diagnosis
 from metacog_nbs.instruct import finetuning, win_rate
+from metacog_nbs.instruct.parts.examples import draw_examples
 from metacog_nbs.models.records import Job, Refused
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling import coverage
@@ -114,9 +115,11 @@ def test_nothing_is_drawn_in_place_of_a_skipped_instruction():
     first, *rest = ids(win_rate, models, **values)
     assert ids(win_rate, models, **values, skip=first) == rest
 
-    train, held = finetuning._examples(params := finetuning.Params(), Ledger(params))
-    params = finetuning.Params(skip=[train[0].id, held[0].id])
-    assert finetuning._examples(params, Ledger(params)) == (train[1:], held[1:])
+    def drawn(*skip):
+        return draw_examples(Ledger(finetuning.Params(skip=skip)).sources, "bundled", "", {}, "auto", "auto")
+
+    train, held = drawn()
+    assert drawn(train[0].id, held[0].id) == (train[1:], held[1:])
 
 
 def test_a_skipped_instruction_leaves_annotated_and_judged_models_alike(write):

@@ -12,7 +12,7 @@ from metacog_nbs import MetacogError, load_model
 from metacog_nbs.data.catalogue import locate
 from metacog_nbs.data.instructions import load_instructions
 from metacog_nbs.instruct import synthesis
-from metacog_nbs.instruct.parts.conversation import _sections
+from metacog_nbs.instruct.parts.conversation import read_example
 from metacog_nbs.instruct.parts.lists import Entry, parse_list, read_list
 from metacog_nbs.models.scripted import ScriptedModel
 
@@ -174,6 +174,13 @@ def test_no_text_is_left_without_keep_text(run):
     assert not any("refine of" in path.read_text() for path in report.out.glob("*.*"))
 
 
+def test_the_card_lists_what_differs_from_the_paper(run):
+    report, _ = run(repair="truncated", temperature=0.5)
+    card = (report.out / "DATA_CARD.md").read_text()
+    assert "- repair is truncated; the paper has always." in card and "- temperature is 0.5; the paper has 1." in card
+    assert "a list of 6, and a turn had at most 1024 tokens" in card and "- k is" not in card
+
+
 def test_bad_input_is_named(run):
     with pytest.raises(MetacogError, match="needs 7 skills, but there are 6"):
         run(k=7)
@@ -197,7 +204,7 @@ def test_bad_input_is_named(run):
     ],
 )
 def test_headings(reply):
-    assert _sections(reply) == ("Ask.", "Say.")
+    assert read_example(reply) == ("Ask.", "Say.")
 
 
 def test_headings_inside_an_example_do_not_split_it():
@@ -205,8 +212,8 @@ def test_headings_inside_an_example_do_not_split_it():
         "Why this?\nResponse: 404",
         "Do so.\n### Instructions:\n```\n### Instruction:\n```\nThis revised version is short.",
     )
-    assert _sections("### Instruction\n{}\n### Response\n{}".format(*parts)) == parts
-    assert _sections("### Instruction:\n{}\n### Response:\n{}".format(*parts)) == parts
+    assert read_example("### Instruction\n{}\n### Response\n{}".format(*parts)) == parts
+    assert read_example("### Instruction:\n{}\n### Response:\n{}".format(*parts)) == parts
 
 
 @pytest.mark.parametrize(

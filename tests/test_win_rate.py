@@ -11,6 +11,7 @@ from fake_server import completion, fake_server
 
 from metacog_nbs import MetacogError, load_model
 from metacog_nbs.data.catalogue import locate
+from metacog_nbs.evidence.rebuild import reanalyse
 from metacog_nbs.instruct import win_rate
 from metacog_nbs.instruct.parts.judging import is_swapped
 from metacog_nbs.models.scripted import ScriptedModel
@@ -136,6 +137,18 @@ def test_the_published_annotations_give_the_leaderboard(run, public_data):
         assert found["comparable"] == 1 and "lc_win_rate" not in found
     assert [figures(report, "alpaca-7b")[name] for name in ("wins", "losses", "draws")] == [17, 785, 3]
     assert "Broadway" not in (report.out / "items.jsonl").read_text()
+
+
+def test_an_undefined_controlled_rate_is_read_back(run, public_data):
+    report = run(responses="alpaca_eval_alpaca_7b", limit=10)
+    assert math.isnan(figures(report)["lc_win_rate_refit"])
+    pd.testing.assert_frame_equal(reanalyse(report.out).results.frame, report.results)
+
+
+def test_a_damaged_item_is_refused(run):
+    first, *rest = run().items
+    with pytest.raises(MetacogError, match="Item 1, preferences"):
+        win_rate.analyse([first | {"preferences": "won"}, *rest], win_rate.Params())
 
 
 def test_the_swaps_are_the_published_ones(public_data):

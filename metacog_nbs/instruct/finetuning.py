@@ -7,36 +7,34 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #22fe907e
 import copy
-import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
-from ..core.records import Problem, digest, question_key, short_name, subset
-from ..core.settings import resource, user_path
-from ..data.instructions import load_instructions
-from ..data.problems import splits
-from .parts import judging, training
+from ..core.records import digest, short_name
+from ..core.settings import user_path
+from .parts import training
 from .parts.encoding import encode_examples, set_template
+from .parts.epochs import Exam, Measured, best_epoch, epoch_figures, heldout_loss, loss_curves
+from .parts.examples import draw_examples, in_context
+from .parts.judging import judge_items
 from .parts.prompts import JUDGE_PROMPTS
-from ..models.interface import Model, may_work_alone, phase
+from ..models.interface import Model, may_work_alone
 from ..models.loading import load_model
-from ..models.local import Weights
 from ..models.local.chat import Chat
 from ..report.page import Findings, Section
-from ..report.plots import COLOURS, new_figure
 from ..report.results import Results
-from ..stage.items import Item
+from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
-from ..stage.params import StageParams
+from ..stage.params import Paper, StageParams
 from ..stage.running import Report, run_stage
-from ..stats.intervals import Estimate, bootstrap, mean_estimate, paired_difference
+from ..stats.intervals import Estimate, paired_difference
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #e8bf5d07
 class Params(StageParams):
@@ -55,15 +53,17 @@ class Params(StageParams):
     template: Literal["auto", "alpaca", "chat"] = Field(
         default="auto", description="auto is the model's own, or alpaca"
     )
-    max_length: int = Field(default=1024, ge=2, description="The most tokens in a training example")
+    max_length: Annotated[int, Paper(1024)] = Field(default=1024, ge=2, description="Token cap for an example")
     overlong: Literal["truncate", "drop"] = Field(default="truncate", description="What becomes of longer examples")
-    epochs: PositiveInt = Field(default=1, description="Passes over the data, each with a checkpoint")
-    batch_size: PositiveInt = Field(default=2, description="Examples in one step, over all processes")
+    epochs: Annotated[PositiveInt, Paper(15)] = Field(default=1, description="Passes over the data, each one saved")
+    batch_size: Annotated[PositiveInt, Paper(64)] = Field(
+        default=2, description="Examples in one step, over all processes"
+    )
     micro_batch: PositiveInt = Field(default=2, description="The most examples that a process holds at once")
-    learning_rate: float = Field(default=1e-4, gt=0, description="The peak of the cosine schedule")
-    warmup: float = Field(default=0.03, ge=0, lt=1, description="The share of steps spent warming up")
+    learning_rate: Annotated[float, Paper(2e-5)] = Field(default=1e-4, gt=0, description="The schedule's peak")
+    warmup: Annotated[float, Paper(0.03)] = Field(default=0.03, ge=0, lt=1, description="Share of steps to warm up")
     weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay")
-    lora_rank: int = Field(default=0, ge=0, description="The rank of a LoRA adapter; 0 trains all the weights")
+    lora_rank: Annotated[int, Paper(0)] = Field(default=0, ge=0, description="LoRA's rank; 0 trains all weights")
     lora_alpha: PositiveInt | None = Field(default=None, description="LoRA's scale; by default twice the rank")
     precision: Literal["auto", "float32", "bfloat16"] = Field(default="auto", description="auto is bfloat16 on a GPU")
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations, to save memory")
@@ -72,8 +72,8 @@ class Params(StageParams):
     weights: str = Field(default="", description="The folder for checkpoints and the result; by default `out`")
     judge: str = Field(default="", description="The model whose win rate chooses the epoch; without one, loss does")
     both_orders: bool = Field(default=True, description="Judge each pair in both orders")
-    temperature: float = Field(default=0.7, ge=0, description="For the answers to held-out instructions")
-    max_tokens: PositiveInt | Literal["auto"] = Field(
+    temperature: Annotated[float, Paper(0.9)] = Field(default=0.7, ge=0, description="For held-out answers")
+    max_tokens: Annotated[PositiveInt | Literal["auto"], Paper(2048)] = Field(
         default="auto", description="Token cap for those answers. auto is 32 for the bundled examples, or else 1024"
     )
 
@@ -89,300 +89,99 @@ class Params(StageParams):
             raise MetacogError("Parameter lora_alpha has no effect without lora_rank.")
         return self
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #76b4c823
-def _answered(ledger: Ledger, source: str, split: str, columns: Mapping[str, str]) -> list[Problem]:
-    found = ledger.sources.originals(source, split, columns, load_instructions)
-    if not (kept := [example for example in found if example.solution]):
-        raise MetacogError(f"{source} has instructions but no responses. Name the column: columns solution=NAME.")
-    if len(kept) < len(found):
-        ledger.deviate(
-            f"{len(found) - len(kept)} examples of {short_name(source)} have no response, and were left out."
-        )
-    talks = [[value for value in example.extra.values() if isinstance(value, list)] for example in kept]
-    if longer := sum(any(len(turns) > 2 and isinstance(turns[0], dict) for turns in own) for own in talks):
-        ledger.deviate(
-            f"{longer} conversations of {short_name(source)} have a system prompt or later turns, which were left out."
-        )
-    return kept
+# %% ../../nbs/instruct/10_finetuning.ipynb #764e9478
+class Trained(StageItem):
+    kind: Literal["example"]
+    id: str = ""
+    tokens: int = 0  # before any cut
+    status: Literal["whole", "truncated", "dropped"]
 
 
-def _second_split(source: str) -> str:
-    known = ["train", "test"] if source == "bundled" else splits(source)
-    return next((name for name in ("validation", "valid", "val", "dev", "test") if name in known), "") * (
-        len(known) > 1
-    )
+class Step(StageItem):
+    kind: Literal["step"]
+    step: int = 0
+    epoch: float  # the passes over the data so far
+    loss: float
+    learning_rate: float = 0
 
 
-def _examples(params: Params, ledger: Ledger) -> tuple[list[Problem], list[Problem]]:
-    bundled, train = params.dataset == "bundled", _answered(ledger, params.dataset, "train", params.columns)
-    limit = (3 if bundled else 100) if params.limit == "auto" else params.limit
-    source = params.heldout or params.dataset
-    if (split := _second_split(source)) or params.heldout:
-        held = _answered(ledger, source, split or "test", params.columns)
-    else:
-        count = params.limit if isinstance(params.limit, int) else min(math.ceil(len(train) / 10), 100)
-        if count >= len(train):
-            raise MetacogError(
-                f"Holding out {count} of {len(train)} examples leaves none. Lower limit, or name heldout."
-            )
-        ledger.deviate(f"{short_name(params.dataset)} has one split, so {count} of its examples were held out.")
-        held, train = subset(train, count, params.seed, from_end=True), subset(train, len(train) - count, params.seed)
-    wanted = (4 if bundled else None) if params.train_limit == "auto" else params.train_limit
-    used = subset(train, wanted, params.seed)
-    seen = {question_key(example.question) for example in used}
-    if not (fresh := [example for example in held if question_key(example.question) not in seen]):
-        raise MetacogError("Every held-out instruction is also a training one. Name other examples in heldout.")
-    if len(fresh) < len(held):
-        ledger.deviate(f"{len(held) - len(fresh)} held-out instructions are also training ones, and were left out.")
-    used = ledger.sources.skips.without_skipped(used, "training examples")
-    chosen = ledger.sources.skips.without_skipped(subset(fresh, limit, params.seed), "held-out examples")
-    ledger.deviate(
-        f"{len(used)} of {len(train)} training examples and {len(chosen)} of {len(fresh)} held-out ones were used. "
-        "The paper trains on 1,000 to 4,000, and holds out 100."
-    )
-    return used, chosen
+class Heldout(Measured):
+    kind: Literal["heldout"]
+    id: str = ""
+    epoch: int  # 0 is the untuned model
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #208cbc8e
-def _recipe(params: Params, base: Weights) -> training._Recipe:
-    from metacog_nbs.models.local.devices import pick_device, pick_dtype
-
-    asked = base.dtype if params.precision == "auto" and base.dtype != "float16" else params.precision
-    shared: dict[str, Any] = {name: value for name, value in params if name in training._Recipe.__dataclass_fields__}
-    shared["lora_alpha"] = params.lora_alpha or 2 * params.lora_rank
-    return training._Recipe(
-        **shared,
-        source=base.source,
-        revision=base.identity.get("revision"),
-        dtype=str(pick_dtype(pick_device(), asked)).removeprefix("torch."),
-    )
-
-
-def _config(params: Params) -> Path | None:
-    if not params.accelerate_config:
-        return resource("data/accelerate_fsdp.yaml") if params.processes > 1 else None
-    if not (path := user_path(params.accelerate_config)).is_file():
-        raise MetacogError(f"There is no accelerate configuration {path}.")
-    return path
-
-
-def _note(params: Params, ledger: Ledger, recipe: training._Recipe, template: str) -> None:
-    paper = {"epochs": 15, "batch_size": 64, "learning_rate": 2e-5, "warmup": 0.03, "max_length": 1024}
-    paper |= {"lora_rank": 0, "temperature": 0.9, "max_tokens": 2048}
-    ours = dict(params) | {"max_tokens": params._cap}
-    if other := [f"{name} {ours[name]:g} (paper: {value:g})" for name, value in paper.items() if ours[name] != value]:
-        ledger.deviate(f"Settings: {', '.join(other)}.")
-    ledger.deviate(
-        "The template has Alpaca's headings, under an opening line of this project's."
-        if template == "alpaca"
-        else "The model's own chat template was used; the paper uses Alpaca's."
-    )
-    if recipe.dtype != "bfloat16":
-        ledger.deviate("Training computed in float32; the paper uses bfloat16.")
-
-# %% ../../nbs/instruct/10_finetuning.ipynb #080dd630
-def _fitting(ledger: Ledger, base: Weights, tokenizer: Any, held: list[Problem], longest: int) -> list[Problem]:
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(base.source, revision=base.identity.get("revision"), trust_remote_code=False)
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or 10**9
-    if longest > context:
-        raise MetacogError(f"An example has {longest} tokens, but {base.name} sees only {context}. Lower max_length.")
-    encoded = encode_examples(
-        tokenizer, [(each.question, each.solution) for each in held], context, thinking=base.thinking
-    )
-    if not (kept := [each for each, tokens in zip(held, encoded, strict=True) if tokens.status == "whole"]):
-        raise MetacogError(f"No held-out example fits in the {context} tokens that {base.name} can see.")
-    if len(kept) < len(held):
-        ledger.deviate(f"{len(held) - len(kept)} held-out examples exceed the model's context, and were left out.")
-    return kept
-
-# %% ../../nbs/instruct/10_finetuning.ipynb #1179222d
-def _epoch(params: Params, ledger: Ledger, folder: Path, epoch: int, dtype: str) -> Model:
-    model = load_model(
-        folder,
-        params.store or None,
-        offline=params.offline,
-        dtype=dtype,
-        thinking=ledger.roster.model(params.model).thinking,
-    )
-    model.name = f"epoch-{epoch}"
-    return ledger.roster.models.setdefault(model.name, model)
-
-
-def _losses(model: Model, held: Sequence[Problem], epoch: int, stop: str) -> list[Item]:
-    with phase(f"loss: epoch {epoch}"):
-        readings = model.read([each.question for each in held], [each.solution + stop for each in held])
-    return [
-        {
-            "kind": "heldout",
-            "id": each.id,
-            "epoch": epoch,
-            "loss": -float(read.logprob.sum()),
-            "tokens": len(read.logprob),
-        }
-        for each, read in zip(held, readings, strict=True)
-    ]
-
-
-def _answer(params: Params, model: Model, held: Sequence[Problem], items: Sequence[Item]) -> None:
-    with phase(f"answer: epoch {items[0]['epoch']}"):
-        replies = model.generate([each.question for each in held], 1, params.temperature, params._cap, params.seed)
-    for item, each, [reply] in zip(items, held, replies, strict=True):
-        item |= {"stopped": not reply.truncated, "empty": not reply.text.strip(), "reply_tokens": reply.n_tokens}
-        item["text"] = {"instruction": each.question, "reference": each.solution, "reply": reply.text.strip()}
-
-# %% ../../nbs/instruct/10_finetuning.ipynb #4db2bb3c
-def _by_epoch(items: Sequence[Item]) -> dict[int, list[Item]]:
-    held = [item for item in items if item["kind"] == "heldout"]
-    return {epoch: [item for item in held if item["epoch"] == epoch] for epoch in sorted({i["epoch"] for i in held})}
-
-
-def _chosen(epochs: Mapping[int, Sequence[Item]]) -> tuple[int, str]:
-    tuned = {epoch: own for epoch, own in epochs.items() if epoch}
-    seen = [{i for i, item in enumerate(own) if None not in item.get("preferences", [None])} for own in tuned.values()]
-    common = sorted(set.intersection(*seen))
-    enough = 2 * len(common) >= len(epochs[0])
-    judged = {epoch: judging.win_rate([own[i] for i in common]).value for epoch, own in tuned.items() if enough}
-    best = min(judged or tuned, key=lambda epoch: (-judged.get(epoch, 0), sum(item["loss"] for item in tuned[epoch])))
-    return best, "win rate" if judged else "loss"
-
-# %% ../../nbs/instruct/10_finetuning.ipynb #8b434859
-def _measure(params: Params, ledger: Ledger, folder: Path, dtype: str, held: list[Problem], stop: str) -> list[Item]:
-    epochs = {}
-    for epoch in range(params.epochs + 1):
-        with training._epoch_model(folder, epoch, dtype) as saved:
-            model = _epoch(params, ledger, saved, epoch, dtype)
-            epochs[epoch] = _losses(model, held, epoch, stop)
-            if params.judge or not epoch:
-                _answer(params, model, held, epochs[epoch])
-            model.release()
-    items = [item for own in epochs.values() for item in own]
-    if params.judge:
-        prompts = ledger.sources.prompts(JUDGE_PROMPTS, params.dataset)
-        judging._judge_items(ledger.roster.judge(params.judge), items, prompts, params.both_orders, params.seed)
-    best, criterion = _chosen(epochs)
-    ledger.deviate(
-        f"The epoch was chosen by held-out {criterion}; the paper is understood to use the length-controlled win rate."
-    )
-    for name, epoch in [("untuned", 0), ("model", best)]:
-        with training._epoch_model(folder, epoch, dtype) as saved:
-            if "stopped" not in epochs[epoch][0]:
-                _answer(params, ledger.roster.models[f"epoch-{epoch}"], held, epochs[epoch])
-            training._publish(saved, folder.parent.parent / name, f"Epoch {epoch} of checkpoints/{folder.name}\n")
-    return items
-
-
-def _rehearse(params: Params, ledger: Ledger, base: Model, held: Sequence[Problem]) -> list[Item]:
-    """For a dry run, the judge's work, with the untuned model standing in for every epoch."""
-    items: list[Item] = []
-    for epoch in range(params.epochs + 1) if params.judge else ():
-        own: list[Item] = [{"epoch": epoch} for _ in held]
-        _answer(params.model_copy(update={"seed": params.seed + epoch}), base, held, own)
-        items += own
-    if items:
-        prompts = ledger.sources.prompts(JUDGE_PROMPTS, params.dataset)
-        judging._judge_items(ledger.roster.judge(params.judge), items, prompts, params.both_orders, params.seed)
-    return items
-
-
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each training example, each step, and each held-out example at each epoch."""
-    base, config = ledger.roster.model(params.model), _config(params)
-    if not isinstance(base, Weights):
-        raise MetacogError(f"{params.model} has no weights to train. Name a hub model or a folder.")
-    if base._adapter:
-        raise MetacogError(f"{params.model} is an adapter. Merge it into its base, or name the base.")
+    roster, sources, deviate = ledger.roster, ledger.sources, ledger.deviate
     home = user_path(params.weights) if params.weights else params.folder("finetuning")
-    if Path(base.source).resolve() in {(home / name).resolve() for name in ("model", "untuned")}:
-        raise MetacogError(
-            f"This run would replace {base.source}, which it starts from. Name another folder in weights."
-        )
-    if params.judge:  # a wrong name or prompt should fail before the training, not after it
-        ledger.roster.judge(params.judge)
-        ledger.sources.prompts(JUDGE_PROMPTS, params.dataset)
-    (train, held), tokenizer = _examples(params, ledger), copy.deepcopy(base.tokenizer)
-    template, recipe = set_template(tokenizer, params.template), _recipe(params, base)
-    pairs = [(each.question, each.solution) for each in train]
+    base = training.trainable(roster.model(params.model), params.model, home)
+    config, judge = training.launch_config(params.accelerate_config, params.processes), None
+    if params.judge:
+        prompts = sources.prompts(JUDGE_PROMPTS, params.dataset)
+        judge = partial(judge_items, roster.judge(params.judge), prompts, params.both_orders, params.seed)
+    drawn, held = draw_examples(
+        sources, params.dataset, params.heldout, params.columns, params.train_limit, params.limit
+    )
+    if set_template(tokenizer := copy.deepcopy(base.tokenizer), params.template) == "alpaca":
+        deviate("The template has Alpaca's headings, under an opening line of this project's.")
+    else:
+        deviate("The model's own chat template was used; the paper uses Alpaca's.")
+    pairs = [(each.question, each.solution) for each in drawn]
     encoded = encode_examples(tokenizer, pairs, params.max_length, params.overlong == "truncate", base.thinking)
     if not (kept := [example for example in encoded if example.status != "dropped"]):
         raise MetacogError(
-            f"At max_length {params.max_length}, none of the {len(train)} examples has anything to learn."
+            f"At max_length {params.max_length}, none of the {len(drawn)} examples has anything to learn."
         )
-    held = _fitting(ledger, base, tokenizer, held, max(len(example.input_ids) for example in kept))
-    if params.epochs == 1 and len(kept) <= params.batch_size:
-        recipe = replace(recipe, warmup=0)  # a warm-up starts at a rate of 0, so the only step would learn nothing
-    _note(params, ledger, recipe, template)
     if cut := sum(example.status != "whole" for example in encoded):
-        ledger.deviate(f"{cut} training examples exceed max_length; {len(encoded) - len(kept)} of them were dropped.")
+        deviate(f"{cut} training examples exceed max_length; {len(encoded) - len(kept)} of them were dropped.")
+    held = in_context(base, tokenizer, held, max(len(example.input_ids) for example in kept), deviate)
+    if (recipe := training.make_recipe(base, dict(params), len(kept))).dtype != "bfloat16":
+        deviate("Training computed in float32; the paper uses bfloat16.")
     name = digest(base.identity, asdict(recipe) | {"source": ""}, tokenizer.chat_template, kept)[:12]
-    folder = home / "checkpoints" / name
-    if params.offline and training._progress(folder)["epoch"] < params.epochs:
+    folder, exam = home / "checkpoints" / name, Exam(held, params.temperature, params._cap, params.seed, judge)
+    if params.offline and training.progress(folder)["epoch"] < params.epochs:
         raise MetacogError(f"Offline, and {folder} holds no finished training. Check weights, or turn offline off.")
     if not may_work_alone("train"):
-        return _rehearse(params, ledger, base, held)
-    training._train(folder, recipe, tokenizer, kept, config)
-    return [
-        *(
-            {"kind": "example", "id": each.id, "tokens": example.length, "status": example.status}
-            for each, example in zip(train, encoded, strict=True)
-        ),
-        *({"kind": "step", **step} for step in training._progress(folder)["steps"]),
-        *_measure(params, ledger, folder, recipe.dtype, held, tokenizer.decode([Chat(tokenizer).end_of_turn])),
-    ]
+        exam.rehearse(base, params.epochs)
+        return []
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #86138b90
-def _loss(own: Sequence[Item], before: Sequence[Item] = ()) -> Estimate:
-    sums = np.array([item["loss"] for item in own]) - (np.array([item["loss"] for item in before]) if before else 0)
-    tokens = np.array([item["tokens"] for item in own])
-    return bootstrap(lambda rows: sums[rows].sum() / tokens[rows].sum(), range(len(own)))
+    def load(saved: Path, epoch: int) -> Model:
+        own = load_model(
+            saved, params.store or None, offline=params.offline, dtype=recipe.dtype, thinking=base.thinking
+        )
+        own.name = f"epoch-{epoch}"
+        return roster.models.setdefault(own.name, own)
 
-# %% ../../nbs/instruct/10_finetuning.ipynb #95d3a547
-def _figures(own: Sequence[Item]) -> dict[str, Estimate | float]:
-    figures: dict[str, Estimate | float] = {"heldout_loss": _loss(own)}
-    if "stopped" in own[0]:
-        figures["stop_rate"] = mean_estimate([item["stopped"] for item in own]).percent()
-        figures["reply_tokens"] = mean_estimate([item["reply_tokens"] for item in own])
-        figures["empty"] = sum(item["empty"] for item in own)
-    if "preferences" in own[0]:
-        figures["win_rate"] = rate = judging.win_rate(own)
-        figures |= {"unjudged": len(own) - rate.n, "discrete_verdicts": sum(item["discrete"] for item in own)}
-        if len(own[0]["preferences"]) > 1:
-            figures["position_consistency"] = judging.position_consistency(own)
-    return figures
+    training.train(folder, recipe, tokenizer, kept, config)
+    measured = exam.measure(folder, recipe, load, tokenizer.decode([Chat(tokenizer).end_of_turn]))
+    by = best_epoch(measured)[1]
+    deviate(f"The epoch was chosen by held-out {by}; the paper is understood to use the length-controlled win rate.")
+    items: list[StageItem] = []
+    for each, example in zip(drawn, encoded, strict=True):
+        items.append(Trained(kind="example", id=each.id, tokens=example.length, status=example.status))
+    items += [Step(kind="step", **step) for step in training.progress(folder)["steps"]]
+    for epoch, own in measured.items():
+        items += [Heldout(kind="heldout", id=p.id, epoch=epoch, **m.stored()) for p, m in zip(held, own, strict=True)]
+    return [item.stored() for item in items]
 
-
-def _curves(steps: Sequence[Item], epochs: Mapping[int, Sequence[Item]], best: int) -> Section:
-    judged = "preferences" in epochs[0][0]
-    figure, panels = new_figure(columns=1 + judged, width=7 + 2 * judged)
-    panels[0].plot([s["epoch"] for s in steps], [s["loss"] for s in steps], linewidth=1, marker=".", label="training")
-    measures: list[Callable[[Sequence[Item]], Estimate]] = [_loss, judging.win_rate]
-    for axes, measure, label in zip(panels, measures, ["Loss a token", "Win rate (%)"], strict=False):
-        value, low, high, _ = zip(*map(measure, epochs.values()), strict=True)
-        axes.plot(list(epochs), value, marker="o", color=COLOURS[1], label="held out")
-        axes.vlines(list(epochs), low, high, color=COLOURS[1])
-        axes.axvline(best, color="#5F6368", linestyle="--", linewidth=1, zorder=1, label="chosen")
-        axes.set(xlabel="Epoch", ylabel=label)
-        axes.locator_params(axis="x", integer=True)
-    panels[0].legend(frameon=False, fontsize=9)
-    return Section("Loss curves", "Each training point is one step's batch, before that step's update.", figure=figure)
-
-
+# %% ../../nbs/instruct/10_finetuning.ipynb #bd76cf83
 def analyse(items: list[Item], params: Params) -> Findings:
     """Before and after, every epoch, the curves, and what became of the training examples."""
-    epochs, results, names = _by_epoch(items), Results(), (short_name(params.model), short_name(params.dataset))
-    best, criterion = _chosen(epochs)
-    before, after = epochs[0], epochs[best]
-    for table, method, own in [("main", "untuned", before), ("main", "tuned", after)] + [
-        ("epochs", f"epoch_{epoch}", own) for epoch, own in epochs.items()
-    ]:
-        for metric, figure in _figures(own).items():
+    fates = Counter[str](each.status for each in Trained.parse(item for item in items if item["kind"] == "example"))
+    steps = Step.parse(item for item in items if item["kind"] == "step")
+    held = Heldout.parse(item for item in items if item["kind"] not in ("example", "step"))
+    epochs = {epoch: [item for item in held if item.epoch == epoch] for epoch in sorted({i.epoch for i in held})}
+    results, names = Results(), (short_name(params.model), short_name(params.dataset))
+    best, criterion = best_epoch(epochs)
+    rows = [("main", "untuned", 0), ("main", "tuned", best), *(("epochs", f"epoch_{e}", e) for e in epochs)]
+    for table, method, epoch in rows:
+        for metric, figure in epoch_figures(own := epochs[epoch]).items():
             results.add(table, *names, method, metric, figure, None if isinstance(figure, Estimate) else len(own))
-    stopped = ([item["stopped"] for item in own] for own in (after, before))
-    results.add("main", *names, "tuned-untuned", "heldout_loss", _loss(after, before))
+    stopped = ([bool(item.stopped) for item in epochs[epoch]] for epoch in (best, 0))
+    results.add("main", *names, "tuned-untuned", "heldout_loss", heldout_loss(epochs[best], epochs[0]))
     results.add("main", *names, "tuned-untuned", "stop_rate", paired_difference(*stopped).percent())
-    steps, examples = ([item for item in items if item["kind"] == kind] for kind in ("step", "example"))
-    statuses = Counter(item["status"] for item in examples)
-    counts = {"examples": len(examples)} | {status: statuses[status] for status in ("whole", "truncated", "dropped")}
+    counts = {"examples": fates.total()} | {status: fates[status] for status in ("whole", "truncated", "dropped")}
     for metric, count in (counts | {"steps": len(steps), "chosen_epoch": best}).items():
         results.add("training", *names, "lora" if params.lora_rank else "full", metric, count)
     about = (
@@ -394,7 +193,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     long = f"Examples above {params.max_length} tokens are truncated, and so teach no stop, or are dropped."
     sections = [
         Section("Before and after", about, results.wide("main", "metric", "method", digits=2)),
-        _curves(steps, epochs, best),
+        loss_curves({step.epoch: step.loss for step in steps}, epochs, best),
         Section("Every epoch", "Epoch 0 is the untuned model.", results.wide("epochs", digits=2)),
         Section("Training", long, results.wide("training")),
     ]

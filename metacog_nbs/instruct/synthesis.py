@@ -8,26 +8,27 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 # %% ../../nbs/instruct/05_synthesis.ipynb #a2551bea
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
 from ..core.prompts import fill
 from ..core.records import short_name
-from .parts.conversation import _Author, _plans, _sections, _Talk
-from .parts.curation import _card, _data_files, _duplicates, _overlaps
-from .parts.extraction import ExtractionParams, _find, _Found
-from .parts.lists import _refuses
+from .parts.conversation import Author, Talk, draw_plans, read_example
+from .parts.curation import data_card, data_files, find_duplicates, find_overlaps
+from .parts.extraction import ExtractionParams, Found, find_skills
+from .parts.lists import refuses
 from .parts.prompts import SYNTHESIS_PROMPTS
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.plots import count_plot, new_figure
 from ..report.results import Results
-from ..stage.items import Item
+from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
+from ..stage.params import Paper
 from ..stage.running import Report, run_stage
 from ..stats.intervals import mean_estimate
 
@@ -35,12 +36,16 @@ from ..stats.intervals import mean_estimate
 class Params(ExtractionParams):
     """The parameters of `synthesis`."""
 
-    k: PositiveInt = Field(default=2, description="Skills in one example")
-    n_examples: PositiveInt = Field(default=1, description="Training examples to attempt")
+    k: Annotated[PositiveInt, Paper(2)] = Field(default=2, description="Skills in one example")
+    n_examples: Annotated[PositiveInt, Paper(words="1,000 to 4,000")] = Field(
+        default=1, description="Training examples to attempt"
+    )
     n_heldout: int = Field(default=0, ge=0, description="Held-out examples to attempt")
-    repair: Literal["always", "truncated"] = Field(default="always", description="Which replies get a repair turn")
-    temperature: float = Field(default=1.0, ge=0, description="For writing examples")
-    max_tokens: PositiveInt | Literal["auto"] = Field(
+    repair: Annotated[Literal["always", "truncated"], Paper("always")] = Field(
+        default="always", description="Which replies get a repair turn"
+    )
+    temperature: Annotated[float, Paper(1)] = Field(default=1.0, ge=0, description="For writing examples")
+    max_tokens: Annotated[PositiveInt | Literal["auto"], Paper(4096)] = Field(
         default="auto", description="Token cap for a turn. auto is 160 for the default teacher, or else 1024"
     )
     eval_prompts: list[str] = Field(default=[], description="Evaluation sets to check for overlap, such as alpaca_eval")
@@ -58,84 +63,97 @@ class Params(ExtractionParams):
             raise MetacogError("Skills come from `dataset` or from `skills`. Set only one of them.")
         return self
 
+# %% ../../nbs/instruct/05_synthesis.ipynb #8619073d
+class Lists(StageItem):
+    kind: Literal["lists"]
+    topics: list[str]
+    skills: list[str]
+    query_types: list[str]
+    counts: dict[str, int]  # of the lists that failed, or of the seed instructions' labels
+    weights: dict[str, float] = {}
+
+
+class Spoilt(StageItem):
+    words: int  # 0 if the teacher gave no poor response, so that the good one stays
+    truncated: bool
+
+
+class Example(StageItem):
+    kind: Literal["example"]
+    id: str
+    split: str
+    skills: list[str]
+    query_type: str
+    status: Literal["kept", "duplicate", "truncated", "unparsed"]
+    turns: int
+    cut_turns: int
+    redone: int  # how often its last turn was asked again
+    headless: bool
+    words: list[int]  # in the instruction and in the response
+    duplicates: str = ""  # the example that it repeats
+    overlaps: str  # the evaluation prompt that it resembles
+    brevity: Spoilt | None = None
+    junk: Spoilt | None = None
+    text: dict[str, Any] = {}
+
 # %% ../../nbs/instruct/05_synthesis.ipynb #53dadf82
-def _item(talk: _Talk) -> Item:
-    (instruction, response), replies = talk.example, {name: reply for name, (_, reply) in talk.turns.items()}
-    failure = "truncated" if [*replies.values()][-1].truncated else "unparsed"
-    return {
-        "kind": "example",
-        "id": talk.plan.id,
-        "split": talk.plan.id.partition("-")[0],
-        "skills": list(talk.plan.skills),
-        "query_type": talk.plan.query_type.name if talk.plan.query_type else "",
-        "status": "kept" if instruction and response else failure,
-        "turns": len(replies),
-        "cut_turns": sum(reply.truncated for reply in replies.values()),
-        "redone": talk.redone,
-        "headless": talk.headless,
-        "words": [len(instruction.split()), len(response.split())],
-        "duplicates": "",
-        "overlaps": "",
-        "text": {"instruction": instruction, "response": response, "turns": {n: r.text for n, r in replies.items()}},
-    }
-
-
-def _curate(items: Sequence[Item], worked: str, exams: Mapping[str, str]) -> list[Item]:
+def _examples(talks: Sequence[Talk], worked: str, exams: Mapping[str, str]) -> list[Example]:
     shown = ["### Instruction:" + part for part in worked.split("### Instruction:")[1:]]
-    texts = {f"worked example {i}": _sections(part)[0] for i, part in enumerate(shown, 1)}
-    whole = [item for item in items if item["status"] == "kept"]
-    texts |= {item["id"]: item["text"]["instruction"] for item in whole}
-    twins, close = _duplicates(texts), _overlaps(texts, exams)
-    for item in whole:
-        if item["id"] in twins:
-            item |= {"status": "duplicate", "duplicates": twins[item["id"]]}
-        else:
-            item["overlaps"] = close.get(item["id"], "")
-    return [item for item in items if item["status"] == "kept"]
+    texts = {f"worked example {i}": read_example(part)[0] for i, part in enumerate(shown, 1)}
+    texts |= {talk.plan.id: talk.example[0] for talk in talks if all(talk.example)}
+    twins, close, items = find_duplicates(texts), find_overlaps(texts, exams), []
+    for talk in talks:
+        plan, (instruction, response) = talk.plan, talk.example
+        turns = {name: reply.text for name, (_, reply) in talk.turns.items()}
+        failure: Literal["truncated", "unparsed"] = "truncated" if talk.cut[-1] else "unparsed"
+        item = Example(
+            kind="example",
+            id=plan.id,
+            split=plan.id.partition("-")[0],
+            skills=list(plan.skills),
+            query_type=plan.query_type.name if plan.query_type else "",
+            status="duplicate" if plan.id in twins else "kept" if instruction and response else failure,
+            turns=len(turns),
+            cut_turns=sum(talk.cut),
+            redone=talk.redone,
+            headless=talk.headless,
+            words=[len(instruction.split()), len(response.split())],
+            duplicates=twins.get(plan.id, ""),
+            overlaps="" if plan.id in twins else close.get(plan.id, ""),
+            text={"instruction": instruction, "response": response, "turns": turns},
+        )
+        items.append(item)
+    return items
 
 # %% ../../nbs/instruct/05_synthesis.ipynb #86b19854
-def _spoil(params: Params, author: _Author, kept: Sequence[Item], ablation: str) -> None:
-    train = [item for item in kept if item["split"] == "train"]
-    chosen = train[: max(round(params.ablation_share * len(train)), 1)]
-    asked = [fill(author.prompts[ablation], instruction=item["text"]["instruction"]) for item in chosen]
+def _spoil(params: Params, author: Author, train: Sequence[Example], ablation: str) -> None:
+    open_ = train[: max(round(params.ablation_share * len(train)), 1)]
     for seed in range(params.seed, params.seed + 3):
-        open_ = [i for i, item in enumerate(chosen) if not item["text"].get(ablation)]
+        open_ = [item for item in open_ if not item.text.get(ablation)]
+        asked = [fill(author.prompts[ablation], instruction=item.text["instruction"]) for item in open_]
         with phase(ablation):
-            replies = author.teacher.generate([asked[i] for i in open_], 1, params.temperature, params._cap, seed)
-        for i, [reply] in zip(open_, replies, strict=True):
-            chosen[i]["text"][ablation] = text = "" if _refuses(reply.text) else reply.text.strip()
-            chosen[i][ablation] = {"words": len(text.split()), "truncated": reply.truncated}
+            replies = author.teacher.generate(asked, 1, params.temperature, params._cap, seed)
+        for item, [reply] in zip(open_, replies, strict=True):
+            item.text[ablation] = text = "" if refuses(reply.text) else reply.text.strip()
+            setattr(item, ablation, Spoilt(words=len(text.split()), truncated=reply.truncated))
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #18ddc3a3
-def _note(params: Params, ledger: Ledger, author: _Author, found: _Found) -> None:
-    ledger.deviate(
-        f"{short_name(params.teacher)} attempted {params.n_examples} examples of {params.k} skills from a list of "
-        f"{len(found.skills)}, with turns of at most {params._cap} tokens at temperature {params.temperature:g}. "
-        "In the paper GPT-4-Turbo writes 1,000 to 4,000 of 2 skills, with turns of 4,096 at 1."
-    )
-    ledger.deviate(
-        "Cut-off responses, the teacher's closing remarks and duplicates were left out, unlike in the authors' code."
-    )
-    if params.repair == "truncated":
-        ledger.deviate("Only replies that hit the cap were repaired; the paper repairs all.")
-    if author.prefill:
-        ledger.deviate("The teacher's lists and examples were started for it.")
-    if not params.eval_prompts:
-        ledger.deviate("Overlap with evaluation prompts was not checked. Name them in eval_prompts.")
+# %% ../../nbs/instruct/05_synthesis.ipynb #d3945c2e
+def _record(item: Example, teacher: str, ablation: str) -> dict[str, Any]:
+    about = item.model_dump(include={"id", "skills", "query_type", "overlaps"}) | {"generator": teacher}
+    response = item.text.get(ablation) or item.text["response"]
+    return {"instruction": item.text["instruction"], "input": "", "output": response} | about
 
 
-def _publish(params: Params, ledger: Ledger, found: _Found, items: Sequence[Item], kept: Sequence[Item]) -> None:
-    teacher, files = short_name(ledger.roster.model(params.teacher).name), dict[str, str]()
+def _files(params: Params, teacher: str, found: Found, items: Sequence[Example], notes: list[str]) -> dict[str, str]:
+    kept, files = [item for item in items if item.status == "kept"], {}
+    sizes, left = Counter(item.split for item in kept), Counter[str](item.status for item in items)
     for ablation in ["", *params.ablations]:
-        files |= _data_files(kept, teacher, ablation)
+        for split in sizes:
+            files |= data_files([_record(i, teacher, ablation) for i in kept if i.split == split], split, ablation)
     files["skills.txt"] = "".join(f"{skill}\n" for skill in found.skills)
-    if found.query_types:
-        files["query_types.json"] = (
-            json.dumps([{"name": kind.name, "definition": kind.definition} for kind in found.query_types], indent=2)
-            + "\n"
-        )
-    sizes, left = Counter(item["split"] for item in kept), Counter(item["status"] for item in items)
-    flagged = f"{sum(bool(item['overlaps']) for item in kept)} with {', '.join(map(short_name, params.eval_prompts))}"
+    if types := [{"name": kind.name, "definition": kind.definition} for kind in found.query_types]:
+        files["query_types.json"] = json.dumps(types, indent=2) + "\n"
+    flagged = f"{sum(bool(item.overlaps) for item in kept)} with {', '.join(map(short_name, params.eval_prompts))}"
     facts = {
         "Teacher": teacher,
         "Skills": f"{len(found.skills)}, from {short_name(params.skills or params.dataset) or 'the teacher alone'}",
@@ -144,112 +162,112 @@ def _publish(params: Params, ledger: Ledger, found: _Found, items: Sequence[Item
         "Left out": ", ".join(f"{left[status]} {status}" for status in ("duplicate", "truncated", "unparsed")),
         "Overlaps": flagged if params.eval_prompts else "not checked",
     }
-    ledger.outputs |= files | {"DATA_CARD.md": _card(facts, list(files), ledger.deviations)}
+    return files | {"DATA_CARD.md": data_card(facts, list(files), notes)}
 
-
+# %% ../../nbs/instruct/05_synthesis.ipynb #18ddc3a3
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """One item for the lists, and one for each example attempted."""
-    teacher, prompts = (
-        ledger.roster.model(params.teacher),
-        ledger.sources.prompts(SYNTHESIS_PROMPTS, params.dataset or "synthesis"),
-    )
-    exams = {
-        f"{short_name(source)}:{prompt.id}": prompt.question
-        for source in params.eval_prompts
-        for prompt in ledger.sources.instructions(source, "test")
-    }
-    if len((found := _find(params, ledger, prompts)).skills) < params.k:
+    teacher, sources, deviate = ledger.roster.model(params.teacher), ledger.sources, ledger.deviate
+    prompts, exams = sources.prompts(SYNTHESIS_PROMPTS, params.dataset or "synthesis"), {}
+    for source in params.eval_prompts:
+        exams |= {f"{short_name(source)}:{each.id}": each.question for each in sources.instructions(source, "test")}
+    if len((found := find_skills(params, ledger.roster, sources, prompts)).skills) < params.k:
         remedy = "Lengthen the list" if params.skills else "Use a stronger teacher, or ask for more skills"
         raise MetacogError(f"An example needs {params.k} skills, but there are {len(found.skills)}. {remedy}.")
-    author = _Author(teacher, prompts, params.temperature, params._cap, params.prefill and teacher.takes_lead_in)
+    author = Author(teacher, prompts, params.temperature, params._cap, params.prefill and teacher.takes_lead_in)
     counts = {"test": params.n_heldout, "train": params.n_examples}
-    plans = _plans(found.skills, found.query_types, params.k, counts, params.seed, found.weights)
-    items = [_item(talk) for talk in author.write(plans, params.repair)]
-    kept = _curate(items, prompts["worked_examples"], exams)
+    plans = draw_plans(found.skills, found.query_types, params.k, counts, params.seed, found.weights)
+    items = _examples(author.write(plans, params.repair), prompts["worked_examples"], exams)
+    train = [item for item in items if (item.status, item.split) == ("kept", "train")]
     for ablation in params.ablations:
-        _spoil(params, author, kept, ablation)
-    _note(params, ledger, author, found)
-    if not any(item["split"] == "train" for item in kept):
-        ledger.deviate("No training example was usable. Use a stronger teacher, or raise max_tokens.")
+        _spoil(params, author, train, ablation)
+    deviate(f"Skills were drawn from a list of {len(found.skills)}, and a turn had at most {params._cap} tokens.")
+    deviate(
+        "Cut-off responses, the teacher's closing remarks and duplicates were left out, unlike in the authors' code."
+    )
+    if author.prefill:
+        deviate("The teacher's lists and examples were started for it.")
+    if not params.eval_prompts:
+        deviate("Overlap with evaluation prompts was not checked. Name them in eval_prompts.")
+    if not train:
+        deviate("No training example was usable. Use a stronger teacher, or raise max_tokens.")
     forms = ["alpaca*/{}.json", "messages*/{}.jsonl"]
     ledger.supersedes += [form.format(split) for form in forms for split in counts] + ["DATA_CARD.md"]
     if params.keep_text:
-        _publish(params, ledger, found, items, kept)
-    lists = {"topics": found.topics, "skills": found.skills, "query_types": [kind.name for kind in found.query_types]}
-    weights = {"weights": found.weights} if found.weights else {}
-    return [{"kind": "lists", **lists, **weights, "counts": dict(found.counts)}, *items]
+        ledger.outputs |= _files(params, short_name(teacher.name), found, items, ledger.deviations)
+    types = [kind.name for kind in found.query_types]
+    lists = Lists(kind="lists", topics=found.topics, skills=found.skills, query_types=types, counts=found.counts)
+    if found.weights:
+        lists.weights = found.weights
+    return [item.stored() for item in [lists, *items]]
 
 # %% ../../nbs/instruct/05_synthesis.ipynb #b885ad0f
-def _figures(params: Params, lists: Item, own: Sequence[Item], results: Results, names: tuple[str, str, str]) -> None:
-    kept, statuses = [item for item in own if item["status"] == "kept"], Counter(item["status"] for item in own)
-    counts = {status: statuses[status] for status in ("kept", "duplicate", "truncated", "unparsed")}
-    flags = ["overlaps"] * bool(params.eval_prompts) + ["redone", "headless"]
-    counts |= {flag: sum(bool(item[flag]) for item in own) for flag in flags}
-    for metric, count in counts.items():
-        results.add("examples", *names, metric, count, len(own))
-    used = {skill for item in kept for skill in item["skills"]}
-    results.add("content", *names, "skill_coverage", 100 * len(used) / len(lists["skills"]), len(lists["skills"]))
-    results.add("content", *names, "skill_combinations", len({frozenset(item["skills"]) for item in kept}), len(kept))
+def _figures(add: Callable[..., None], method: str, own: Sequence[Example], skills: int, checked: bool) -> None:
+    kept = [item for item in own if item.status == "kept"]
+    for status in ("kept", "duplicate", "truncated", "unparsed"):
+        add("examples", method, status, sum(item.status == status for item in own), len(own))
+    for flag in ["overlaps"] * checked + ["redone", "headless"]:
+        add("examples", method, flag, sum(bool(getattr(item, flag)) for item in own), len(own))
+    add("content", method, "skill_coverage", 100 * len({s for item in kept for s in item.skills}) / skills, skills)
+    add("content", method, "skill_combinations", len({frozenset(item.skills) for item in kept}), len(kept))
     for place, metric in enumerate(["instruction_words", "response_words"]):
-        results.add("content", *names, metric, mean_estimate([item["words"][place] for item in kept], share=False))
-    cut, turns = (sum(item[name] for item in own) for name in ("cut_turns", "turns"))
-    results.add("content", *names, "cut_turns", cut, turns)
+        add("content", method, metric, mean_estimate([item.words[place] for item in kept], share=False))
+    add("content", method, "cut_turns", sum(item.cut_turns for item in own), sum(item.turns for item in own))
 
 
-def _ablations(params: Params, kept: Sequence[Item], results: Results, names: tuple[str, str]) -> list[Section]:
-    for name in params.ablations:
-        spoilt = [item for item in kept if name in item]
-        replaced = [item for item in spoilt if item[name]["words"]]
-        results.add("ablations", *names, name, "replaced", len(replaced), len(spoilt))
-        results.add("ablations", *names, name, "truncated", sum(i[name]["truncated"] for i in spoilt), len(spoilt))
-        lengths = {
-            "words_before": [i["words"][1] for i in replaced],
-            "words_after": [i[name]["words"] for i in replaced],
-        }
-        for metric, words in lengths.items():
-            results.add("ablations", *names, name, metric, mean_estimate(words, share=False))
-    about = "Training responses replaced by poor ones. A poor one that hit the cap is used as it is."
-    return [Section("Ablations", about, results.wide("ablations"))] if params.ablations else []
+def _ablation(add: Callable[..., None], name: str, kept: Sequence[Example]) -> None:
+    tried = [(item.words[1], spoilt) for item in kept if (spoilt := getattr(item, name))]
+    replaced = [(before, spoilt.words) for before, spoilt in tried if spoilt.words]
+    add("ablations", name, "replaced", len(replaced), len(tried))
+    add("ablations", name, "truncated", sum(spoilt.truncated for _, spoilt in tried), len(tried))
+    for place, metric in enumerate(["words_before", "words_after"]):
+        add("ablations", name, metric, mean_estimate([words[place] for words in replaced], share=False))
 
 
-def _leaning(weights: Mapping[str, float], kept: Sequence[Item], results: Results, names: tuple[str, str]) -> Section:
-    uses = Counter(skill for item in kept if item["split"] == "train" for skill in item["skills"])
+def _leaning(add: Callable[..., None], weights: Mapping[str, float], kept: Sequence[Example]) -> None:
+    uses = Counter(skill for item in kept if item.split == "train" for skill in item.skills)
     for skill in sorted(weights, key=lambda skill: -weights[skill]):
-        results.add("weights", *names, skill, "weight", 100 * weights[skill] / sum(weights.values()))
-        results.add("weights", *names, skill, "share", 100 * uses[skill] / max(uses.total(), 1), uses.total())
-    about = "The heaviest skills: their weight, and their share of the skills in kept training examples, in percent."
-    return Section("Skill weights", about, results.wide("weights").head(20))
+        add("weights", skill, "weight", 100 * weights[skill] / sum(weights.values()))
+        add("weights", skill, "share", 100 * uses[skill] / max(uses.total(), 1), uses.total())
 
-
-def _shown(item: Item) -> str:
+# %% ../../nbs/instruct/05_synthesis.ipynb #0c965b1b
+def _shown(item: Example) -> str:
     parts = ("instruction", "response")
-    rows = "".join(f'<tr><th>{part}</th><td class="prose">{escape(item["text"][part])}</td></tr>' for part in parts)
-    return f"<details><summary>{escape(', '.join(item['skills']))}</summary><table>{rows}</table></details>"
+    rows = "".join(f'<tr><th>{part}</th><td class="prose">{escape(item.text[part])}</td></tr>' for part in parts)
+    return f"<details><summary>{escape(', '.join(item.skills))}</summary><table>{rows}</table></details>"
 
 
-def _views(kept: Sequence[Item]) -> list[Section]:
+def _views(kept: Sequence[Example]) -> list[Section]:
     figure, panels = new_figure(columns=2, height=2.8)
     for place, (axes, part) in enumerate(zip(panels, ["instruction", "response"], strict=True)):
-        axes.hist([item["words"][place] for item in kept], bins=20)
+        axes.hist([item.words[place] for item in kept], bins=20)
         axes.set(xlabel=f"Words in the {part}", ylabel="Examples")
         axes.locator_params(integer=True, nbins=6)
     sections = [Section("Lengths", figure=figure)]
-    if types := Counter(item["query_type"] for item in kept if item["query_type"]):
+    if types := Counter(item.query_type for item in kept if item.query_type):
         sections.append(Section("Query types", figure=count_plot(dict(types.most_common(30)), "examples")))
-    shown = "\n".join(_shown(item) for item in kept[:5] if "text" in item)
+    shown = "\n".join(_shown(item) for item in kept[:5] if item.text)
     return sections + [Section("Examples", "Model-written, and listed by their skills.", html=shown)] * bool(shown)
 
-
+# %% ../../nbs/instruct/05_synthesis.ipynb #1c9f4b9a
 def analyse(items: list[Item], params: Params) -> Findings:
     """What became of the examples, what they cover, and how long they are."""
-    lists, *examples = items
-    results, names = Results(), (short_name(params.teacher), short_name(params.skills or params.dataset) or "agnostic")
+    [lists], examples, results = Lists.parse(items[:1]), Example.parse(items[1:]), Results()
+    names = short_name(params.teacher), short_name(params.skills or params.dataset) or "agnostic"
+
+    def add(table: str, *figure: Any) -> None:
+        results.add(table, *names, *figure)
+
     for split, method in [("train", "train"), ("test", "heldout")]:
-        if own := [item for item in examples if item["split"] == split]:
-            _figures(params, lists, own, results, (*names, method))
-    for metric, count in ({n: len(lists[n]) for n in ("topics", "skills", "query_types")} | lists["counts"]).items():
-        results.add("lists", *names, "extraction", metric, count)
-    kept = [item for item in examples if item["status"] == "kept"]
+        if own := [item for item in examples if item.split == split]:
+            _figures(add, method, own, len(lists.skills), bool(params.eval_prompts))
+    sizes = {"topics": len(lists.topics), "skills": len(lists.skills), "query_types": len(lists.query_types)}
+    for metric, count in (sizes | lists.counts).items():
+        add("lists", "extraction", metric, count)
+    kept = [item for item in examples if item.status == "kept"]
+    _leaning(add, lists.weights, kept)
+    for name in params.ablations:
+        _ablation(add, name, kept)
     fates = (
         "Each example is kept, a duplicate, truncated or unparsed. overlaps: it shares its wording with an evaluation "
         "prompt, and was kept. redone: its last turn was asked again. headless: its last repair had no headings, and "
@@ -258,12 +276,14 @@ def analyse(items: list[Item], params: Params) -> Findings:
     content = (
         "Of the kept examples, with coverage in percent. cut_turns counts the turns of all examples that hit the cap."
     )
+    heavy = "The heaviest skills: their weight, and their share of the skills in kept training examples, in percent."
+    poor = "Training responses replaced by poor ones. A poor one that hit the cap is used as it is."
     sections = [
         Section("Examples made", fates, results.wide("examples")),
         Section("Coverage and lengths", content, results.wide("content", "metric", "method")),
         Section("Lists", table=results.wide("lists")),
-        *([_leaning(lists["weights"], kept, results, names)] if "weights" in lists else []),
-        *_ablations(params, kept, results, names),
+        *([Section("Skill weights", heavy, results.wide("weights").head(20))] if lists.weights else []),
+        *([Section("Ablations", poor, results.wide("ablations"))] if params.ablations else []),
         *(_views(kept) if kept else []),
     ]
     return Findings(results, sections)

@@ -7,7 +7,8 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #7747b2c1
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 from pydantic import Field, PositiveInt
@@ -17,17 +18,19 @@ from ..core.records import Problem, digest, short_name, subset
 from ..data.catalogue import locate
 from ..data.instructions import load_instructions
 from .parts import judging, length_control
-from .parts.annotations import _BASELINE, _JUDGE, _outputs_file, _read_records
+from .parts.annotations import BASELINE, JUDGE, Compared, outputs_file, read_records
 from .parts.prompts import JUDGE_PROMPTS
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import interval_plot
 from ..report.results import Results
-from ..stage.items import Item
+from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.params import StageParams
+from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
+from ..stage.sources import Deviate, Sources
 from ..stats.intervals import Estimate, mean_estimate
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #24c56370
@@ -56,21 +59,32 @@ class Params(StageParams):
     def _cap(self) -> int:
         return (48 if self.dataset == "bundled" else 2048) if self.max_tokens == "auto" else self.max_tokens
 
+# %% ../../nbs/instruct/12_win_rate.ipynb #a265cf7b
+class Fit(StageItem):
+    kind: Literal["fit"]
+    model: str
+    baseline: str
+    judge: str
+    comparable: bool  # with the leaderboard
+    lc_win_rate: list[int | judging.Number] = []  # the value, the ends of its interval, and n
+    lc_win_rate_refit: list[int | judging.Number] = []
+    published: float | None = None  # the figure from AlpacaEval's own weights
+
 # %% ../../nbs/instruct/12_win_rate.ipynb #70f46b07
-def _instructions(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Problem]:
+def _instructions(params: Params, sources: Sources, outputs: Sequence[Compared]) -> list[Problem]:
     bundled, name = params.dataset == "bundled", short_name(params.dataset)
-    every = ledger.sources.originals(params.dataset, "train" if bundled else "test", params.columns, load_instructions)
+    every = sources.originals(params.dataset, "train" if bundled else "test", params.columns, load_instructions)
     asked = list({each.question: each for each in reversed(every)}.values())[::-1]
     if len(asked) < len(every):
-        ledger.deviate(f"{len(every) - len(asked)} repeated instructions of {name} were left out.")
+        sources.deviate(f"{len(every) - len(asked)} repeated instructions of {name} were left out.")
     if (limit := (4 if bundled and not outputs else None) if params.limit == "auto" else params.limit) is not None:
-        answered = {record["text"]["instruction"].strip() for record in outputs}
+        answered = {record.question for record in outputs}
         pool = [each for each in asked if each.question in answered] or asked
         if len(drawn := subset(pool, limit, params.seed)) < len(asked):
             among = " from those with outputs" * (len(pool) < len(asked))
-            ledger.deviate(f"{len(drawn)} of the {len(asked)} instructions of {name} were drawn at random{among}.")
+            sources.deviate(f"{len(drawn)} of the {len(asked)} instructions of {name} were drawn at random{among}.")
         asked = drawn
-    asked = ledger.sources.skips.without_skipped(asked, f"instructions of {name}")
+    asked = sources.skips.without_skipped(asked, f"instructions of {name}")
     if not params.baseline and (bare := [each.id for each in asked if not each.solution]):
         raise MetacogError(f"{params.dataset} has no response to instruction {bare[0]}. Name a model as `baseline`.")
     return asked
@@ -80,208 +94,164 @@ def _wording(problem: Problem) -> str:
     exact = problem.extra.get("instruction")
     return exact if isinstance(exact, str) and exact.strip() == problem.question else problem.question
 
+# %% ../../nbs/instruct/12_win_rate.ipynb #4c028be8
+_Answers = Sequence[tuple[str | None, bool | None]]
 
-def _answers(params: Params, ledger: Ledger, spec: str, asked: Sequence[Problem]) -> list[tuple[str, bool | None]]:
+
+def _answers(params: Params, roster: Roster, spec: str, asked: Sequence[Problem]) -> _Answers:
+    model = roster.model(spec)
     with phase(f"answer: {short_name(spec)}"):
-        questions = [each.question for each in asked]
-        replies = ledger.roster.model(spec).generate(questions, 1, params.temperature, params._cap, params.seed)
-    ledger.roster.model(spec).release()
+        replies = model.generate([each.question for each in asked], 1, params.temperature, params._cap, params.seed)
+    model.release()
     return [(reply.text.strip(), reply.truncated) for [reply] in replies]
 
 
-def _given(
-    ledger: Ledger, name: str, outputs: Sequence[Item], asked: Sequence[Problem]
-) -> list[tuple[str, bool | None] | None]:
-    replies = {record["text"]["instruction"].strip(): record["text"]["reply"] for record in outputs}
-    found = [(replies[each.question], None) if replies.get(each.question) is not None else None for each in asked]
-    if not any(found):
+def _given(name: str, outputs: Sequence[Compared], asked: Sequence[Problem], deviate: Deviate) -> _Answers:
+    replies = {record.question: record.text["reply"] for record in outputs if record.model == name}
+    found = [replies.get(each.question) for each in asked]
+    if (missing := found.count(None)) == len(asked):
         raise MetacogError(f"The outputs of {name} answer none of the instructions. Name their set in `dataset`.")
-    if None in found:
-        ledger.deviate(
-            f"{name} has no output for {found.count(None)} of the {len(asked)} instructions; those are unjudged."
-        )
-    return list(found)
+    if missing:
+        deviate(f"{name} has no output for {missing} of the {len(asked)} instructions; those are unjudged.")
+    return [(reply, None) for reply in found]
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #1fc7174c
-def _pairs(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item]:
-    asked = _instructions(params, ledger, outputs)
-    answers: dict[str, Sequence[tuple[str, bool | None] | None]] = {
-        name: _given(ledger, name, [record for record in outputs if record["model"] == name], asked)
-        for name in dict.fromkeys(record["model"] for record in outputs)
-    }
-    answers |= {} if outputs else {short_name(spec): _answers(params, ledger, spec, asked) for spec in params.model}
-    if params.baseline:
-        references = _answers(params, ledger, params.baseline, asked)
-    else:
-        references = [(each.solution, None) for each in asked]
+def _pairs(params: Params, roster: Roster, asked: Sequence[Problem], answers: Mapping[str, _Answers]) -> list[Compared]:
+    given = [(each.solution, None) for each in asked]
+    references = _answers(params, roster, params.baseline, asked) if params.baseline else given
     authors = {str(each.extra.get("generator") or "") for each in asked}
-    items, baseline = [], short_name(params.baseline) or (authors.pop() if len(authors) == 1 else "") or "its responses"
-    for name, own in answers.items():
-        for each, answer, (reference, cut) in zip(asked, own, references, strict=True):
-            item = {"kind": "pair", "model": name, "baseline": baseline, "judge": short_name(params.judge)}
-            item |= {
-                "dataset": short_name(params.dataset),
-                "part": str(each.extra.get("dataset") or short_name(params.dataset)),
-            }
-            text = {"instruction": _wording(each), "reference": reference, "reply": answer[0] if answer else None}
-            items.append({**item, "id": each.id, "truncated": [cut, answer and answer[1]], "text": text})
-    return items
+    baseline = short_name(params.baseline) or (authors.pop() if len(authors) == 1 else "") or "its responses"
+    return [
+        Compared(
+            kind="pair",
+            id=each.id,
+            model=name,
+            baseline=baseline,
+            judge=short_name(params.judge),
+            dataset=short_name(params.dataset),
+            part=str(each.extra.get("dataset") or short_name(params.dataset)),
+            preferences=[None],
+            swapped=None,
+            identical=False,
+            truncated=[reference_cut, cut],
+            text={"instruction": _wording(each), "reference": reference, "reply": reply},
+        )
+        for name, own in answers.items()
+        for each, (reply, cut), (reference, reference_cut) in zip(asked, own, references, strict=True)
+    ]
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #1a07a6c4
-def _judged(params: Params, ledger: Ledger, outputs: Sequence[Item]) -> list[Item]:
-    judge, prompts = ledger.roster.judge(params.judge), ledger.sources.prompts(JUDGE_PROMPTS, params.dataset)
-    for spec in filter(None, [params.baseline, *([] if outputs else params.model)]):
-        ledger.roster.model(spec)  # a wrong name should fail before the others' answers, not after them
-    items = _pairs(params, ledger, outputs)
-    whole = [item for item in items if item["text"]["reply"] is not None]
-    judging._judge_items(judge, whole, prompts, params.both_orders, params.seed)
-    names = list(dict.fromkeys(item["model"] for item in whole))
+def _judged(params: Params, ledger: Ledger, outputs: Sequence[Compared]) -> list[Compared]:
+    roster, deviate, specs = ledger.roster, ledger.deviate, [] if outputs else params.model
+    judge, prompts = roster.judge(params.judge), ledger.sources.prompts(JUDGE_PROMPTS, params.dataset)
+    for spec in filter(None, [params.baseline, *specs]):
+        roster.model(spec)  # a wrong name should fail before the others' answers, not after them
+    asked = _instructions(params, ledger.sources, outputs)
+    answers = {name: _given(name, outputs, asked, deviate) for name in dict.fromkeys(r.model for r in outputs)}
+    answers |= {short_name(spec): _answers(params, roster, spec, asked) for spec in specs}
+    items = _pairs(params, roster, asked, answers)
+    whole = [item for item in items if item.text["reply"] is not None]
+    judging.judge_items(judge, prompts, params.both_orders, params.seed, whole)
     read = {path.resolve() for source in params.responses for path in locate(source)}
     if not any(path.is_relative_to(params.folder("win_rate").resolve()) for path in read):
         ledger.supersedes += ["model_outputs.json", "*-????/model_outputs.json"]
-    for name in names if params.keep_text else []:
-        folder = re.sub(r"\W+", "_", name) + f"-{digest(name)[:4]}/" if len(names) > 1 else ""
-        ledger.outputs[f"{folder}model_outputs.json"] = _outputs_file([i for i in whole if i["model"] == name])
-    ledger.deviate(
-        f"{short_name(params.judge)} judged with this project's prompt: not comparable with the leaderboard."
-    )
+    for name in answers if params.keep_text else []:
+        folder = re.sub(r"\W+", "_", name) + f"-{digest(name)[:4]}/" if len(answers) > 1 else ""
+        ledger.outputs[f"{folder}model_outputs.json"] = outputs_file([item for item in whole if item.model == name])
+    deviate(f"{short_name(params.judge)} judged with this project's prompt: not comparable with the leaderboard.")
     if params.both_orders:
-        ledger.deviate("Each pair was judged in both orders; AlpacaEval draws one, which `seeded_win_rate` shows.")
-    return [{"preferences": [None], "swapped": None, "identical": False} | item for item in items]
+        deviate("Each pair was judged in both orders; AlpacaEval draws one, which `seeded_win_rate` shows.")
+    return items
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #f6dc5e15
-def _contests(items: Sequence[Item]) -> dict[tuple[str, str, str], list[Item]]:
-    found: dict[tuple[str, str, str], list[Item]] = {}
-    for item in (item for item in items if item["kind"] == "pair"):
-        found.setdefault((item["model"], item["baseline"], item["judge"]), []).append(item)
-    return found
-
-
-def _difficulties(params: Params, ledger: Ledger) -> tuple[dict[str, float], length_control._Rows | None]:
-    try:
-        derived = length_control._derived(ledger)
-    except MetacogError as error:
-        ledger.deviate(f"Nothing is controlled for length, or checked against AlpacaEval's instructions. {error}")
-        return {}, None
-    reason = "lc_files is none."
-    if params.lc_files.lower() not in ("", "none"):
-        try:
-            return length_control._official(ledger, params.lc_files, list(derived))
-        except MetacogError as error:
-            if params.lc_files != "hub":
-                raise
-            reason = str(error)
-    ledger.deviate(f"{reason} So lc_win_rate_refit lacks the gamed rows, and is not comparable with the leaderboard.")
-    return derived, None
-
-
-def _fits(params: Params, ledger: Ledger, items: Sequence[Item]) -> list[Item]:
-    contests, fits = _contests(items), []
-    known, gamed = _difficulties(params, ledger) if any(key[1] == _BASELINE for key in contests) else ({}, None)
-    for (model, baseline, judge), own in contests.items():
-        fit: Item = {"kind": "fit", "model": model, "baseline": baseline, "judge": judge, "comparable": False}
-        if baseline == _BASELINE and all(item["text"]["instruction"].strip() in known for item in own):
-            judged = [item for item in own if None not in item["preferences"]]
-            hard = [known[item["text"]["instruction"].strip()] for item in judged]
-            gaps = [item["lengths"][0] - item["lengths"][1] for item in judged]
-            metric = "lc_win_rate_refit" if gamed is None else "lc_win_rate"
-            fit[metric] = list(length_control._controlled(judging._wins(judged), gaps, hard, gamed))
-            fit["comparable"] = judge == _JUDGE and len(judged) >= 0.99 * len(known)
-            if fit["comparable"]:
-                every = [known[item["text"]["instruction"].strip()] for item in own]
-                fit["published"] = length_control._as_published(ledger, model, judging.win_rate(own).value, every)
-        elif known or baseline != _BASELINE:
-            ledger.deviate("Length is controlled only for AlpacaEval's instructions against its baseline.")
-        fits.append(fit)
+def _fits(sources: Sources, lc_files: str, items: Sequence[Compared]) -> list[Fit]:
+    wanted, fits = any(item.baseline == BASELINE for item in items), []
+    known, gamed = length_control.find_difficulties(sources, lc_files) if wanted else ({}, None)
+    for model, baseline, judge in dict.fromkeys(item.contest for item in items):
+        own = [item for item in items if item.contest == (model, baseline, judge)]
+        fits.append(fit := Fit(kind="fit", model=model, baseline=baseline, judge=judge, comparable=False))
+        if baseline == BASELINE and all(item.question in known for item in own):
+            judged = [item for item in own if item.settled]
+            gaps, hard = [i.lengths[0] - i.lengths[1] for i in judged], [known[i.question] for i in judged]
+            rate = length_control.controlled_rate(judging.wins_of(judged), gaps, hard, gamed)
+            setattr(fit, "lc_win_rate_refit" if gamed is None else "lc_win_rate", list(rate))
+            fit.comparable = judge == JUDGE and len(judged) >= 0.99 * len(known)
+            if fit.comparable:
+                every = [known[item.question] for item in own]
+                fit.published = length_control.as_published(sources, model, judging.win_rate(own).value, every)
+        elif known or baseline != BASELINE:
+            sources.deviate("Length is controlled only for AlpacaEval's instructions against its baseline.")
     return fits
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #eafc4db4
-def _imported(params: Params, ledger: Ledger) -> list[Item]:
-    records, sources = [], dict[tuple[str | None, ...], str]()
-    for source in params.responses:
-        for path in ledger.sources.files(source):
-            ledger.sources.data[short_name(source)] = ledger.sources.data.pop(
-                path.name
-            )  # they are all called annotations.json
-            found = _read_records(path, short_name(source), params.encoding)
-            for key in dict.fromkeys((r["model"], r.get("baseline"), r.get("judge")) for r in found):
-                if sources.setdefault(key, source) != source:
-                    raise MetacogError(f"{sources[key]} and {source} both hold {key[0]}. Rename one's generator.")
-            records += found
+def _imported(sources: Sources, responses: Sequence[str]) -> list[Compared]:
+    records, holders = [], dict[tuple[str, ...], str]()
+    for source in responses:
+        for path in sources.files(source):
+            sources.data[short_name(source)] = sources.data.pop(path.name)  # they are all called annotations.json
+            records += (found := read_records(path, short_name(source), sources.params.encoding))
+            for record in found:
+                if (holder := holders.setdefault(record.contest, source)) != source:
+                    raise MetacogError(f"{holder} and {source} both hold {record.model}. Rename one's generator.")
     return records
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each pair of answers, and one for each candidate's length control."""
-    if len(set(map(short_name, params.model))) < len(params.model):
+    sources, names = ledger.sources, [short_name(spec) for spec in params.model]
+    if len(set(names)) < len(names):
         raise MetacogError("Two models' paths end alike, so tables could not tell them apart. Rename one.")
     if params.responses and params.model != Params().model:
-        ledger.deviate(
-            f"`responses` took the place of `model`, so {', '.join(map(short_name, params.model))} did not run."
-        )
-    records = _imported(params, ledger)
-    outputs, items = ([r for r in records if ("preferences" in r) == judged] for judged in (False, True))
-    for item in items:
-        item |= {"kind": "pair", "dataset": "annotations", "id": digest(item["text"]["instruction"].strip())[:12]}
-    if isinstance(params.limit, int) and len(ids := sorted({item["id"] for item in items})) > params.limit:
+        ledger.deviate(f"`responses` took the place of `model`, so {', '.join(names)} did not run.")
+    records = _imported(sources, params.responses)
+    outputs, items = [r for r in records if not r.preferences], [r for r in records if r.preferences]
+    if isinstance(params.limit, int) and len(ids := sorted({item.id for item in items})) > params.limit:
         drawn = set(subset(ids, params.limit, params.seed))
-        items = [item for item in items if item["id"] in drawn]
+        items = [item for item in items if item.id in drawn]
         ledger.deviate(f"{params.limit} of the {len(ids)} annotated instructions were used, drawn at random.")
-    ledger.sources.skips.skipped(
-        [Problem(i["id"], i["text"]["instruction"].strip(), "") for i in items], "annotated instructions"
-    )
+    sources.skips.skipped([Problem(item.id, item.question, "") for item in items], "annotated instructions")
     if outputs or not records:
         items += _judged(params, ledger, outputs)
-    gone = {
-        each.question for each in ledger.sources.skips.seen if each.id in params.skip
-    }  # annotations have ids of their own
-    items = [item for item in items if item["text"]["instruction"].strip() not in gone]
-    return [*items, *_fits(params, ledger, items)]
+    gone = {each.question for each in sources.skips.seen if each.id in params.skip}  # annotations have their own ids
+    items = [item for item in items if item.question not in gone]
+    return [item.stored() for item in [*items, *_fits(sources, params.lc_files, items)]]
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #03eb084c
-_Figures = dict[str, tuple[Estimate | float, int | None]]
+def _main(add: Callable[..., None], own: Sequence[Compared], fit: Fit) -> None:
+    add("win_rate", rate := judging.win_rate(own))
+    add("standard_error", judging.standard_error(own), rate.n)
+    for name in ("lc_win_rate", "lc_win_rate_refit"):
+        if controlled := getattr(fit, name):
+            add(name, Estimate(*controlled), rate.n)
+    if fit.published is not None:
+        add("lc_win_rate_published", fit.published, rate.n)
+    add("comparable", int(fit.comparable), rate.n)
 
 
-def _main(own: Sequence[Item], fit: Item) -> _Figures:
-    rate = judging.win_rate(own)
-    figures: dict[str, Estimate | float] = {"win_rate": rate, "standard_error": judging.standard_error(own)}
-    figures |= {name: Estimate(*fit[name]) for name in ("lc_win_rate", "lc_win_rate_refit") if name in fit}
-    figures |= {"lc_win_rate_published": fit["published"]} if fit.get("published") is not None else {}
-    return {name: (figure, rate.n) for name, figure in (figures | {"comparable": int(fit["comparable"])}).items()}
-
-
-def _verdicts(own: Sequence[Item]) -> _Figures:
-    wins, count = judging._wins(own), len(own)
+def _verdicts(add: Callable[..., None], own: Sequence[judging.Verdict]) -> None:
+    wins, count = judging.wins_of(own), len(own)
     sides = [(win > 0.5) - (win < 0.5) for win in wins]
-    figures: dict[str, Estimate | float] = {"wins": sides.count(1), "losses": sides.count(-1), "draws": sides.count(0)}
-    figures |= {
-        "unjudged": count - len(wins),
-        "discrete_win_rate": mean_estimate([(s + 1) / 2 for s in sides]).percent(),
-    }
+    for name, side in {"wins": 1, "losses": -1, "draws": 0}.items():
+        add(name, sides.count(side), count)
+    add("unjudged", count - len(wins), count)
+    add("discrete_win_rate", mean_estimate([(side + 1) / 2 for side in sides]).percent())
     if len(wins) < count:
-        figures["if_unjudged_lost"] = 100 * sum(wins) / count
-        figures["if_unjudged_won"] = 100 * (sum(wins) + count - len(wins)) / count
-    if any("discrete" in item for item in own):
-        figures["discrete_verdicts"] = sum(item.get("discrete", False) for item in own)
-    if any(item["swapped"] is not None for item in own):
-        figures["first_position"] = judging._first_position(own)
-    if any(len(item["preferences"]) > 1 for item in own):
-        figures["position_consistency"] = judging.position_consistency(own)
-        figures["seeded_win_rate"] = judging.win_rate([{"preferences": item["preferences"][:1]} for item in own])
-    return {name: (figure, None if isinstance(figure, Estimate) else count) for name, figure in figures.items()}
+        add("if_unjudged_lost", 100 * sum(wins) / count, count)
+        add("if_unjudged_won", 100 * (sum(wins) + count - len(wins)) / count, count)
+    if known := [item.discrete for item in own if item.discrete is not None]:
+        add("discrete_verdicts", sum(known), count)
+    if any(item.swapped is not None for item in own):
+        add("first_position", judging.first_position(own))
+    if any(len(item.preferences) > 1 for item in own):
+        add("position_consistency", judging.position_consistency(own))
+        add("seeded_win_rate", judging.win_rate([judging.Verdict(preferences=item.preferences[:1]) for item in own]))
 
 
-def _lengths(own: Sequence[Item]) -> _Figures:
-    figures: _Figures = {}
-    whole = [item for item in own if "lengths" in item]
+def _lengths(add: Callable[..., None], whole: Sequence[Compared]) -> None:
     for place, side in [(1, "model"), (0, "baseline")]:
-        figures[f"{side}_characters"] = (
-            mean_estimate([item["lengths"][place] for item in whole], share=False),
-            len(whole),
-        )
-        if cut := [item["truncated"][place] for item in whole if item.get("truncated", [None] * 2)[place] is not None]:
-            figures[f"{side}_truncated"] = sum(cut), len(cut)
-    return figures
+        add(f"{side}_characters", mean_estimate([item.lengths[place] for item in whole], share=False))
+        if cut := [hit for item in whole if (hit := item.truncated[place]) is not None]:
+            add(f"{side}_truncated", sum(cut), len(cut))
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #b74836a6
 _ABOUT = {
@@ -298,13 +268,15 @@ _ABOUT = {
 
 def analyse(items: list[Item], params: Params) -> Findings:
     """Win rates, the checks on the judge, and the answers' lengths."""
-    results, fits = Results(), {(i["model"], i["baseline"], i["judge"]): i for i in items if i["kind"] == "fit"}
-    for (model, baseline, judge), own in _contests(items).items():
-        fit = fits[model, baseline, judge]
-        dataset = "alpaca_eval" if fit.keys() & {"lc_win_rate", "lc_win_rate_refit"} else own[0]["dataset"]
-        for table, figures in {"main": _main(own, fit), "verdicts": _verdicts(own), "lengths": _lengths(own)}.items():
-            for metric, (figure, n) in figures.items():
-                results.add(table, model, dataset, f"against {baseline}, by {judge}", metric, figure, n)
+    results, pairs = Results(), Compared.parse(item for item in items if item["kind"] != "fit")
+    fits = {(fit.model, fit.baseline, fit.judge): fit for fit in Fit.parse(i for i in items if i["kind"] == "fit")}
+    for model, baseline, judge in dict.fromkeys(pair.contest for pair in pairs):
+        own, fit = [pair for pair in pairs if pair.contest == (model, baseline, judge)], fits[model, baseline, judge]
+        dataset = "alpaca_eval" if fit.lc_win_rate or fit.lc_win_rate_refit else own[0].dataset
+        names = model, dataset, f"against {baseline}, by {judge}"
+        _main(partial(results.add, "main", *names), own, fit)
+        _verdicts(partial(results.add, "verdicts", *names), own)
+        _lengths(partial(results.add, "lengths", *names), [pair for pair in own if pair.lengths])
     methods = list(results.frame["method"].unique())
     across = ["model", "method"] if len(methods) > 1 else "model"
     opening = f"Judged {methods[0]}. " if len(methods) == 1 else ""
@@ -312,16 +284,12 @@ def analyse(items: list[Item], params: Params) -> Findings:
     rates = rates.assign(contest=[f"{n} {m}" if len(methods) > 1 else n for n, m in rates[["model", "method"]].values])
     plot = interval_plot(rates, "win rate (%)", 50, "contest", "metric")
     paper = paper_figures("kaur2024", dataset="AlpacaEval 2.0").query("metric == 'length_controlled_winrate'")
-    paper = paper[["model", "method", "value", "source"]].round(2)
+    paper = paper[["model", "method", "value", "source"]].round(2).set_index("model")
     sections = [
         Section("Win rate", opening + _ABOUT["main"], results.wide("main", "metric", across, digits=3), plot),
         Section("Verdicts", _ABOUT["verdicts"], results.wide("verdicts", "metric", across)),
         Section("Lengths", _ABOUT["lengths"], results.wide("lengths", "metric", across, digits=0)),
-        Section(
-            "The paper's figures",
-            "Length-controlled win rates on AlpacaEval 2.0, in percent.",
-            paper.set_index("model"),
-        ),
+        Section("The paper's figures", "Length-controlled win rates on AlpacaEval 2.0, in percent.", paper),
     ]
     return Findings(results, sections)
 

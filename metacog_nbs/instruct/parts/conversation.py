@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 
 from ...core.prompts import fill
 from ...core.records import digest, seeded
-from .lists import Entry, _refuses
+from .lists import Entry, refuses
 from .prompts import example_shape
 from ...models.interface import Model, phase
 from ...models.records import Prompt, Reply
@@ -37,7 +37,7 @@ def _draw(chance: Random, skills: Sequence[str], k: int, weights: Mapping[str, f
     return tuple(sorted(skills, key=lambda skill: chance.expovariate(weights[skill]))[:k])
 
 
-def _plans(
+def draw_plans(
     skills: Sequence[str],
     types: Sequence[Entry],
     k: int,
@@ -76,7 +76,7 @@ def _trimmed(response: str) -> str:
     return re.sub(remark, "", response.strip()).removesuffix("\n---").strip()
 
 
-def _sections(reply: str) -> tuple[str, str]:
+def read_example(reply: str) -> tuple[str, str]:
     """The instruction and the response. A part without its heading is empty."""
     text = re.sub(r"\A(?:[^\n#]*\n+)?```\w*\n(\W*Instruction.*)\n```[^`]*\Z", r"\1", reply.strip(), flags=re.DOTALL)
     if not (second := _heading(text, "response") or _heading(text, "answer")):
@@ -88,10 +88,15 @@ def _sections(reply: str) -> tuple[str, str]:
 
 # %% ../../../nbs/instruct/parts/03_conversation.ipynb #3e2fdb21
 @dataclass
-class _Talk:
+class Talk:
     plan: _Plan
     turns: dict[str, tuple[str, Reply]] = field(default_factory=dict)
     redone: int = 0
+
+    @property
+    def cut(self) -> list[bool]:
+        """Whether each turn hit the cap."""
+        return [reply.truncated for _, reply in self.turns.values()]
 
     @property
     def headless(self) -> bool:
@@ -99,29 +104,29 @@ class _Talk:
         if "repair again" not in self.turns:
             return False
         refined, repaired = (self.turns[name][1] for name in ("refine", "repair again"))
-        bare = not _heading(repaired.text, "instruction|query|request|response|answer") and not _refuses(repaired.text)
-        long = 2 * len(repaired.text.strip()) >= len(_sections(refined.text)[1]) > 0
+        bare = not _heading(repaired.text, "instruction|query|request|response|answer") and not refuses(repaired.text)
+        long = 2 * len(repaired.text.strip()) >= len(read_example(refined.text)[1]) > 0
         return refined.truncated and not repaired.truncated and bare and long
 
     @property
     def example(self) -> tuple[str, str]:
         replies = [self.turns[name][1] for name in ("refine", "repair again") if name in self.turns]
-        instructions = [_sections(reply.text)[0] for reply in replies]
-        responses = [_sections(reply.text)[1] for reply in replies if not reply.truncated]
+        instructions = [read_example(reply.text)[0] for reply in replies]
+        responses = [read_example(reply.text)[1] for reply in replies if not reply.truncated]
         responses += [_trimmed(replies[-1].text)] if self.headless else []
         return next(filter(None, instructions), ""), next(filter(None, reversed(responses)), "")
 
 # %% ../../../nbs/instruct/parts/03_conversation.ipynb #975fc278
 @dataclass(frozen=True)
-class _Author:
+class Author:
     teacher: Model
     prompts: Mapping[str, str]
     temperature: float = 1.0
     max_tokens: int = 1024
     prefill: bool = False
 
-    def turn(self, name: str, talks: Sequence[_Talk]) -> None:
-        groups: dict[int, list[_Talk]] = {}
+    def turn(self, name: str, talks: Sequence[Talk]) -> None:
+        groups: dict[int, list[Talk]] = {}
         for talk in talks:
             groups.setdefault(int(digest(talk.plan.seed, talk.redone)[:7], 16), []).append(talk)
         for seed, group in groups.items():
@@ -141,7 +146,7 @@ class _Author:
             replies[i] = reply
         return replies
 
-    def _messages(self, talk: _Talk, name: str) -> list[dict[str, str]]:
+    def _messages(self, talk: Talk, name: str) -> list[dict[str, str]]:
         kind = talk.plan.query_type
         request = fill(
             self.prompts[name.removesuffix(" again")],
@@ -154,21 +159,16 @@ class _Author:
         said = [*(text for asked, reply in earlier for text in (asked, reply.text or "…")), request]
         return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)]
 
-    def write(self, plans: Sequence[_Plan], repair: Literal["always", "truncated"] = "always") -> list[_Talk]:
-        talks = [_Talk(plan) for plan in plans]
-        for name, mends in {
-            "draft": "",
-            "repair": "draft",
-            "critique": "",
-            "refine": "",
-            "repair again": "refine",
-        }.items():
-            self.turn(name, [t for t in talks if not mends or repair == "always" or t.turns[mends][1].truncated])
+    def write(self, plans: Sequence[_Plan], repair: Literal["always", "truncated"] = "always") -> list[Talk]:
+        talks = [Talk(plan) for plan in plans]
+        for name in ("draft", "repair", "critique", "refine", "repair again"):
+            everyone = repair == "always" or not name.startswith("repair")
+            self.turn(name, [talk for talk in talks if everyone or talk.cut[-1]])
         for _ in range(2):
             failed = [talk for talk in talks if not all(talk.example)]
             for talk in failed:
                 talk.redone += 1
             self.turn("refine", [talk for talk in failed if "repair again" not in talk.turns])
-            cut = [talk for talk in failed if "repair again" in talk.turns or talk.turns["refine"][1].truncated]
+            cut = [talk for talk in failed if "repair again" in talk.turns or talk.cut[-1]]
             self.turn("repair again", cut)
         return talks

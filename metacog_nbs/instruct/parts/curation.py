@@ -32,7 +32,7 @@ class _Index:
         return Counter(name for run in sorted(runs) for name in self.holders.get(run, ()))
 
 # %% ../../../nbs/instruct/parts/04_curation.ipynb #44253c6f
-def _duplicates(instructions: Mapping[str, str]) -> dict[str, str]:
+def find_duplicates(instructions: Mapping[str, str]) -> dict[str, str]:
     """The id of each duplicate, with that of the kept instruction which it repeats."""
     index, found = _Index(), {}
     for name, text in instructions.items():
@@ -44,7 +44,7 @@ def _duplicates(instructions: Mapping[str, str]) -> dict[str, str]:
     return found
 
 # %% ../../../nbs/instruct/parts/04_curation.ipynb #51c764ca
-def _overlaps(instructions: Mapping[str, str], prompts: Mapping[str, str]) -> dict[str, str]:
+def find_overlaps(instructions: Mapping[str, str], prompts: Mapping[str, str]) -> dict[str, str]:
     """The id of each overlapping instruction, with that of the closest prompt."""
     index, found = _Index(), {}
     for name, text in prompts.items():
@@ -57,22 +57,15 @@ def _overlaps(instructions: Mapping[str, str], prompts: Mapping[str, str]) -> di
     return found
 
 # %% ../../../nbs/instruct/parts/04_curation.ipynb #657beae6
-def _data_files(examples: Sequence[Mapping[str, Any]], teacher: str, ablation: str = "") -> dict[str, str]:
-    files, suffix = {}, f"_{ablation}" if ablation else ""
-    for split in dict.fromkeys(example["split"] for example in examples):
-        alpaca, chats = [], []
-        for example in (example for example in examples if example["split"] == split):
-            text = example["text"]
-            instruction, response = text["instruction"], text.get(ablation) or text["response"]
-            about = {name: example[name] for name in ("id", "skills", "query_type", "overlaps")} | {
-                "generator": teacher
-            }
-            alpaca.append({"instruction": instruction, "input": "", "output": response} | about)
-            messages = [{"role": "user", "content": instruction}, {"role": "assistant", "content": response}]
-            chats.append(json.dumps({"messages": messages} | about) + "\n")
-        files[f"alpaca{suffix}/{split}.json"] = json.dumps(alpaca, indent=2) + "\n"
-        files[f"messages{suffix}/{split}.jsonl"] = "".join(chats)
-    return files
+def data_files(records: Sequence[Mapping[str, Any]], split: str, ablation: str = "") -> dict[str, str]:
+    """One split of Alpaca records, as they are and as chats."""
+    chats, suffix = [], f"_{ablation}" if ablation else ""
+    for record in records:
+        turns = [{"role": "user", "content": record["instruction"]}, {"role": "assistant", "content": record["output"]}]
+        about = {name: value for name, value in record.items() if name not in ("instruction", "input", "output")}
+        chats.append(json.dumps({"messages": turns} | about) + "\n")
+    alpaca = json.dumps(records, indent=2) + "\n"
+    return {f"alpaca{suffix}/{split}.json": alpaca, f"messages{suffix}/{split}.jsonl": "".join(chats)}
 
 # %% ../../../nbs/instruct/parts/04_curation.ipynb #758116a0
 _CARD = """\
@@ -101,7 +94,7 @@ Folders that end in `_brevity` or `_junk` hold deliberately poor responses, for 
 """
 
 
-def _card(facts: Mapping[str, object], files: Sequence[str], deviations: Sequence[str]) -> str:
+def data_card(facts: Mapping[str, object], files: Sequence[str], deviations: Sequence[str]) -> str:
     return _CARD.format(
         facts="\n".join(f"- {name}: {value}" for name, value in facts.items()),
         files="\n".join(f"- `{name}`" for name in files),

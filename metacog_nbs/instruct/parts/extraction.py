@@ -9,28 +9,32 @@ __all__ = ['ExtractionParams']
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
 from ...core.errors import MetacogError
 from ...core.prompts import fill
 from ...core.records import short_name
-from .lists import Entry, _as_skill, parse_list, read_list
+from .lists import Entry, as_skill, parse_list, read_list
 from .prompts import list_shape
 from ...models.interface import Model, phase
 from ...skills.labelling import label_questions
 from ...skills.parts.building import _group, _TeacherFailed
 from ...skills.parts.params import RepositoryParams
 from ...skills.parts.prompts import group_shape, label_shape
-from ...stage.ledger import Ledger
-from ...stage.params import StageParams
+from ...stage.params import Paper, StageParams
+from ...stage.roster import Roster
+from ...stage.sources import Sources
 
 # %% ../../../nbs/instruct/parts/02_extraction.ipynb #187a3144
 class ExtractionParams(StageParams):
     """Who the teacher is, and where its skills come from."""
 
-    teacher: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", description="The model that writes the data")
+    teacher: Annotated[str, Paper(words="GPT-4-Turbo")] = Field(
+        default="HuggingFaceTB/SmolLM2-135M-Instruct", description="The model that writes the data"
+    )
     prefill: bool = Field(default=True, description="Start the teacher's replies for it, where it allows that")
     n_topics: PositiveInt = Field(default=2, description="Topics to ask for")
     skills_per_topic: PositiveInt = Field(default=3, description="Skills to ask for in each topic")
@@ -42,12 +46,14 @@ class ExtractionParams(StageParams):
     grouping: Literal["auto", "model", "embeddings"] = Field(default="auto", description="How those labels are merged")
     n_skills: int | None = Field(default=None, ge=2, description="The most skills to merge them into")
     embedder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", description="The embedding model")
-    skills: str = Field(default="", description="A ready list of skills, with weights if it has them")
-    query_types: str = Field(default="", description="A ready list of query types")
+    skills: Annotated[str, Paper("", "the teacher's own")] = Field(
+        default="", description="A ready list of skills, with weights if it has them"
+    )
+    query_types: Annotated[str, Paper("", "the teacher's own")] = Field(default="", description="A ready list of types")
 
-
+# %% ../../../nbs/instruct/parts/02_extraction.ipynb #fa17ee4d
 @dataclass
-class _Found:
+class Found:
     skills: list[str] = field(default_factory=list)
     query_types: list[Entry] = field(default_factory=list)
     topics: list[str] = field(default_factory=list)
@@ -56,65 +62,64 @@ class _Found:
 
 # %% ../../../nbs/instruct/parts/02_extraction.ipynb #37fed4d6
 def _ask(
-    params: ExtractionParams, teacher: Model, asked: Sequence[str], count: int, found: _Found, described: bool = False
-) -> list[list[Entry]]:
-    """Up to `count` different entries for each prompt."""
+    params: ExtractionParams, teacher: Model, what: str, asked: Sequence[str], count: int, found: Found
+) -> list[Entry]:
+    """Up to `count` different entries from each prompt."""
     lists: list[dict[str, Entry]] = [{} for _ in asked]
-    prefill = "1." if params.prefill and teacher.takes_lead_in else ""
+    described, prefill = what == "query types", "1." if params.prefill and teacher.takes_lead_in else ""
     cap = min(count * (60 if described else 30) + (0 if prefill else 512), 4096)
-    for temperature in (0.0, 0.7, 1.0):
-        open_ = [i for i, entries in enumerate(lists) if len(entries) < count]
-        prompts = [fill(asked[i], count=count) for i in open_]
-        replies = teacher.generate(prompts, 1, temperature, cap, params.seed, prefill=prefill)
-        for i, [reply] in zip(open_, replies, strict=True):
-            for entry in parse_list(reply.text.rpartition("\n")[0] if reply.truncated else reply.text, described):
-                if name := _as_skill(entry.name):
-                    lists[i].setdefault(name, entry)
+    with phase(what, once=what == "topics", shape=list_shape):
+        for temperature in (0.0, 0.7, 1.0):
+            open_ = [i for i, entries in enumerate(lists) if len(entries) < count]
+            prompts = [fill(asked[i], count=count) for i in open_]
+            replies = teacher.generate(prompts, 1, temperature, cap, params.seed, prefill=prefill)
+            for i, [reply] in zip(open_, replies, strict=True):
+                for entry in parse_list(reply.text.rpartition("\n")[0] if reply.truncated else reply.text, described):
+                    if name := as_skill(entry.name):
+                        lists[i].setdefault(name, entry)
     found.counts["failed_lists"] += sum(not entries for entries in lists)
-    return [list(entries.values())[:count] for entries in lists]
+    return [entry for entries in lists for entry in list(entries.values())[:count]]
 
 # %% ../../../nbs/instruct/parts/02_extraction.ipynb #8b26bd81
-def _from_nothing(params: ExtractionParams, teacher: Model, prompts: Mapping[str, str], found: _Found) -> None:
-    with phase("topics", once=True, shape=list_shape):
-        [topics] = _ask(params, teacher, [prompts["topics"]], params.n_topics, found)
+def _from_nothing(params: ExtractionParams, teacher: Model, prompts: Mapping[str, str], found: Found) -> None:
+    topics = _ask(params, teacher, "topics", [prompts["topics"]], params.n_topics, found)
     found.topics = [topic.name for topic in topics]
     if not params.skills:
-        with phase("skills", shape=list_shape):
-            asked = [fill(prompts["skills"], topic=topic) for topic in found.topics]
-            lists = _ask(params, teacher, asked, params.skills_per_topic, found)
-        found.skills = list(dict.fromkeys(_as_skill(entry.name) for entries in lists for entry in entries))
+        asked = [fill(prompts["skills"], topic=topic) for topic in found.topics]
+        named = _ask(params, teacher, "skills", asked, params.skills_per_topic, found)
+        found.skills = list(dict.fromkeys(as_skill(entry.name) for entry in named))
     if params.n_query_types and not params.query_types:
-        with phase("query types", shape=list_shape):
-            asked = [fill(prompts["query_types"], topic=topic) for topic in found.topics]
-            count = min(params.n_query_types, max(3, -(-2 * params.n_query_types // params.n_topics)))
-            named = [
-                entry for entries in _ask(params, teacher, asked, count, found, described=True) for entry in entries
-            ]
-        first = {_as_skill(entry.name): entry for entry in reversed(named)}
-        ranked = Counter(_as_skill(entry.name) for entry in named).most_common(params.n_query_types)
+        asked = [fill(prompts["query_types"], topic=topic) for topic in found.topics]
+        count = min(params.n_query_types, max(3, -(-2 * params.n_query_types // params.n_topics)))
+        named = _ask(params, teacher, "query types", asked, count, found)
+        first = {as_skill(entry.name): entry for entry in reversed(named)}
+        ranked = Counter(as_skill(entry.name) for entry in named).most_common(params.n_query_types)
         found.query_types = [first[name] for name, _ in ranked]
 
 # %% ../../../nbs/instruct/parts/02_extraction.ipynb #5fd0a9b6
-def _from_instructions(params: ExtractionParams, ledger: Ledger, prompts: Mapping[str, str], found: _Found) -> None:
-    seeds = ledger.sources.instructions(params.dataset, "train", params.train_limit, params.columns)
+def _from_instructions(
+    params: ExtractionParams, roster: Roster, sources: Sources, prompts: Mapping[str, str], found: Found
+) -> None:
+    seeds = sources.instructions(params.dataset, "train", params.train_limit, params.columns)
     with phase("label", shape=label_shape):
-        requests, teacher = [seed.question for seed in seeds], ledger.roster.model(params.teacher)
+        requests, teacher = [seed.question for seed in seeds], roster.model(params.teacher)
         labels = label_questions(teacher, requests, prompts, "assistant", params.label_tokens, params.seed)
     sizes = Counter(label.skill for label in labels if label.skill)
     found.counts.update(labelled=sizes.total(), unlabelled=len(labels) - sizes.total(), fine_skills=len(sizes))
     merging = RepositoryParams(**params.model_dump(include={"grouping", "n_skills", "embedder", "seed"}))
     try:
         with phase("cluster", once=True, shape=group_shape):
-            groups = _group(merging, ledger, params.teacher, sizes, prompts, "")
+            parts: Any = SimpleNamespace(roster=roster, deviate=sources.deviate)  # all that it uses of a ledger
+            groups = _group(merging, parts, params.teacher, sizes, prompts, "")
     except _TeacherFailed as fault:
         raise MetacogError(str(fault)) from None
     found.skills = sorted(set(groups.skill_of.values()))
 
 # %% ../../../nbs/instruct/parts/02_extraction.ipynb #cffc727d
-def _ready(ledger: Ledger, source: str, described: bool = False) -> list[Entry]:
+def _ready(sources: Sources, source: str, described: bool = False) -> list[Entry]:
     entries: dict[str, Entry] = {}
-    for path in ledger.sources.files(source):
-        for entry in read_list(path, described, ledger.params.encoding):
+    for path in sources.files(source):
+        for entry in read_list(path, described, sources.params.encoding):
             if entries.setdefault(entry.name, entry).weight != entry.weight:
                 raise MetacogError(f"{path} gives {entry.name!r} a second weight. Keep one.")
     if len({entry.weight is None for entry in entries.values()}) > 1:
@@ -122,22 +127,21 @@ def _ready(ledger: Ledger, source: str, described: bool = False) -> list[Entry]:
     return [entry for entry in entries.values() if entry.weight != 0]
 
 
-def _find(params: ExtractionParams, ledger: Ledger, prompts: Mapping[str, str]) -> _Found:
-    found = _Found()
+def find_skills(params: ExtractionParams, roster: Roster, sources: Sources, prompts: Mapping[str, str]) -> Found:
+    """The skills and query types to draw from."""
+    found = Found()
     if params.skills:
-        entries = _ready(ledger, params.skills)
+        entries = _ready(sources, params.skills)
         found.skills = [entry.name for entry in entries]
         found.weights = {entry.name: entry.weight for entry in entries if entry.weight}
-        ledger.deviate(f"The skills were read from {short_name(params.skills)}.")
         if found.weights:
-            ledger.deviate("Skills were drawn by their weights; the paper draws them uniformly.")
+            sources.deviate("Skills were drawn by their weights; the paper draws them uniformly.")
     if params.query_types:
-        found.query_types = _ready(ledger, params.query_types, described=True)
-        ledger.deviate(f"The query types were read from {short_name(params.query_types)}.")
+        found.query_types = _ready(sources, params.query_types, described=True)
     if params.dataset:
-        _from_instructions(params, ledger, prompts, found)
+        _from_instructions(params, roster, sources, prompts, found)
     elif not params.skills or (params.n_query_types and not params.query_types):
-        _from_nothing(params, ledger.roster.model(params.teacher), prompts, found)
+        _from_nothing(params, roster.model(params.teacher), prompts, found)
     if not (params.dataset or found.query_types):
-        ledger.deviate("No query types were used; the paper's seed-agnostic variant has 16 or so.")
+        sources.deviate("No query types were used; the paper's seed-agnostic variant has 16 or so.")
     return found

@@ -16,6 +16,11 @@ from ...core.errors import MetacogError
 from ...data.tables import Row, find_column, read_json, read_rows
 from ...skills.labelling import skill_name
 
+# %% ../../../nbs/instruct/parts/01_lists.ipynb #270e942b
+def refuses(reply: str) -> bool:
+    said = re.search(r"\bI(?: can['’]?t| cannot| won['’]t| will not|(?: am|['’]m) (?:unable|not able))\b", reply[:100])
+    return bool(said) and len(reply.split()) < 60
+
 # %% ../../../nbs/instruct/parts/01_lists.ipynb #3f485b95
 class Entry(NamedTuple):
     """A name in a list, and what the list says about it."""
@@ -26,11 +31,6 @@ class Entry(NamedTuple):
 
 
 _NUMBER, _BULLET = r"\**\d+[.)](?!\d)", r"[-*•] "
-
-
-def _refuses(reply: str) -> bool:
-    said = re.search(r"\bI(?: can['’]?t| cannot| won['’]t| will not|(?: am|['’]m) (?:unable|not able))\b", reply[:100])
-    return bool(said) and len(reply.split()) < 60
 
 
 def _lines(text: str) -> list[str]:
@@ -46,7 +46,7 @@ def _blocks(text: str, described: bool) -> list[str]:
         if first := re.search(rf"^([ \t]*){mark}", text, re.MULTILINE):
             _, *blocks = re.split(rf"^[ \t]{{0,{len(first[1])}}}{mark}", text, flags=re.M)
             return blocks if "#" in mark else [*blocks[:-1], re.split(r"\n\n(?=[^\W\d])", blocks[-1])[0]]
-    return [] if _refuses(text) else _lines(text)
+    return [] if refuses(text) else _lines(text)
 
 
 def parse_list(text: str, described: bool = False) -> list[Entry]:
@@ -59,7 +59,7 @@ def parse_list(text: str, described: bool = False) -> list[Entry]:
     return entries
 
 # %% ../../../nbs/instruct/parts/01_lists.ipynb #98f8bed7
-def _as_skill(name: str) -> str:
+def as_skill(name: str) -> str:
     spelt = re.sub(r"(?<=\w)#", " sharp ", name.replace("++", " plus plus "))
     return name if re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", name) else skill_name(spelt)
 
