@@ -145,7 +145,7 @@ def _record(item: Example, teacher: str, ablation: str) -> dict[str, Any]:
 
 
 def _files(params: Params, teacher: str, found: Found, items: Sequence[Example], notes: list[str]) -> dict[str, str]:
-    kept, files = [item for item in items if item.status == "kept"], {}
+    kept, files = [item for item in items if item.status == "kept"], dict[str, str]()
     sizes, left = Counter(item.split for item in kept), Counter[str](item.status for item in items)
     for ablation in ["", *params.ablations]:
         for split in sizes:
@@ -168,7 +168,7 @@ def _files(params: Params, teacher: str, found: Found, items: Sequence[Example],
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """One item for the lists, and one for each example attempted."""
     teacher, sources, deviate = ledger.roster.model(params.teacher), ledger.sources, ledger.deviate
-    prompts, exams = sources.prompts(SYNTHESIS_PROMPTS, params.dataset or "synthesis"), {}
+    prompts, exams = sources.prompts(SYNTHESIS_PROMPTS, params.dataset or "synthesis"), dict[str, str]()
     for source in params.eval_prompts:
         exams |= {f"{short_name(source)}:{each.id}": each.question for each in sources.instructions(source, "test")}
     if len((found := find_skills(params, ledger.roster, sources, prompts)).skills) < params.k:
