@@ -35,6 +35,7 @@ def examples(report, split="train"):
     return [item for item in report.items if item.get("split") == split]
 
 
+@pytest.mark.slow
 def test_weights_lean_the_data_and_a_zero_leaves_a_skill_out(run, tmp_path):
     (path := tmp_path / "weights.csv").write_text("Skill;Weight\nangles;0,7\nsums;0,2\nmoney;10%\ntime;0\n")
     report, _ = run(skills=path, k=1, n_examples=300, n_heldout=0)
@@ -77,6 +78,7 @@ def test_five_turns_make_data_sets_that_load_again(run):
     assert figure(report, "skill_coverage") == pytest.approx(100 * len(used) / 6)
 
 
+@pytest.mark.slow
 def test_growing_pays_only_for_the_new_examples(run):
     small, _ = run()
     large, teacher = run(n_examples=40)
@@ -86,6 +88,7 @@ def test_growing_pays_only_for_the_new_examples(run):
     assert run(n_examples=40)[1].usage["new"] == 0
 
 
+@pytest.mark.slow
 def test_the_saved_lists_give_the_same_examples(run, tmp_path):
     first, _ = run()
     lists = {"skills": first.out / "skills.txt", "query_types": first.out / "query_types.json"}
@@ -93,6 +96,7 @@ def test_the_saved_lists_give_the_same_examples(run, tmp_path):
     assert examples(again) == examples(first) and teacher.usage["new"] == 0
 
 
+@pytest.mark.slow
 def test_only_truncated_replies_are_repaired_and_none_is_kept(run, tmp_path):
     def handler(call):
         text = "\n\n".join(turn["content"] for turn in call.body["messages"])
@@ -126,6 +130,7 @@ def test_unreadable_replies_are_redone_and_counted(run):
     assert [figure(report, name) for name in ("kept", "unparsed", "redone")] == [5, 5, 5]
 
 
+@pytest.mark.slow
 def test_duplicates_go_and_overlaps_are_flagged(run, tmp_path):
     def repeat(text, seed):
         asked = "How do I boil an egg?" if "request: Planning" in text else "Why is the sky so very blue today?"
@@ -167,6 +172,7 @@ def test_skills_from_existing_instructions(run):
     assert {item["query_type"] for item in examples(report)} == {""} and figure(report, "kept") == 10
 
 
+@pytest.mark.slow
 def test_no_text_is_left_without_keep_text(run):
     run(seed=1)
     report, _ = run(keep_text=False)

@@ -69,6 +69,7 @@ def test_a_judge_may_name_the_answer_in_words(run, form):
     assert figures(run(lambda text, seed: form.format(likes_good(text, seed))))["win_rate"] == 100
 
 
+@pytest.mark.slow
 def test_outputs_match_with_their_input_and_a_null_one_is_unjudged(run, tmp_path):
     rows = [{"instruction": "Echo.", "input": str(i), "output": "good" if i else None} for i in range(30)]
     asked, outputs = saved(tmp_path / "asked.json", rows * 2), saved(tmp_path / "outputs.json", rows[:3])
@@ -89,6 +90,7 @@ def test_the_verdict_is_weighted_by_the_two_labels_alone(run):
     assert (found["discrete_win_rate"], found["discrete_verdicts"]) == (100, 0)
 
 
+@pytest.mark.slow
 def test_unjudged_pairs_stay_in_sight(run, tmp_path):
     assert figures(run(responses=saved(tmp_path / "a.json", annotations(2, 0))))["win_rate"] == 75
     report = run(responses=saved(tmp_path / "a.json", annotations(2, 1, None, None)))
@@ -99,6 +101,7 @@ def test_unjudged_pairs_stay_in_sight(run, tmp_path):
     assert math.isnan(mute["win_rate"]) and mute["unjudged"] == 4
 
 
+@pytest.mark.slow
 def test_written_outputs_are_read_back(run, tmp_path):
     asked = saved(tmp_path / "asked.json", [{"instruction": f"Say {i}. ", "dataset": "part"} for i in range(3)])
     rows = json.loads((run(dataset=asked).out / "model_outputs.json").read_text())
