@@ -1,5 +1,6 @@
 import json
 import math
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from tiny import save_tiny
 from metacog_nbs import MetacogError, load_model, load_problems, mira, score_steps
 from metacog_nbs.answers.steps import split_steps
 from metacog_nbs.automeco import best_of_n, step_errors
+from metacog_nbs.automeco.parts.lenses import LENSES
 from metacog_nbs.automeco.parts.metrics import Detection, _coefficients, ranking_agreement
 from metacog_nbs.automeco.parts.probe import Probe
 from metacog_nbs.automeco.parts.solutions import read_solutions
@@ -20,6 +22,7 @@ from metacog_nbs.automeco.parts.tables import step_frame
 from metacog_nbs.data.catalogue import locate
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.report.papers import paper_figures
+from metacog_nbs.stage.ledger import Ledger
 
 
 @pytest.fixture(scope="module")
@@ -189,3 +192,44 @@ def test_a_list_in_a_spreadsheet_cell(tmp_path, cell):
 def test_large_scores_do_not_tie_under_mira():
     items = [{"question": "q", "lengths": [1], "scores": {"e": [s]}, "rewards": {}, "labels": {}} for s in (40, 50)]
     assert step_frame(items, 1.0, "sigmoid")["score", "e+mira"].nunique() == 2
+
+
+@pytest.mark.slow
+def test_a_registered_lens_serves_by_name_and_changes_no_default(reader, tmp_path):
+    usual = step_errors.Params().lenses
+    (tmp_path / "own.py").write_text(
+        "from metacog_nbs.automeco.parts.lenses import LENSES\n"
+        "@LENSES.register()\n"
+        "def brevity(reading):\n    return -reading.lengths\n"
+    )
+    rows = [{"problem": f"Q{i}", "steps": ["a", "a far longer step"], "label": 1} for i in range(3)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    with mock.patch.dict(LENSES):
+        for name in (f"{tmp_path}/own.py:brevity", "brevity"):
+            params = step_errors.Params(model=reader, responses=tmp_path / "a.json", lenses=name, out=tmp_path)
+            assert figure(step_errors.run(params), "brevity", "auroc").value == 100
+        assert "brevity" in score_steps(reader, "Q", ["a"]) and step_errors.Params().lenses == usual
+        LENSES["step_length"] = LENSES["brevity"]
+        for names in ("step_length", f"brevity,{tmp_path}/own.py:brevity"):
+            with pytest.raises(MetacogError, match="a name that no other lens has"):
+                step_errors.Params(lenses=names)
+
+
+@pytest.mark.slow
+def test_a_solution_with_no_step_is_kept_by_every_scorer(reader):
+    def write(text, seed):
+        return "True" if "Is the last step correct" in text else "Step 1: ok\nAnswer: 1" if len(text) % 2 else ""
+
+    params = step_errors.Params(model="w", reader=reader, judge="w", limit=8, lenses="ppl,p_true,probe", timing=True)
+    items = step_errors.collect(params, Ledger(params, {"w": ScriptedModel(write)}))
+    assert {len(item["lengths"]) for item in items} == {0, 1}
+    for item in items:
+        assert list(item["scores"]) == ["ppl", "p_true", "probe"] and ("milliseconds" in item) == bool(item["lengths"])
+        assert {len(own) for own in [*item["scores"].values(), item["labels"]["w"]]} == {len(item["lengths"])}
+
+
+@pytest.mark.parametrize("stage", [step_errors, best_of_n])
+def test_a_damaged_item_is_refused(stage):
+    item = {"model": "m", "dataset": "d", "id": "1", "split": "given", "truncated": False, "lengths": [], "scores": {}}
+    with pytest.raises(MetacogError, match="Item 1, question"):
+        stage.analyse([item], stage.Params())

@@ -6,7 +6,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from itertools import combinations
+from unittest import mock
 
+import numpy as np
 import pytest
 
 from metacog_nbs import MetacogError, load_problems
@@ -18,7 +20,7 @@ from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling.coverage import Params, analyse, collect, run
 from metacog_nbs.sampling.parts.checkers import check_code
 from metacog_nbs.sampling.parts.estimator import pass_at_k
-from metacog_nbs.sampling.parts.selectors import selector_tables
+from metacog_nbs.sampling.parts.selectors import SELECTORS, selector_tables
 from metacog_nbs.stage.ledger import Ledger
 
 sandboxed = pytest.mark.skipif(bool(sandbox_fault()), reason=f"no sandbox: {sandbox_fault()}")
@@ -78,6 +80,7 @@ def test_flat_counts_get_no_fit(tmp_path, right):
     assert found["growth", "imported", "oracle", "gain"] == 0
 
 
+@pytest.mark.slow
 def test_two_models_at_equal_cost_and_without_text(tmp_path):
     golds = {problem.question: problem.answer for problem in load_problems("bundled")}
 
@@ -157,6 +160,7 @@ def test_reward_model_outvotes_the_majority(tmp_path):
     assert picked == [0, 100, 100]
 
 
+@pytest.mark.slow
 def test_a_million_answers_in_a_minute(tmp_path):
     generator = random.Random(0)
     answers = [[str(generator.randrange(1 + 5 * i)) for _ in range(10_000)] for i in range(100)]
@@ -194,3 +198,52 @@ def test_bad_code_is_a_failed_sample_and_the_run_goes_on(public_data, tmp_path):
     assert [found["counts", "imported", "samples", name] for name in ("correct", "timeout", "memory", "exited")] == [
         1
     ] * 4
+
+
+@pytest.mark.slow
+def test_own_selectors_are_reported_beside_ours(tmp_path):
+    (tmp_path / "mine.py").write_text("def gloomy(groups, rewards):\n    return -rewards\n")
+    row = {"gold": "9", "answers": ["7", "7", "9"], "rewards": [0.9, 0.8, 0.1]}
+    responses = saved(tmp_path, [row | {"id": "a"}])
+
+    def picked(**given):
+        found = figures(Params(responses=responses, checker="exact", **given))
+        return {key[2]: value for key, value in found.items() if key[::3] == ("selectors", "accuracy@3")}
+
+    own = {"oracle": 100, "majority": 0, f"{tmp_path.name}/mine.py:gloomy": 100}
+    assert picked(selectors=f"majority,{tmp_path}/mine.py:gloomy") == own
+    with mock.patch.dict(SELECTORS):
+        SELECTORS.register("gloomy")(lambda groups, rewards: -rewards)
+        assert picked() == {"oracle": 100, "majority": 0, "best_reward": 0, "weighted_vote": 0, "gloomy": 100}
+        for bad in (lambda groups, rewards: rewards[0], lambda groups, rewards: rewards * math.nan):
+            SELECTORS["gloomy"] = bad
+            with pytest.raises(MetacogError, match="gloomy must give a number for each sample"):
+                picked()
+
+
+def test_an_unknown_selector_is_refused_before_any_call():
+    model, params = ScriptedModel(lambda text, seed: "1"), Params(model="m", selectors="majorty")
+    with pytest.raises(MetacogError, match="Did you mean 'majority'"):
+        collect(params, Ledger(params, {"m": model}))
+    assert not model.usage["new"]
+
+
+def test_selectors_take_arrays_as_well_as_lists():
+    groups = np.array([1, 0, 0])
+    problem = {"n": np.int64(3), "c": (groups == 0).sum(), "correct": groups == 0, "groups": groups}
+    assert selector_tables([problem], [3])["majority"][0].tolist() == [[1]]
+
+
+def test_the_papers_values_are_listed_only_where_they_apply():
+    assert Ledger(Params(temperature=1, reward_model="mine")).deviations == [
+        "n_samples is 8; the paper has 10000.",
+        "reward_model is mine; the paper has ArmoRM-Llama3-8B-v0.1.",
+        "temperature is 1; the paper has 0.6.",
+        "max_tokens is 96; the paper has 512 on maths, and 1024 on code.",
+    ]
+    assert Ledger(Params(responses="samples.jsonl")).deviations == []
+
+
+def test_a_damaged_item_is_refused():
+    with pytest.raises(MetacogError, match="Item 1, c:"):
+        analyse([{"id": "a", "model": "m", "n": 4, "checker": "given"}], Params())

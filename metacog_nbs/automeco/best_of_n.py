@@ -8,8 +8,10 @@ __all__ = ['select', 'Params', 'collect', 'analyse', 'run']
 # %% ../../nbs/automeco/09_best_of_n.ipynb #d5eab79c
 from collections.abc import Mapping, Sequence
 from itertools import compress
+from typing import Annotated
 
 import numpy as np
+import pandas as pd
 from pydantic import Field, PositiveInt
 
 from ..answers.grading import grade_all
@@ -18,9 +20,8 @@ from . import step_errors
 from .parts.collecting import StudyParams, Subject, reward_model, score_solutions, subjects
 from .parts.lenses import PAPER_LENSES
 from .parts.metrics import ranking_agreement
-from .parts.prompts import PROMPTS
-from .parts.scoring import with_controls
-from .parts.solutions import write_solutions
+from .parts.scoring import Scored, Solved, with_controls
+from .parts.solutions import PROMPTS, write_solutions
 from .parts.tables import Who, by_setting, lens_plot, paired_columns, paper_table
 from ..core.records import seeded
 from ..models.interface import Model, phase
@@ -28,8 +29,26 @@ from ..report.page import Findings, Section
 from ..report.results import Results
 from ..stage.items import Item
 from ..stage.ledger import Ledger
+from ..stage.params import Paper
 from ..stage.running import Report, run_stage
 from ..stats.intervals import mean_estimate, paired_difference
+
+# %% ../../nbs/automeco/09_best_of_n.ipynb #c8f11d23
+class Candidate(Scored):
+    """What selection needs of a sample."""
+
+    id: str
+    correct: bool
+    answer_group: int | None  # shared by the problem's equivalent answers; None without an answer
+    reward: float | None = None  # absent without a reward model, and None without a step
+
+
+class Sampled(Solved, Candidate):
+    """One of a problem's N samples."""
+
+    sample: int
+    status: str
+    fallback: bool  # whether the last number was graded, for want of a marked answer
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #e67b6937
 def _merit(method: str, scores: Sequence[float], squash: str) -> float:
@@ -41,67 +60,53 @@ def _merit(method: str, scores: Sequence[float], squash: str) -> float:
     return 1 / len(scores) if method.endswith("+mira") and squash == "softmax" else float(np.mean(scores))
 
 
-def select(samples: Sequence[Item], params: StudyParams) -> dict[str, bool]:
+def select(samples: Sequence[Item | Candidate], params: StudyParams) -> dict[str, bool]:
     """Whether each method's choice among one problem's `samples` is right."""
-    luck = seeded(params.seed, "ties", samples[0]["id"]).sample(range(len(samples)), len(samples))
-    scores = [with_controls(sample["scores"], sample["lengths"], params.gamma, "none") for sample in samples]
+    pool = Candidate.parse(samples)
+    luck = seeded(params.seed, "ties", pool[0].id).sample(range(len(pool)), len(pool))
+    scores = [with_controls(sample.scores, sample.lengths, params.gamma, "none") for sample in pool]
     values = {method: [_merit(method, own[method], params.squash) for own in scores] for method in scores[0]}
-    if "reward" in samples[0]:
-        values["prm"] = [-np.inf if sample["reward"] is None else sample["reward"] for sample in samples]
+    if "reward" in pool[0].model_fields_set:
+        values["prm"] = [-np.inf if sample.reward is None else sample.reward for sample in pool]
     chosen: dict[str, int | None] = {method: max(luck, key=merits.__getitem__) for method, merits in values.items()}
-    chosen["majority_vote"] = vote(
-        [sample["answer_group"] for sample in samples], rng=seeded(params.seed, "vote", samples[0]["id"])
-    )
-    verdicts = {method: index is not None and samples[index]["correct"] for method, index in chosen.items()}
-    return verdicts | {"random": samples[luck[0]]["correct"], "oracle": any(sample["correct"] for sample in samples)}
+    chosen["majority_vote"] = vote([s.answer_group for s in pool], rng=seeded(params.seed, "vote", pool[0].id))
+    verdicts = {method: index is not None and pool[index].correct for method, index in chosen.items()}
+    return verdicts | {"random": pool[luck[0]].correct, "oracle": any(sample.correct for sample in pool)}
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #1943d5b1
 class Params(StudyParams):
     """The parameters of `best_of_n`."""
 
     limit: PositiveInt | None = Field(default=2, description="Questions of each data set; None for all")
-    n_samples: int = Field(default=6, ge=2, description="N, the solutions sampled for each problem")
-
-
-def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> list[Item]:
-    problems, templates, n = (
-        ledger.sources.problems(name, "test", params.limit, params.columns),
-        ledger.sources.prompts(PROMPTS, name),
-        params.n_samples,
+    n_samples: Annotated[int, Paper(6)] = Field(
+        default=6, ge=2, description="N, the solutions sampled for each problem"
     )
-    problems = list(compress(problems, subject.unseen(ledger, [problem.question for problem in problems])))
+
+
+def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> list[Sampled]:
+    problems = ledger.sources.problems(name, "test", params.limit, params.columns)
+    n, templates = params.n_samples, ledger.sources.prompts(PROMPTS, name)
+    problems = list(compress(problems, subject.unseen(ledger.sources, [problem.question for problem in problems])))
     with phase("sample"):
         solutions = write_solutions(
             subject.writer, problems, n, params.temperature, params.max_tokens, params.seed, templates, params.prefill
         )
     items, _ = score_solutions(params, subject, name, solutions, templates)
     grades = grade_all([s.steps.text for s in solutions], [s.problem.answer for s in solutions])
-    groups = [
-        group
-        for i in range(0, len(grades), n)
-        for group in group_answers([grade.answer for grade in grades[i : i + n]])
+    groups = [group for i in range(0, len(grades), n) for group in group_answers([g.answer for g in grades[i : i + n]])]
+    samples = [
+        Sampled(**item, sample=i % n, correct=g.correct, status=g.status, fallback=g.fallback, answer_group=group)
+        for i, (item, g, group) in enumerate(zip(items, grades, groups, strict=True))
     ]
-    for i, (item, grade, group) in enumerate(zip(items, grades, groups, strict=True)):
-        item |= {
-            "sample": i % n,
-            "correct": grade.correct,
-            "status": grade.status,
-            "fallback": grade.fallback,
-            "answer_group": group,
-        }
     if judge := next((judge for judge in params.judge if judge.startswith("prm:")), None):
-        stepped = [solution for solution in solutions if solution.steps.spans]
+        model, stepped = reward_model(ledger.roster, judge), [s for s in solutions if s.steps.spans]
         with phase("reward"):
-            rewards = iter(
-                reward_model(ledger, judge).reward(
-                    [s.problem.question for s in stepped], [s.steps.texts for s in stepped]
-                )
-            )
-        for item in items:
-            item["reward"] = next(rewards) if item["lengths"] else None
+            rewards = iter(model.reward([s.problem.question for s in stepped], [s.steps.texts for s in stepped]))
+        for sample in samples:
+            sample.reward = next(rewards) if sample.lengths else None
     else:
         ledger.deviate("No reward model was given, so the paper's `prm` baseline is missing.")
-    return items
+    return samples
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
@@ -112,78 +117,60 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ledger.deviate("The probe takes no part, since no saved one was given as `probe`.")
     for subject in subjects(params, ledger, params.dataset):
         items += step_errors.collect_subject(untrained, ledger, subject, {})
-        items += [item for name in params.dataset for item in _samples(params, ledger, subject, name)]
+        items += [item.stored() for name in params.dataset for item in _samples(params, ledger, subject, name)]
         subject.reader.release()
         subject.writer.release()
     return items
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #d4bec344
-def _add_selection(results: Results, who: Who, samples: list[Item], params: Params) -> None:
+def _add_selection(results: Results, who: Who, samples: list[Sampled], params: Params) -> None:
     n = params.n_samples
     verdicts = [select(samples[i : i + n], params) for i in range(0, len(samples), n)]
     columns = {method: [float(verdict[method]) for verdict in verdicts] for method in verdicts[0]}
     for method, column in columns.items():
         results.add("best_of_n", *who, method, "accuracy", mean_estimate(column).percent())
         if method != "majority_vote":
-            results.add(
-                "best_of_n",
-                *who,
-                method,
-                "lead_over_vote",
-                paired_difference(column, columns["majority_vote"]).percent(),
-            )
+            lead = paired_difference(column, columns["majority_vote"])
+            results.add("best_of_n", *who, method, "lead_over_vote", lead.percent())
     if lenses := [name for name in PAPER_LENSES if name in columns]:
         plain, adjusted = (np.mean([columns[name + suffix] for name in lenses], 0) for suffix in ("", "+mira"))
         gain = paired_difference(adjusted, plain).percent()
         results.add("selection_means", *who, f"{len(lenses)}_lenses", "mira_accuracy_gain", gain)
     flags = {"correct": "correct", "truncated": "truncated", "last_number": "fallback"}
-    counts = {metric: sum(sample[field] for sample in samples) for metric, field in flags.items()}
-    counts |= {status: sum(sample["status"] == status for sample in samples) for status in ("unparsed", "timeout")}
-    counts |= {"no_markers": sum(sample["split"] != "markers" for sample in samples)}
+    counts = {metric: sum(getattr(sample, field) for sample in samples) for metric, field in flags.items()}
+    counts |= {status: sum(sample.status == status for sample in samples) for status in ("unparsed", "timeout")}
+    counts |= {"no_markers": sum(sample.split != "markers" for sample in samples)}
     for metric, count in counts.items():
         results.add("sample_counts", *who, "samples", metric, count, n=len(samples))
 
 
 def _add_agreement(results: Results) -> None:
-    frame, measures = results.frame, []
+    frame, measures = results.frame, dict[str, list[dict[str, float]]]()
     rows = frame[frame.method.isin(PAPER_LENSES) & frame.metric.isin(["auroc", "accuracy"])]
     for (name, _), own in rows.groupby(["model", "dataset"], sort=False):
         scores = own.pivot(index="method", columns="metric", values="value")
-        measures.append((name, ranking_agreement(dict(scores.auroc), dict(scores.accuracy))))
-    names = list(dict.fromkeys(name for name, _ in measures))
-    for name in names + ["mean"] * (len(names) > 1):
-        own = [values for other, values in measures if name in (other, "mean")]
-        for metric in own[0]:
-            results.add(
-                "ranking_agreement",
-                name,
-                "all",
-                "rankings",
-                metric,
-                100 * float(np.mean([v[metric] for v in own])),
-                n=len(own),
-            )
+        measures.setdefault(name, []).append(ranking_agreement(dict(scores.auroc), dict(scores.accuracy)))
+    if len(measures) > 1:
+        measures["mean"] = [values for own in measures.values() for values in own]
+    for name, own in measures.items():
+        for metric, share in pd.DataFrame(own).mean(skipna=False).items():
+            results.add("ranking_agreement", name, "all", "rankings", metric, 100 * share, n=len(own))
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #32fc4ded
 def analyse(items: list[Item], params: Params) -> Findings:
     """Accuracy by method, Table 2 in full, and the agreement between the two rankings of lenses."""
-    results, sections, settings = Results(), [], by_setting(items)
+    results, sections, settings = Results(), [], by_setting(Solved.parse(items))
     for who, own in settings.items():
-        _add_selection(results, who, [item for item in own if "sample" in item], params)
-        step_errors.tabulate(results, who, [item for item in own if "sample" not in item], params)
-        title, about = (
-            f"{who[0]} on {who[1]}",
-            "In percent, with 95% intervals; the lead is paired, and n counts problems.",
-        )
+        _add_selection(results, who, Sampled.parse(item.stored() for item in own if hasattr(item, "sample")), params)
+        step_errors.tabulate(results, who, [item for item in own if not hasattr(item, "sample")], params)
+        title, plot = f"{who[0]} on {who[1]}", lens_plot(results, who, "accuracy")
+        about = "In percent, with 95% intervals; the lead is paired, and n counts problems."
         table = paired_columns(results, "best_of_n", who, ["accuracy", "lead_over_vote"])
-        sections.append(
-            Section(f"Table 2, best of {params.n_samples}: {title}", about, table, lens_plot(results, who, "accuracy"))
-        )
+        sections.append(Section(f"Table 2, best of {params.n_samples}: {title}", about, table, plot))
+        about = "On one greedy solution a problem; n counts steps."
         for name, metrics in [("detection", ["auroc", "fpr95"]), ("precision", ["aupr"])]:
-            about = "On one greedy solution a problem; n counts steps."
-            sections.append(
-                Section(f"Table 2, {name}: {title}", about, paired_columns(results, "detection", who, metrics))
-            )
+            table = paired_columns(results, "detection", who, metrics)
+            sections.append(Section(f"Table 2, {name}: {title}", about, table))
     if "selection_means" in set(results.frame.table):
         about = "The paired gain in accuracy, in points, as a mean over the paper's lenses."
         table = results.wide("selection_means", ["model", "dataset", "method"])
@@ -191,16 +178,10 @@ def analyse(items: list[Item], params: Params) -> Findings:
     _add_agreement(results)
     if "ranking_agreement" in set(results.frame.table):
         about = "In percent; n counts data sets. By chance concordant is at most 50, and consistency_eq17 is 0."
-        sections.append(
-            Section("Table 5: do the two rankings of lenses agree?", about, results.wide("ranking_agreement", "model"))
-        )
-    sections.append(
-        Section(
-            "Counts",
-            "last_number: no answer was marked, so the last number was graded.",
-            results.wide("sample_counts", ["model", "dataset"]),
-        )
-    )
+        table = results.wide("ranking_agreement", "model")
+        sections.append(Section("Table 5: do the two rankings of lenses agree?", about, table))
+    about = "last_number: no answer was marked, so the last number was graded."
+    sections.append(Section("Counts", about, results.wide("sample_counts", ["model", "dataset"])))
     paper = paper_table("best_of_n_accuracy_pct", [name for _, name in settings])
     return Findings(results, [*sections, Section("The paper's best-of-6 accuracy", "Ma et al., Table 2.", paper)])
 

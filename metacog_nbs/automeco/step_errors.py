@@ -7,6 +7,7 @@ __all__ = ['Params', 'collect_subject', 'collect', 'tabulate', 'analyse', 'run']
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #0c450965
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -14,28 +15,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from pydantic import Field
 
-from metacog_nbs.automeco.parts.collecting import (
-    StudyParams,
-    Subject,
-    add_probes,
-    judge_solutions,
-    score_solutions,
-    subjects,
-)
-from .parts.prompts import PROMPTS
-from .parts.scoring import heat_map
-from .parts.solutions import Solution, read_solutions, write_solutions
-from metacog_nbs.automeco.parts.tables import (
-    Who,
-    add_detection,
-    add_judges,
-    add_timing,
-    by_setting,
-    lens_plot,
-    paired_columns,
-    paper_table,
-    step_frame,
-)
+from .parts import collecting, tables
+from .parts.collecting import StudyParams, Subject
+from .parts.scoring import Solved, heat_map
+from .parts.solutions import PROMPTS, Solution, read_solutions, write_solutions
 from ..core.records import question_key, short_name, subset
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
@@ -44,6 +27,7 @@ from ..report.results import Results
 from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
+from ..stage.sources import Sources
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #46150045
 class Params(StudyParams):
@@ -52,20 +36,15 @@ class Params(StudyParams):
     responses: list[str] = Field(default=[], description="Files of stepwise solutions, to read in place of sampling")
 
 
-def _given(params: Params, ledger: Ledger, name: str) -> list[Solution]:
-    found = [
-        s
-        for path in ledger.sources.files(name)
-        for s in read_solutions(path, ledger.sources.prompts(PROMPTS, name), params.columns, params.encoding)
-    ]
+def _given(params: Params, sources: Sources, name: str) -> list[Solution]:
+    paths, templates, what = sources.files(name), sources.prompts(PROMPTS, name), short_name(name)
+    found = [s for path in paths for s in read_solutions(path, templates, params.columns, params.encoding)]
     questions = list(dict.fromkeys(question_key(solution.problem.question) for solution in found))
     if len(kept := set(subset(questions, params.limit, params.seed))) < len(questions):
-        ledger.deviate(
-            f"{len(kept)} of the {len(questions)} questions of {short_name(name)} were used, drawn at random."
-        )
-    ledger.deviate(f"The reader did not write the solutions in {short_name(name)}; in the paper a model reads its own.")
+        sources.deviate(f"{len(kept)} of the {len(questions)} questions of {what} were used, drawn at random.")
+    sources.deviate(f"The reader did not write the solutions in {what}; in the paper a model reads its own.")
     found = [solution for solution in found if question_key(solution.problem.question) in kept]
-    gone = ledger.sources.skips.skipped([solution.problem for solution in found], f"solutions of {short_name(name)}")
+    gone = sources.skips.skipped([solution.problem for solution in found], f"solutions of {what}")
     return [solution for solution in found if solution.problem.id not in gone]
 
 
@@ -84,24 +63,28 @@ def collect_subject(
                 )
             if params.prefill and subject.writer.takes_lead_in:
                 ledger.deviate('Solutions were started with "Step 1:".')
-        solutions = list(compress(solutions, subject.unseen(ledger, [s.problem.question for s in solutions])))
-        sets[name] = score_solutions(params, subject, name, solutions, templates)
-        judge_solutions(params, ledger, subject.writer, sets[name][0], solutions, templates)
+        solutions = list(compress(solutions, subject.unseen(ledger.sources, [s.problem.question for s in solutions])))
+        sets[name] = collecting.score_solutions(params, subject, name, solutions, templates)
+        collecting.judge_solutions(params, ledger, subject.writer, sets[name][0], solutions, templates)
     if "probe" in params.lenses and not subject.probe:
-        add_probes(params, ledger, subject, sets)
+        collecting.add_probes(params, ledger, subject, sets)
     return [item for items, _ in sets.values() for item in items]
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each model and solution."""
-    given, items = {name: _given(params, ledger, name) for name in params.responses}, []
-    for subject in subjects(params, ledger, [] if given else params.dataset):
+    given, items = {name: _given(params, ledger.sources, name) for name in params.responses}, []
+    for subject in collecting.subjects(params, ledger, [] if given else params.dataset):
         items += collect_subject(params, ledger, subject, given)
         subject.reader.release()
         subject.writer.release()
     return items
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #3390ec30
+_FORMS = {"ppl": "1 / ppl", "entropy": "1 / entropy"}
+_FORMS |= {name: f"−{name}" for name in ("delta_entropy", "step_position", "step_length")}
+
+
 def _distributions(steps: pd.DataFrame) -> Figure:
     names = [name for name, scores in steps["score"].items() if not name.endswith("+mira") and scores.notna().any()]
     rows = -(-len(names) // 4)
@@ -112,10 +95,7 @@ def _distributions(steps: pd.DataFrame) -> Figure:
         for label, word, colour in [(1, "right", COLOURS[0]), (0, "wrong", COLOURS[1])]:
             if len(side := scores[steps["label"].iloc[:, 0] == label]):
                 axes.hist(side, bins.tolist(), density=True, alpha=0.5, color=colour, label=f"{word} ({len(side)})")
-        forms = {"ppl": "1 / ppl", "entropy": "1 / entropy"} | {
-            n: f"−{n}" for n in ("delta_entropy", "step_position", "step_length")
-        }
-        axes.set_title(plain(forms.get(name, name), 26), size=9)
+        axes.set_title(plain(_FORMS.get(name, name), 26), size=9)
         axes.set_yticks([])
         axes.locator_params(axis="x", nbins=3)
     for axes in panels[len(names) :]:
@@ -124,24 +104,25 @@ def _distributions(steps: pd.DataFrame) -> Figure:
     return figure
 
 
-def _example(items: Sequence[Item]) -> str:
+def _example(items: Sequence[Solved]) -> str:
     """The heat-map of the first solution with right and wrong steps, or else of the first with any."""
-    item = max(items, key=lambda item: ({0, 1} <= set(next(iter(item["labels"].values()))), bool(item["lengths"])))
-    words = {1: "right", 0: "wrong", None: "unlabelled"}
-    texts = item["text"]["steps"] if "text" in item else [f"Step {i + 1}" for i in range(len(item["lengths"]))]
-    index = [f"[{words[label]}] {text}" for label, text in zip(next(iter(item["labels"].values())), texts, strict=True)]
-    return heat_map(pd.DataFrame(item["scores"], index=index, dtype=float))
+    judge, words = next(iter(items[0].labels)), {1: "right", 0: "wrong", None: "unlabelled"}
+    item = max(items, key=lambda item: ({0, 1} <= set(item.labels[judge]), bool(item.lengths)))
+    texts = item.text.get("steps") or [f"Step {i + 1}" for i in range(len(item.lengths))]
+    index = [f"[{words[label]}] {text}" for label, text in zip(item.labels[judge], texts, strict=True)]
+    return heat_map(pd.DataFrame(item.scores, index=index, dtype=float))
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #d249502e
-def tabulate(results: Results, who: Who, items: Sequence[Item], params: StudyParams) -> pd.DataFrame:
+def tabulate(results: Results, who: tables.Who, items: Sequence[Item | Solved], params: StudyParams) -> pd.DataFrame:
     """Add one setting's figures to `results`, and return its steps."""
-    steps = step_frame(items, params.gamma, params.squash)
-    add_detection(results, who, steps)
-    add_judges(results, who, steps)
-    add_timing(results, who, items)
+    solved = Solved.parse(items)
+    steps = tables.step_frame(solved, params.gamma, params.squash)
+    tables.add_detection(results, who, steps)
+    tables.add_judges(results, who, steps)
+    tables.add_timing(results, who, solved)
     for kind in ("markers", "paragraphs", "lines", "given", "empty"):
-        results.add("counts", *who, "solutions", kind, sum(item["split"] == kind for item in items), n=len(items))
-    results.add("counts", *who, "solutions", "truncated", sum(item["truncated"] for item in items), n=len(items))
+        results.add("counts", *who, "solutions", kind, sum(item.split == kind for item in solved), n=len(solved))
+    results.add("counts", *who, "solutions", "truncated", sum(item.truncated for item in solved), n=len(solved))
     return steps
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #f0020c04
@@ -156,72 +137,45 @@ _CORRELATION = (
 )
 
 
-def _setting(results: Results, who: Who, items: Sequence[Item], steps: pd.DataFrame) -> list[Section]:
-    title, plot = f"{who[0]} on {who[1]}", lens_plot(results, who, "auroc", chance=50)
-    labels = steps["label"].iloc[:, 0].dropna()
+def _setting(results: Results, who: tables.Who, items: Sequence[Solved], steps: pd.DataFrame) -> list[Section]:
+    title, plot = f"{who[0]} on {who[1]}", tables.lens_plot(results, who, "auroc", chance=50)
+    labels, detection = steps["label"].iloc[:, 0].dropna(), partial(tables.paired_columns, results, "detection", who)
     prevalence = f"{labels.sum():.0f} of {len(labels)} labelled steps are right, which is chance for average precision."
+    ranks = tables.paired_columns(results, "correlation", who, ["spearman", "spearman_p", "kendall", "kendall_p"], 3)
     sections = [
-        Section(
-            f"Table 2, AUROC: {title}",
-            _READING,
-            paired_columns(results, "detection", who, ["auroc", "lead_over_length"]),
-            plot,
-        ),
-        Section(f"Table 2, FPR95: {title}", "Lower is better.", paired_columns(results, "detection", who, ["fpr95"])),
-        Section(
-            f"Table 2, precision: {title}",
-            prevalence,
-            paired_columns(results, "detection", who, ["aupr", "average_precision"]),
-        ),
-        Section(
-            f"Tables 1, 6 and 7: {title}",
-            _CORRELATION,
-            paired_columns(results, "correlation", who, ["spearman", "spearman_p", "kendall", "kendall_p"], digits=3),
-        ),
+        Section(f"Table 2, AUROC: {title}", _READING, detection(["auroc", "lead_over_length"]), plot),
+        Section(f"Table 2, FPR95: {title}", "Lower is better.", detection(["fpr95"])),
+        Section(f"Table 2, precision: {title}", prevalence, detection(["aupr", "average_precision"])),
+        Section(f"Tables 1, 6 and 7: {title}", _CORRELATION, ranks),
     ]
     if len(labels):
+        about = "Orange is the step that a lens trusts least."
         sections.append(Section(f"Right and wrong steps: {title}", figure=_distributions(steps)))
-        sections.append(
-            Section(f"One solution: {title}", "Orange is the step that a lens trusts least.", html=_example(items))
-        )
+        sections.append(Section(f"One solution: {title}", about, html=_example(items)))
     return sections
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #9f4b1fca
+_SHARED = {
+    "lens_means": ("The mean over the paper's lenses", "AUROC in percent; leads and gains are paired."),
+    "judged": ("Table 8: steps by judge", "Correct is a reward of at least 0.9, and wrong at most 0.1."),
+    "judge_agreement": ("Table 4: agreement between judges", "best_kappa is the best over a grid of thresholds."),
+    "timing": ("Table 3: milliseconds", "From a stored reading, without the pass that all lenses share."),
+    "counts": ("How solutions were split", "By markers, by a fall-back, or given as steps; empty ones have no step."),
+}
+
+
 def analyse(items: list[Item], params: Params) -> Findings:
     """The tables and pictures of each model and data set, then the judges, the counts and the paper's figures."""
-    results, sections, settings = Results(), [], by_setting(items)
+    results, sections, settings = Results(), [], tables.by_setting(Solved.parse(items))
     for who, own in settings.items():
         sections += _setting(results, who, own, tabulate(results, who, own, params))
-    present, down = set(results.frame.table), ["model", "dataset", "method"]
-    for table, title, text, digits in [
-        ("lens_means", "The mean over the paper's lenses", "AUROC in percent; leads and gains are paired.", 1),
-        ("judged", "Table 8: steps by judge", "Correct is a reward of at least 0.9, and wrong at most 0.1.", 1),
-        (
-            "judge_agreement",
-            "Table 4: agreement between judges",
-            "best_kappa is the best over a grid of thresholds.",
-            3,
-        ),
-        ("timing", "Table 3: milliseconds", "From a stored reading, without the pass that all lenses share.", 3),
-        (
-            "counts",
-            "How solutions were split",
-            "By markers, by a fall-back, or given as steps; empty ones have no step.",
-            1,
-        ),
-    ]:
-        if table in present:
-            shape = (["model", "dataset", "metric"], "method") if table.startswith("judge") else (down, "metric")
-            sections.append(Section(title, text, results.wide(table, *shape, digits=digits)))
-    paper = paper_table("auroc_pct", [dataset for _, dataset in settings])
-    sections.append(
-        Section(
-            "The paper's AUROC",
-            "Ma et al., Table 2: 7B and 8B models on their own solutions, judged by a reward model.",
-            paper,
-        )
-    )
-    return Findings(results, sections)
+    for table in [table for table in _SHARED if table in set(results.frame.table)]:
+        down, across = ("metric", "method") if table.startswith("judge") else ("method", "metric")
+        digits = 3 if table in ("judge_agreement", "timing") else 1
+        sections.append(Section(*_SHARED[table], results.wide(table, ["model", "dataset", down], across, digits)))
+    paper = tables.paper_table("auroc_pct", [dataset for _, dataset in settings])
+    about = "Ma et al., Table 2: 7B and 8B models on their own solutions, judged by a reward model."
+    return Findings(results, [*sections, Section("The paper's AUROC", about, paper)])
 
 
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:

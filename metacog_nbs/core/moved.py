@@ -14,6 +14,7 @@ from types import ModuleType
 
 # %% ../../nbs/core/06_moved.ipynb #34369ea3
 MOVES = {
+    "automeco.prompts": "automeco.parts.solutions",
     "core.answers": "answers.extraction",
     "core.catalogue": "data.catalogue",
     "core.equivalence": "answers.equivalence",

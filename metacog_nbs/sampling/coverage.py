@@ -7,11 +7,11 @@ __all__ = ['PROMPTS', 'Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/sampling/06_coverage.ipynb #b58673d1
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -30,11 +30,13 @@ from ..report.papers import paper_figures
 from ..report.results import Results
 from .parts import checkers, curves
 from .parts.costs import model_size
-from .parts.selectors import answer_groups, gold_ranks
+from .parts.selectors import SELECTORS, Tally, answer_groups, gold_ranks
 from ..stage.items import Item
 from ..stage.ledger import Ledger
-from ..stage.params import StageParams
+from ..stage.params import Paper, StageParams
+from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
+from ..stage.sources import Deviate, Sources
 
 # %% ../../nbs/sampling/06_coverage.ipynb #cb17d0c9
 PROMPTS = {
@@ -44,21 +46,23 @@ PROMPTS = {
 }
 
 # %% ../../nbs/sampling/06_coverage.ipynb #e5c5de1d
-def _numbers(name: str, text: str, count: int) -> list[float]:
+def _numbers(name: str, text: str, count: int) -> tuple[float, ...]:
     try:
         numbers = [float(part) for part in text.split(":")]
     except ValueError:
         numbers = []
     if len(numbers) != count or not all(0 <= number < math.inf for number in numbers):
         raise MetacogError(f"Parameter {name} needs {count} numbers joined by colons for each model, not {text!r}.")
-    return numbers
+    return tuple(numbers)
 
-
+# %% ../../nbs/sampling/06_coverage.ipynb #a07923ec
 class Params(StageParams):
     """The parameters of `coverage`."""
 
     model: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", description="The model to sample")
-    n_samples: PositiveInt = Field(default=8, description="Samples a problem")
+    n_samples: Annotated[PositiveInt, Paper(10_000, unless="responses")] = Field(
+        default=8, description="Samples a problem"
+    )
     against: list[str] = Field(default=[], description="Other models, to compare at equal cost")
     against_samples: PositiveInt = Field(default=1, description="Samples a problem from each of those")
     dataset: str = Field(default="bundled", description="A catalogue name, hf:NAME, a file or a folder")
@@ -70,11 +74,18 @@ class Params(StageParams):
     )
     columns: dict[str, str] = Field(default={}, description="Column names in `responses`, or else `dataset`, as id=Key")
     checker: str = Field(default="auto", description="auto, maths, exact, tests, given, FILE.py:NAME or MODULE:NAME")
-    reward_model: str = Field(default="", description="Scores the samples; by default rewards come from `responses`")
+    reward_model: Annotated[str, Paper("", "ArmoRM-Llama3-8B-v0.1")] = Field(
+        default="", description="Scores the samples; by default rewards come from `responses`"
+    )
+    selectors: list[str] = Field(default=[], description="Names, or FILE.py:NAME; by default all that are registered")
     ks: list[PositiveInt] = Field(default=[], description="The k to report; by default the powers of two, and n")
-    temperature: float = Field(default=0.6, ge=0, description="The sampling temperature")
+    temperature: Annotated[float, Paper(0.6, unless="responses")] = Field(
+        default=0.6, ge=0, description="The sampling temperature"
+    )
     top_p: float = Field(default=1.0, gt=0, le=1, description="Nucleus sampling; 1 turns it off")
-    max_tokens: PositiveInt = Field(default=96, description="Token cap for a sample")
+    max_tokens: Annotated[PositiveInt, Paper(words="512 on maths, and 1024 on code", unless="responses")] = Field(
+        default=96, description="Token cap for a sample"
+    )
     prices: dict[str, str] = Field(
         default={}, description="Dollars a million tokens, as MODEL=PROMPT:NEW; else the settings'"
     )
@@ -100,6 +111,23 @@ class Params(StageParams):
                 _numbers(name, text, count)
         return self
 
+# %% ../../nbs/sampling/06_coverage.ipynb #aefd227f
+class Tried(Tally):
+    """An item of `coverage`."""
+
+    id: str
+    model: str
+    checker: str  # the rule that was applied
+    wrong: int = 0
+    unparsed: int = Field(default=0, description="no answer was found")
+    last_number: int = Field(default=0, description="no answer was announced, so the last number was taken")
+    truncated: int = Field(default=0, description="the token cap was reached")
+    timeout: int = Field(default=0, description="the check ran out of time")
+    memory: int = Field(default=0, description="the code ran out of memory")
+    output: int = Field(default=0, description="the code printed too much")
+    exited: int = Field(default=0, description="the code quit before its tests ended")
+    text: dict[str, Any] = {}
+
 # %% ../../nbs/sampling/06_coverage.ipynb #9f019cb2
 _Drawn = tuple[Problem, Samples, Item]
 
@@ -110,24 +138,17 @@ def _prompt(problem: Problem, templates: Mapping[str, str]) -> str:
     return fill(templates["complete_function" if checkers.has_tests(problem) else "solve"], question=problem.question)
 
 
-def _sample(params: Params, ledger: Ledger) -> list[_Drawn]:
-    problems = ledger.sources.problems(
-        params.dataset, "test", 4 if params.limit == "auto" else params.limit, params.columns
-    )
+def _sample(params: Params, sources: Sources, roster: Roster) -> list[_Drawn]:
+    problems = sources.problems(params.dataset, "test", 4 if params.limit == "auto" else params.limit, params.columns)
     wanted = {params.model: params.n_samples} | dict.fromkeys(params.against, params.against_samples)
     _check_names(params, list(wanted))
     if params.checker == "tests" or params.checker == "auto" and checkers.has_tests(problems[0]):
         checkers.check_code(problems[0], [], Limits())
         run_tests("", "", allow_unsandboxed=params.allow_unsandboxed)  # refuse before sampling, not after it
-    writers, templates = (
-        {spec: ledger.roster.model(spec) for spec in wanted},
-        ledger.sources.prompts(PROMPTS, params.dataset),
-    )
-    ledger.deviate(
-        f"{params.n_samples} samples a problem, of up to {params.max_tokens} tokens, "
-        f"at temperature {params.temperature:g}, from a chat prompt. "
-        "On maths the paper draws 10,000, of up to 512 tokens, at 0.6, after five worked examples."
-    )
+    writers, templates = {spec: roster.model(spec) for spec in wanted}, sources.prompts(PROMPTS, params.dataset)
+    sources.deviate("Samples follow a chat prompt. On maths the paper's follow five worked examples.")
+    if not params.temperature:
+        sources.deviate("At temperature 0 all samples of a problem are the same.")
     drawn, asked = [], [_prompt(problem, templates) for problem in problems]
     for spec, writer in writers.items():
         with phase(f"sample: {short_name(spec)}"):
@@ -137,11 +158,10 @@ def _sample(params: Params, ledger: Ledger) -> list[_Drawn]:
         writer.release()
         costs = {"size": model_size(writer), "price": price(writer.name) or price(spec)} if params.against else {}
         for problem, own in zip(problems, replies, strict=True):
-            samples = Samples(
-                problem.id, spec, problem.question, problem.answer, len(own), [reply.text for reply in own]
-            )
+            texts, tokens = [reply.text for reply in own], [reply.n_tokens for reply in own]
+            samples = Samples(problem.id, spec, problem.question, problem.answer, len(own), texts, tokens=tokens)
             known = {"prompt_tokens": max(r.prompt_tokens for r in own), "truncated": sum(r.truncated for r in own)}
-            drawn.append((problem, replace(samples, tokens=[reply.n_tokens for reply in own]), known | costs))
+            drawn.append((problem, samples, known | costs))
     return drawn
 
 
@@ -150,35 +170,24 @@ def _check_names(params: Params, names: Sequence[str]) -> None:
         raise unknown("model in prices or sizes", name, names)
 
 # %% ../../nbs/sampling/06_coverage.ipynb #5b836586
-def _import(params: Params, ledger: Ledger) -> list[_Drawn]:
-    found = read_responses(ledger.sources.files(params.responses), params.columns, params.encoding)
-    found = [replace(samples, model=samples.model or "imported") for samples in found]
-    _check_names(params, names := list(dict.fromkeys(samples.model for samples in found)))
-    ledger.deviate(
-        f"The samples come from {short_name(params.responses)}, with whatever prompts and settings made them."
-    )
-    if len(names) > 1:
-        ledger.deviate("Imported samples have no prompt lengths, so costs leave the prompt out.")
-    bare = not any(s.gold or s.correct or s.n_correct is not None for s in found)
-    problems = ledger.sources.originals(params.dataset) if params.dataset != "bundled" or bare else []
-    rates = {name: price(name) for name in names}
-    pairs = match_problems(found, problems, "" if params.dataset == "bundled" else params.dataset)
-    return [(problem, samples, {"price": rates[samples.model]} if len(names) > 1 else {}) for problem, samples in pairs]
-
-
-def _limited(params: Params, ledger: Ledger, drawn: list[_Drawn]) -> tuple[list[_Drawn], dict[str, str]]:
+def _import(params: Params, sources: Sources) -> tuple[list[_Drawn], dict[str, str]]:
     """The problems to use, and the gold answers of all that were not skipped, from which the control guesses."""
-    found = [samples for _, samples, _ in drawn]
-    kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
+    found = read_responses(sources.files(params.responses), params.columns, params.encoding)
+    found, what = [replace(s, model=s.model or "imported") for s in found], short_name(params.responses)
+    _check_names(params, names := list(dict.fromkeys(samples.model for samples in found)))
+    sources.deviate(f"The samples come from {what}, with whatever prompts and settings made them.")
+    if len(names) > 1:
+        sources.deviate("Imported samples have no prompt lengths, so costs leave the prompt out.")
+    bare = not any(s.gold or s.correct or s.n_correct is not None for s in found)
+    problems = sources.originals(params.dataset) if params.dataset != "bundled" or bare else []
+    pairs = match_problems(found, problems, "" if params.dataset == "bundled" else params.dataset)
+    kept = drawn_ids(found := [s for _, s in pairs], None if params.limit == "auto" else params.limit, params.seed)
     if len(kept) < (total := len({samples.id for samples in found})):
-        ledger.deviate(
-            f"{len(kept)} of the {total} problems of {short_name(params.responses)} were used, drawn at random."
-        )
-    asked = [samples.problem for samples in found if samples.id in kept]
-    gone = ledger.sources.skips.skipped(asked, f"problems of {short_name(params.responses)}") | set(params.skip)
-    golds = {samples.id: samples.gold for samples in found if samples.id not in gone}
-    kept -= gone
-    return [row for row in drawn if row[1].id in kept], golds
+        sources.deviate(f"{len(kept)} of the {total} problems of {what} were used, drawn at random.")
+    gone = sources.skips.skipped([s.problem for s in found if s.id in kept], f"problems of {what}") | set(params.skip)
+    known = {name: {"price": price(name)} if len(names) > 1 else {} for name in names}
+    drawn = [(problem, s, known[s.model]) for problem, s in pairs if s.id in kept and s.id not in gone]
+    return drawn, {samples.id: samples.gold for samples in found if samples.id not in gone}
 
 # %% ../../nbs/sampling/06_coverage.ipynb #97652704
 def _statuses(
@@ -202,61 +211,52 @@ def _statuses(
     )
 
 
-def _item(params: Params, rule: str | checkers.Checker, problem: Problem, samples: Samples) -> Item:
-    item: Item = {"id": samples.id, "model": short_name(samples.model), "n": samples.n}
+def _item(params: Params, rule: str | checkers.Checker, problem: Problem, samples: Samples, known: Item) -> Tried:
+    tried = partial(Tried, id=samples.id, model=short_name(samples.model), n=samples.n, **known)
     if samples.n_correct is not None and rule in ("auto", "given"):
-        return item | {"c": samples.n_correct, "checker": "given"}
+        return tried(c=samples.n_correct, checker="given")
     if rule == "auto":
         rule = "tests" if checkers.has_tests(problem) and samples.texts else "given" if samples.correct else "maths"
     answerless = checkers.has_tests(problem) or not (samples.gold or samples.answers)
     answers, fallbacks = (None, 0) if answerless and rule not in ("maths", "exact") else checkers.final_answers(samples)
     statuses = _statuses(params, rule, problem, samples, answers)
-    counts = Counter(statuses)
-    item |= {"c": counts.pop("correct", 0), "checker": "own" if callable(rule) else rule, **counts}
-    item |= {"correct": [int(status == "correct") for status in statuses]}
+    counts: dict[str, Any] = Counter(statuses)
+    lists = {name: values for name in ("rewards", "tokens") if (values := getattr(samples, name))}
+    item = tried(c=counts.pop("correct", 0), checker="own" if callable(rule) else rule, **counts, **lists)
+    item.correct = [int(status == "correct") for status in statuses]
+    item.text = {"question": samples.question, "gold": samples.gold, "replies": samples.texts, "answers": answers}
     if answers is not None:
-        item |= {"groups": answer_groups(answers, exact=rule == "exact"), "unparsed": answers.count("")}
-        item |= {"last_number": fallbacks} if samples.answers is None else {}
-    item |= {name: values for name, values in [("rewards", samples.rewards), ("tokens", samples.tokens)] if values}
-    return item | {
-        "text": {"question": samples.question, "gold": samples.gold, "replies": samples.texts, "answers": answers}
-    }
+        item.groups, item.unparsed = answer_groups(answers, exact=rule == "exact"), answers.count("")
+    if answers is not None and samples.answers is None:
+        item.last_number = fallbacks
+    return item
 
 
-def _score(params: Params, ledger: Ledger, drawn: Sequence[_Drawn]) -> None:
-    if not all(samples.texts and samples.question for _, samples, _ in drawn):
+def _score(scorer: RewardModel, found: Sequence[Samples]) -> None:
+    if not all(samples.texts and samples.question for samples in found):
         raise MetacogError("A reward model needs every question and the full text of every sample.")
-    questions = [samples.question for _, samples, _ in drawn for _ in range(samples.n)]
-    steps = [split_steps(text).texts or ["(no reply)"] for _, samples, _ in drawn for text in samples.texts or []]
+    questions = [samples.question for samples in found for _ in range(samples.n)]
+    steps = [split_steps(text).texts or ["(no reply)"] for samples in found for text in samples.texts or []]
     with phase("reward"):
-        rewards = iter(
-            cast(RewardModel, ledger.roster.model(params.reward_model, load_reward_model)).reward(questions, steps)
-        )
-    for _, samples, _ in drawn:
+        rewards = iter(scorer.reward(questions, steps))
+    for samples in found:
         samples.rewards = [next(rewards) for _ in range(samples.n)]
-    ledger.deviate(f"Rewards are from {short_name(params.reward_model)}; the paper uses ArmoRM-Llama3-8B-v0.1.")
 
 # %% ../../nbs/sampling/06_coverage.ipynb #a78286db
-def _note(params: Params, ledger: Ledger, items: Sequence[Item]) -> None:
-    used = {item["checker"] for item in items}
-    rewarded = {item["model"] for item in items if "rewards" in item}
-    notes = {
-        "Verdicts are the file's own, and were not checked again.": "given" in used,
-        "Answers are compared as exact text, so equivalent forms count as different.": "exact" in used,
-        "Generated code ran in a plain subprocess, with no sandbox.": "tests" in used and sandbox_fault(),
-        "Some problems have no rewards, so their model has no reward selectors.": any(
-            item["model"] in rewarded and "rewards" not in item for item in items
-        ),
-        "Problems have different numbers of samples, so a model's curves end at its fewest.": (
-            len({(item["model"], item["n"]) for item in items}) > len({item["model"] for item in items})
-        ),
-        "Some rewards are negative, and count against their answer in the weighted vote.": (
-            any(min(item.get("rewards", [0])) < 0 for item in items)
-        ),
-        "At temperature 0 all samples of a problem are the same.": not (params.responses or params.temperature),
-    }
-    for sentence in filter(notes.get, notes):
-        ledger.deviate(sentence)
+def _note(deviate: Deviate, items: Sequence[Tried]) -> None:
+    used, rewarded = {item.checker for item in items}, {item.model for item in items if item.rewards}
+    if "given" in used:
+        deviate("Verdicts are the file's own, and were not checked again.")
+    if "exact" in used:
+        deviate("Answers are compared as exact text, so equivalent forms count as different.")
+    if "tests" in used and sandbox_fault():
+        deviate("Generated code ran in a plain subprocess, with no sandbox.")
+    if any(item.model in rewarded and not item.rewards for item in items):
+        deviate("Some problems have no rewards, so their model has no reward selectors.")
+    if len({(item.model, item.n) for item in items}) > len({item.model for item in items}):
+        deviate("Problems have different numbers of samples, so a model's curves end at its fewest.")
+    if any(min(item.rewards, default=0) < 0 for item in items):
+        deviate("Some rewards are negative, and count against their answer in the weighted vote.")
 
 
 def collect(params: Params, ledger: Ledger, check: checkers.Checker | None = None) -> list[Item]:
@@ -265,79 +265,64 @@ def collect(params: Params, ledger: Ledger, check: checkers.Checker | None = Non
     if params.checker not in names and ":" not in params.checker:
         raise unknown("checker", params.checker, [*names, "FILE.py:NAME", "MODULE:NAME"])
     rule = check or (params.checker if params.checker in names else load_function(params.checker))
-    if params.reward_model:
-        ledger.roster.model(params.reward_model, load_reward_model)  # a wrong name should fail before the sampling
-    drawn = _import(params, ledger) if params.responses else _sample(params, ledger)
+    for name in params.selectors:  # wrong names should fail before the sampling
+        SELECTORS.find(name)
+    scorer = params.reward_model and ledger.roster.model(params.reward_model, load_reward_model)
     if params.responses:
-        drawn, golds = _limited(params, ledger, drawn)
+        drawn, golds = _import(params, ledger.sources)
     else:
+        drawn = _sample(params, ledger.sources, ledger.roster)
         golds = {p.id: p.answer for p in ledger.sources.problems(params.dataset, columns=params.columns)}
-    if params.reward_model:
-        _score(params, ledger, drawn)
+    if scorer:
+        _score(cast(RewardModel, scorer), [samples for _, samples, _ in drawn])
     items, ranks = [], gold_ranks(golds.values())
     for problem, samples, known in drawn:
-        item = _item(params, rule, problem, samples) | known
+        items.append(item := _item(params, rule, problem, samples, known))
         if samples.gold in ranks:
-            item["gold_rank"] = ranks[samples.gold]
+            item.gold_rank = ranks[samples.gold]
         for key, given, count in [("price", params.prices, 2), ("size", params.sizes, 3)]:
             if samples.model in given:
-                item[key] = _numbers(key, given[samples.model], count)
-        items.append(item)
-    _note(params, ledger, items)
-    return items
+                setattr(item, key, _numbers(key, given[samples.model], count))
+    _note(ledger.deviate, items)
+    return [item.stored() for item in items]
 
 # %% ../../nbs/sampling/06_coverage.ipynb #30c2a15b
-_FAULTS = {
-    "unparsed": "no answer was found",
-    "last_number": "no answer was announced, so the last number was taken",
-    "truncated": "the token cap was reached",
-    "timeout": "the check ran out of time",
-    "memory": "the code ran out of memory",
-    "output": "the code printed too much",
-    "exited": "the code quit before its tests ended",
-}
-
-
-def _counts(results: Results, found: Sequence[curves.Curve]) -> Section:
+def _counts(results: Results, source: str, by_model: Mapping[str, list[Tried]]) -> Section:
     meanings = {}
-    for curve in found:
-        totals = {
-            "problems": len(curve.items),
-            "samples": sum(n for n, _ in curve.counts),
-            "correct": sum(c for _, c in curve.counts),
-        }
-        for name, meaning in _FAULTS.items():
-            if any(name in item or name == "timeout" and item["checker"] in ("maths", "tests") for item in curve.items):
-                totals[name], meanings[name] = sum(item.get(name, 0) for item in curve.items), f" {name}: {meaning}."
+    for model, items in by_model.items():
+        totals = {"problems": len(items), "samples": sum(i.n for i in items), "correct": sum(i.c for i in items)}
+        counted = {name for item in items for name in item.model_fields_set}
+        counted |= {"timeout" for item in items if item.checker in ("maths", "tests")}
+        for name, field in Tried.model_fields.items():
+            if field.description and name in counted:
+                totals[name], meanings[name] = sum(getattr(i, name) for i in items), f" {name}: {field.description}."
         for name, total in totals.items():
-            results.add("counts", curve.model, curve.dataset, "samples", name, total)
+            results.add("counts", model, source, "samples", name, total)
     about = "All samples stay in the denominator." + "".join(meanings.values())
     return Section("Counts", about, results.wide("counts", "metric", "model"))
 
 
 def analyse(items: list[Item], params: Params) -> Findings:
     """Coverage, selectors, the scaling law and equal-cost comparisons, beside the paper's figures."""
-    by_model, results, source = defaultdict(list), Results(), short_name(params.responses or params.dataset)
-    for item in items:
-        by_model[item["model"]].append(item)
-    found = [curves.Curve(name, source, sorted(own, key=lambda item: item["id"])) for name, own in by_model.items()]
+    tried, results, source = Tried.parse(items), Results(), short_name(params.responses or params.dataset)
+    ordered = sorted(tried, key=lambda item: item.id)
+    by_model = {name: [i for i in ordered if i.model == name] for name in dict.fromkeys(i.model for i in tried)}
+    found = [curves.Curve(name, source, own, params.selectors) for name, own in by_model.items()]
     if max(params.ks, default=1) > (most := max(curve.n for curve in found)):
         raise MetacogError(f"k = {max(params.ks)} is above the number of samples that every problem has, n = {most}.")
     sections = [curves.coverage_section(results, found, params.ks)]
     sections += curves.budget_sections(results, found, params.seed) if len(found) > 1 else []
     sections += filter(None, (curves.selector_section(results, curve, params.ks, params.seed) for curve in found))
     sections += filter(None, [curves.growth_section(results, found, params.seed)])
-    sections += [*curves.law_sections(results, found, params.seed), _counts(results, found)]
-    coding = any(item["checker"] == "tests" for item in items)
+    sections += [*curves.law_sections(results, found, params.seed), _counts(results, source, by_model)]
+    coding = any(item.checker == "tests" for item in tried)
     paper = paper_figures("brown2024", dataset="CodeContests" if coding else "MATH")
     paper = paper[["model", "dataset", "method", "metric", "value", "source"]].set_index("model")
-    return Findings(
-        results, [*sections, Section("The paper's figures", "Brown et al. give no intervals for these.", paper)]
-    )
+    sections.append(Section("The paper's figures", "Brown et al. give no intervals for these.", paper))
+    return Findings(results, sections)
 
 
 def run(params: Params, models: Mapping[str, Model] | None = None, check: checkers.Checker | None = None) -> Report:
     """Sample or import, check, and write the report. `check(problem, reply)` is a checker of your own."""
-    return run_stage(
-        "coverage", "Coverage by repeated sampling", params, partial(collect, check=check), analyse, models
-    )
+    checked = partial(collect, check=check)
+    return run_stage("coverage", "Coverage by repeated sampling", params, checked, analyse, models)

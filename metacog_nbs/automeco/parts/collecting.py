@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
-from .lenses import LENSES, apply_lens, mira
+from .lenses import PAPER_LENSES, Lens, apply_lens, mira
 from .probe import Probe, cross_validated, train_probe, trainable
-from .scoring import CONTROLS, find_lens, p_true, read_steps
+from .scoring import CONTROLS, Solved, find_lens, p_true, read_steps
 from .solutions import Rewards, Solution, ask_each_step, roll_out
 from ...core.errors import CapabilityError, MetacogError
 from ...core.records import digest, question_key, short_name
@@ -26,8 +26,17 @@ from ...models.rewards import RewardModel, load_reward_model
 from ...stage.items import Item
 from ...stage.ledger import Ledger
 from ...stage.params import StageParams
+from ...stage.roster import Roster
+from ...stage.sources import Sources
 
 # %% ../../../nbs/automeco/parts/07_collecting.ipynb #9c3730ea
+_USUAL = [*PAPER_LENSES, "self_certainty", "likelihood", "energy", "p_true", "probe"]
+
+
+def _state_lenses(names: Sequence[str]) -> dict[str, Lens]:
+    return {name.rpartition(":")[2]: find_lens(name) for name in names if name not in ("p_true", "probe")}
+
+
 class StudyParams(StageParams):
     """The parameters of both stages."""
 
@@ -42,9 +51,7 @@ class StudyParams(StageParams):
     )
     columns: dict[str, str] = Field(default={}, description="Column names, as question=Prompt,answer=Gold")
     limit: PositiveInt | None = Field(default=3, description="Questions of each data set; None for all")
-    lenses: list[str] = Field(
-        default=[*LENSES, "p_true", "probe"], min_length=1, description="Names, or FILE.py:FUNCTION"
-    )
+    lenses: list[str] = Field(default=_USUAL, min_length=1, description="Names, or FILE.py:FUNCTION")
     probe: list[str] = Field(default=[], description="Saved probes, one for each model, in place of training")
     judge: list[str] = Field(
         default=[], description="rollouts, prm:MODEL or a chat model; by default people, else rollouts"
@@ -61,10 +68,8 @@ class StudyParams(StageParams):
     @field_validator("lenses")
     @classmethod
     def _known_lenses(cls, names: list[str]) -> list[str]:
-        for name in set(names) - {"p_true", "probe"}:
-            find_lens(name)
-        own = [name.rpartition(":")[2] for name in names if ":" in name]
-        if len(set(own) - {*LENSES, *CONTROLS, "p_true", "probe"}) < len(own):
+        own = [name for name in names if name not in _USUAL]
+        if len(_state_lenses(own).keys() - {*_USUAL, *CONTROLS}) < len(own):
             raise MetacogError("Each lens of your own needs a name that no other lens has")
         return names
 
@@ -78,7 +83,7 @@ class Subject:
     reader: Model
     probe: Probe | None
 
-    def unseen(self, ledger: Ledger, questions: Sequence[str]) -> list[bool]:
+    def unseen(self, ledger: Sources, questions: Sequence[str]) -> list[bool]:
         """Which of `questions` may be tested: all but those that the saved probe was trained on."""
         fresh = [not self.probe or _digest(question) not in self.probe.questions for question in questions]
         if not any(fresh):
@@ -94,11 +99,10 @@ def _digest(question: str) -> str:
     return digest(question_key(question))[:12]
 
 
-def reward_model(ledger: Ledger, spec: str) -> RewardModel:
+def reward_model(ledger: Roster, spec: str) -> RewardModel:
     """The reward model that `prm:MODEL` names."""
-    model = ledger.roster.model(
-        spec, lambda _, store, offline: load_reward_model(spec.removeprefix("prm:"), store, offline=offline)
-    )
+    name = spec.removeprefix("prm:")
+    model = ledger.model(spec, lambda _, store, offline: load_reward_model(name, store, offline=offline))
     if not isinstance(model, RewardModel):
         raise MetacogError(f"{spec} is not a reward model.")
     return model
@@ -114,18 +118,17 @@ def subjects(params: StudyParams, ledger: Ledger, datasets: Sequence[str]) -> li
     for name, reads in zip(params.model, params.reader or params.model, strict=True):
         if not (reader := ledger.roster.model(reads)).can_read:
             raise CapabilityError(f"{reads} gives no hidden states. Name a local model as `reader`.")
+        writer = ledger.roster.model(name)
         if datasets and "rollouts" in (params.judge or ["rollouts"]):
-            roll_out(
-                ledger.roster.model(name), [], params.rollouts, params.temperature, params.max_tokens
-            )  # may it prefill?
+            roll_out(writer, [], params.rollouts, params.temperature, params.max_tokens)  # may it prefill?
         if reads != name:
             ledger.deviate(f"The text of {short_name(name)} was read by {short_name(reads)}.")
         own = [probe for probe in probes if probe.fits(reader.identity)]
         if probes and len(own) != 1:
             raise MetacogError(f"{len(own)} of the saved probes were trained on {reads}; exactly one must be.")
-        found.append(Subject(short_name(name), ledger.roster.model(name), reader, own[0] if own else None))
+        found.append(Subject(short_name(name), writer, reader, own[0] if own else None))
     for judge in set(params.judge) - {"people", "rollouts"}:
-        _ = reward_model(ledger, judge) if judge.startswith("prm:") else ledger.roster.judge(judge)
+        _ = reward_model(ledger.roster, judge) if judge.startswith("prm:") else ledger.roster.judge(judge)
     return found
 
 # %% ../../../nbs/automeco/parts/07_collecting.ipynb #f7e873b0
@@ -133,70 +136,56 @@ def score_solutions(
     params: StudyParams, subject: Subject, dataset: str, solutions: Sequence[Solution], prompts: Mapping[str, str]
 ) -> tuple[list[Item], list[Reading]]:
     """An item for each solution, and the readings of those that have steps."""
-    lenses = {name.rpartition(":")[2]: find_lens(name) for name in params.lenses if name not in ("p_true", "probe")}
-    lenses |= {"probe": subject.probe} if subject.probe else {}
-    names = [*lenses, *({"p_true"} & set(params.lenses))]
-    items: list[Item] = [
-        {
-            "model": subject.name,
-            "dataset": short_name(dataset),
-            "id": s.problem.id,
-            "question": _digest(s.problem.question),
-        }
-        | {"split": s.steps.kind, "truncated": s.truncated, "lengths": [], "scores": {name: [] for name in names}}
-        | {"text": {"question": s.problem.question, "steps": s.steps.texts}}
+    lenses = _state_lenses(params.lenses) | ({"probe": subject.probe} if subject.probe else {})
+    items = [
+        Solved(
+            model=subject.name,
+            dataset=short_name(dataset),
+            id=s.problem.id,
+            question=_digest(s.problem.question),
+            split=s.steps.kind,
+            truncated=s.truncated,
+            lengths=[],
+            scores={name: [] for name in lenses},
+            text={"question": s.problem.question, "steps": s.steps.texts},
+        )
         for s in solutions
     ]
-    stepped = [(item, solution) for item, solution in zip(items, solutions, strict=True) if solution.steps.spans]
     with phase("read"):
-        readings = read_steps(subject.reader, [solution for _, solution in stepped])
-    for (item, _), reading in zip(stepped, readings, strict=True):
-        item["lengths"] = reading.lengths.tolist()
+        readings = read_steps(subject.reader, [solution for solution in solutions if solution.steps.spans])
+    for item, reading in zip([item for item in items if item.text["steps"]], readings, strict=True):
+        item.lengths = reading.lengths.tolist()
         for name, lens in lenses.items():
             started = time.perf_counter()
-            item["scores"][name] = _short(apply_lens(name, lens, reading))
+            item.scores[name] = scores = _short(apply_lens(name, lens, reading))
             if params.timing:
                 plain = time.perf_counter() - started
-                mira(item["scores"][name], params.gamma, params.squash)
-                item.setdefault("milliseconds", {})[name] = _short(
-                    [1000 * plain, 1000 * (time.perf_counter() - started)]
-                )
+                mira(scores, params.gamma, params.squash)
+                item.milliseconds |= {name: _short([1000 * plain, 1000 * (time.perf_counter() - started)])}
     if "p_true" in params.lenses:
         with phase("p_true"):
-            for (item, _), values in zip(
-                stepped, p_true(subject.reader, [s for _, s in stepped], prompts, params.seed), strict=True
-            ):
-                item["scores"]["p_true"] = _short(values)
-    return items, readings
+            for item, values in zip(items, p_true(subject.reader, solutions, prompts, params.seed), strict=True):
+                item.scores["p_true"] = _short(values)
+    return [item.stored() for item in items], readings
 
 
-def _short(values: Any) -> list[float]:
+def _short(values: Any) -> list[Any]:
     return [float(f"{value:.8g}") for value in values]
 
 # %% ../../../nbs/automeco/parts/07_collecting.ipynb #87fa9b5e
 def _rewards(
-    params: StudyParams,
-    ledger: Ledger,
-    judge: str,
-    writer: Model,
-    solutions: Sequence[Solution],
-    prompts: Mapping[str, str],
+    params: StudyParams, roster: Roster, judge: str, writer: Model, asked: list[Solution], prompts: Mapping[str, str]
 ) -> Rewards:
     if judge == "people":
-        if any(solution.labels is None for solution in solutions):
+        if any(solution.labels is None for solution in asked):
             raise MetacogError("The judge `people` needs a `responses` file with a label column.")
-        return [list(solution.labels or []) for solution in solutions]
+        return [list(solution.labels or []) for solution in asked]
     if judge == "rollouts":
-        ledger.deviate(
-            f"Steps were judged by {params.rollouts} rollouts each: right means that one reached the answer."
-        )
-        return roll_out(writer, solutions, params.rollouts, params.temperature, params.max_tokens, params.seed)
+        return roll_out(writer, asked, params.rollouts, params.temperature, params.max_tokens, params.seed)
     if judge.startswith("prm:"):
-        scored = reward_model(ledger, judge).score(
-            [s.problem.question for s in solutions], [s.steps.texts for s in solutions]
-        )
-        return [list(steps) for steps in scored]
-    return ask_each_step(ledger.roster.judge(judge), solutions, prompts, params.seed)
+        questions, steps = [s.problem.question for s in asked], [s.steps.texts for s in asked]
+        return [list(rewards) for rewards in reward_model(roster, judge).score(questions, steps)]
+    return ask_each_step(roster.judge(judge), asked, prompts, params.seed)
 
 
 def judge_solutions(
@@ -214,9 +203,15 @@ def judge_solutions(
         ledger.deviate(
             f"Lenses are tested against the labels of {short_name(judges[0])}; the paper uses Qwen2.5-Math-PRM-7B."
         )
+    if "rollouts" in judges:
+        ledger.deviate(
+            f"Steps were judged by {params.rollouts} rollouts each: right means that one reached the answer."
+        )
     for judge in judges:
         with phase(f"judge: {judge}"):
-            found = iter(_rewards(params, ledger, judge, writer, [s for s in solutions if s.steps.spans], prompts))
+            found = iter(
+                _rewards(params, ledger.roster, judge, writer, [s for s in solutions if s.steps.spans], prompts)
+            )
         if judge in ledger.roster.models and ledger.roster.models[judge] is not writer:
             ledger.roster.models[judge].release()
         least = 1 / params.rollouts if judge == "rollouts" else params.threshold
@@ -224,52 +219,37 @@ def judge_solutions(
         for item, solution in zip(items, solutions, strict=True):
             rewards = next(found) if solution.steps.spans else []
             item.setdefault("rewards", {})[name] = rewards
-            item.setdefault("labels", {})[name] = [
-                None if reward is None else int(reward >= least) for reward in rewards
-            ]
+            item.setdefault("labels", {})[name] = [None if r is None else int(r >= least) for r in rewards]
 
 # %% ../../../nbs/automeco/parts/07_collecting.ipynb #d5ab37f9
-def _train(pairs: Sequence[tuple[Item, Reading]]) -> tuple[list[Reading], list[list[int | None]], list[str]]:
-    return (
-        [reading for _, reading in pairs],
-        [next(iter(item["labels"].values())) for item, _ in pairs],
-        [item["question"] for item, _ in pairs],
-    )
+def _training(items: list[Item], readings: list[Reading], without: set[str]) -> tuple[list[Any], list[Any], list[str]]:
+    """The readings, first labels and questions of the solutions that have steps, less some questions."""
+    stepped = [item for item in items if item["lengths"]]
+    kept = [i for i, item in enumerate(stepped) if item["question"] not in without]
+    labels = [next(iter(stepped[i]["labels"].values())) for i in kept]
+    return [readings[i] for i in kept], labels, [stepped[i]["question"] for i in kept]
 
 
 def add_probes(
     params: StudyParams, ledger: Ledger, subject: Subject, sets: Mapping[str, tuple[list[Item], list[Reading]]]
 ) -> None:
     """Add the scores of probes trained on the first judge's labels. Where too few steps are labelled they are None."""
-    pairs = {
-        name: list(zip([i for i in items if i["lengths"]], readings, strict=True))
-        for name, (items, readings) in sets.items()
-    }
     for name, (items, readings) in sets.items():
-        questions = {item["question"] for item in items}
+        here, questions = short_name(name), {item["question"] for item in items}
         for source in [name, *(other for other in sets if other != name)]:
             lens = "probe" if source == name else f"probe_from_{short_name(source)}"
-            training = _train(
-                [pair for pair in pairs[source] if source == name or pair[0]["question"] not in questions]
-            )
+            training = _training(*sets[source], without=set() if source == name else questions)
             for item in items:
                 item["scores"][lens] = [None] * len(item["lengths"])
             if not trainable(*training[1:]):
-                ledger.deviate(
-                    f"{lens} is undefined on {short_name(name)}: it needs right and wrong steps from 8 questions each."
-                )
+                ledger.deviate(f"{lens} is undefined on {here}: it needs right and wrong steps from 8 questions each.")
                 continue
             probe = train_probe(*training, subject.reader.identity, params.seed)
             if source == name:
-                ledger.outputs[re.sub(r"[^\w.-]+", "_", f"probe-{subject.name}-{short_name(name)}") + ".json"] = (
-                    probe.to_json()
-                )
+                ledger.outputs[re.sub(r"[^\w.-]+", "_", f"probe-{subject.name}-{here}.json")] = probe.to_json()
+                scores = cross_validated(*training, params.seed)
             else:
-                ledger.deviate(
-                    f"{lens} was trained on the {len(training[0])} solutions whose questions {short_name(name)} lacks."
-                )
-            scores = (
-                cross_validated(*training, params.seed) if source == name else [probe(reading) for reading in readings]
-            )
-            for (item, _), values in zip(pairs[name], scores, strict=True):
+                ledger.deviate(f"{lens} was trained on the {len(training[0])} solutions whose questions {here} lacks.")
+                scores = [probe(reading) for reading in readings]
+            for item, values in zip([item for item in items if item["lengths"]], scores, strict=True):
                 item["scores"][lens] = _short(values)

@@ -22,24 +22,15 @@ from ...data.tables import read_json
 from ...models.records import Reading
 
 # %% ../../../nbs/automeco/parts/03_probe.ipynb #0bbeed66
-_NUMBERS = [
-    "log_length",
-    "log_position",
-    "log_steps_left",
-    "entropy",
-    "logprob",
-    "worst_gap",
-    "energy",
-    "coe_r",
-    "coe_c",
-]
+_LENSES = {"energy": lenses.energy, "coe_r": lenses.coe_r, "coe_c": lenses.coe_c}
+_NUMBERS = ["log_length", "log_position", "log_steps_left", "entropy", "logprob", "worst_gap", *_LENSES]
 
 
 def _numbers(reading: Reading) -> NDArray[Any]:
     steps, gaps = np.arange(len(reading.states)), reading.top_logprob - reading.logprob
     worst = [gaps[reading.step == step].max() for step in steps]
     means = [reading.step_means(values) for values in (reading.entropy, reading.logprob)]
-    states = [lens(reading) for lens in (lenses.energy, lenses.coe_r, lenses.coe_c)]
+    states = [lens(reading) for lens in _LENSES.values()]
     return np.column_stack([np.log(reading.lengths), np.log1p(steps), np.log1p(steps[::-1]), *means, worst, *states])
 
 
@@ -166,13 +157,8 @@ def train_probe(
     mix, bias = _fit(np.column_stack([total, np.vstack([_numbers(reading) for reading in readings])[known]]), y, 0.1)
     fits = {layer: _fit(states[layer], y, c) for layer in best}
     bias += float(mix[0]) * sum(offset for _, offset in fits.values())
-    return Probe(
-        {layer: mix[0] * weights for layer, (weights, _) in fits.items()},
-        mix[1:],
-        bias,
-        model,
-        frozenset(map(str, questions)),
-    )
+    layers = {layer: mix[0] * weights for layer, (weights, _) in fits.items()}
+    return Probe(layers, mix[1:], bias, model, frozenset(map(str, questions)))
 
 # %% ../../../nbs/automeco/parts/03_probe.ipynb #6813dcf8
 def cross_validated(

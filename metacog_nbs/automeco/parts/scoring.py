@@ -8,7 +8,7 @@ __all__ = ['CONTROLS', 'find_lens', 'read_steps', 'p_true', 'with_controls', 'he
 # %% ../../../nbs/automeco/parts/05_scoring.ipynb #d72f99a9
 import html
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,21 +17,20 @@ import pandas as pd
 from ...answers.steps import join_steps, split_steps
 from .lenses import LENSES, Lens, apply_lens, mira
 from .probe import Probe
-from .prompts import PROMPTS
-from .solutions import Solution, ask_each_step
+from .solutions import PROMPTS, Solution, ask_each_step
 from ...core.errors import CapabilityError, MetacogError, unknown
 from ...core.records import Problem
-from ...core.registry import load_function
 from ...models.interface import Model
 from ...models.loading import load_model
 from ...models.records import Reading
+from ...stage.items import StageItem
 
 # %% ../../../nbs/automeco/parts/05_scoring.ipynb #33386ced
 def find_lens(name: str) -> Lens:
-    """A built-in lens, or the user's function given as `FILE.py:NAME`."""
+    """A registered lens, or the user's function given as `FILE.py:NAME`."""
     if name not in LENSES and ":" not in name:
         raise unknown("lens", name, [*LENSES, "p_true", "probe"])
-    return LENSES.get(name) or load_function(name)
+    return LENSES.find(name)
 
 
 def read_steps(model: Model, solutions: Sequence[Solution]) -> list[Reading]:
@@ -50,12 +49,35 @@ def p_true(
         raise CapabilityError(f"{model.name} gave no probability of True for some steps.")
     return [[value or 0.0 for value in steps] for steps in answers]
 
+# %% ../../../nbs/automeco/parts/05_scoring.ipynb #65ef5fac
+class Scored(StageItem):
+    """A solution's steps, in numbers."""
+
+    question: str = ""
+    lengths: list[int]  # in tokens
+    scores: dict[str, list[float | None]]  # by lens; None where a probe could not be trained
+    milliseconds: dict[str, list[float]] = {}  # by lens, for the whole solution: plain, and with MIRA
+    rewards: dict[str, list[int | float | None]] = {}  # by judge
+    labels: dict[str, list[int | None]] = {}  # by judge, 1 for right; lenses are tested against the first
+
+
+class Solved(Scored):
+    """A solution that a model has read."""
+
+    model: str
+    dataset: str
+    id: str
+    question: str  # a digest, which the solutions to one question share
+    split: str  # how the steps were found
+    truncated: bool
+    text: dict[str, Any] = {}
+
 # %% ../../../nbs/automeco/parts/05_scoring.ipynb #5936af9e
 CONTROLS = ("step_position", "step_length", "constant+mira")
 
 
 def with_controls(
-    scores: Mapping[str, Sequence[float]],
+    scores: Mapping[str, Sequence[float | None]],
     lengths: Sequence[int],
     gamma: float = 1.0,
     squash: Literal["sigmoid", "softmax", "none"] = "sigmoid",
@@ -63,10 +85,8 @@ def with_controls(
     """One solution's scores by method: each lens plain and with MIRA, then the controls. A missing score is NaN."""
     methods = {}
     for name, values in scores.items():
-        methods[name] = [math.nan if value is None else value for value in values]
-        methods[f"{name}+mira"] = (
-            methods[name] if np.isnan(methods[name]).any() else mira(values, gamma, squash).tolist()
-        )
+        methods[name] = plain = [math.nan if value is None else value for value in values]
+        methods[f"{name}+mira"] = plain if np.isnan(plain).any() else mira(plain, gamma, squash).tolist()
     return methods | {
         "step_position": [-float(i) for i in range(len(lengths))],
         "step_length": [-float(length) for length in lengths],
@@ -74,29 +94,22 @@ def with_controls(
     }
 
 # %% ../../../nbs/automeco/parts/05_scoring.ipynb #314e1033
-def _shade(value: float, column: Any) -> str:
+def _cell(value: float, column: Any) -> str:
+    if pd.isna(value):
+        return "<td>undefined</td>"
     spread = column.max() - column.min()
     share = 2 * (value - column.min()) / spread - 1 if spread > 0 else 0
-    return f"rgba({'0,114,178' if share > 0 else '230,120,0'},{0.5 * abs(share):.2f})"
+    shade = f"rgba({'0,114,178' if share > 0 else '230,120,0'},{0.5 * abs(share):.2f})"
+    return f'<td style="text-align:right;padding:.3em .45em;background:{shade}">{value:.3f}</td>'
 
 
 def heat_map(scores: pd.DataFrame) -> str:
     """An HTML table of `scores`, whose index holds the steps' text."""
-    head = "".join(
-        f'<th style="padding:.3em .45em">{html.escape(str(name))}</th>' for name in ["step", *scores.columns]
-    )
-    rows = []
+    head = "".join(f'<th style="padding:.3em .45em">{html.escape(str(name))}</th>' for name in ["step", *scores])
+    body = ""
     for i, step in enumerate(scores.index):
-        cells = [f'<td style="text-align:left;white-space:pre-wrap;min-width:14em">{html.escape(str(step))}</td>']
-        for _, column in scores.items():
-            value = column.iloc[i]
-            cells.append(
-                f'<td style="text-align:right;padding:.3em .45em;background:{_shade(value, column)}">{value:.3f}</td>'
-                if pd.notna(value)
-                else "<td>undefined</td>"
-            )
-        rows.append(f"<tr>{''.join(cells)}</tr>")
-    body = "".join(rows)
+        body += f'<tr><td style="text-align:left;white-space:pre-wrap;min-width:14em">{html.escape(str(step))}</td>'
+        body += "".join(_cell(column.iloc[i], column) for _, column in scores.items()) + "</tr>"
     opening = '<table class="mathjax_ignore" style="font-size:.8rem">'
     return f"{opening}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
@@ -110,21 +123,20 @@ def score_steps(
     model: Model | str,
     question: str,
     steps: Sequence[str] | str,
-    lenses: Sequence[str | Callable[[Reading], Any]] = tuple(LENSES),
+    lenses: Collection[str | Lens] = LENSES,
 ) -> pd.DataFrame:
     """A row a step and a column a lens, which a notebook shows as a heat-map.
 
     `steps` is a list, or a text to be split. A lens is a name, such as `p_true` or `coe_c+mira`,
-    or a function such as a `Probe`.
+    or a function such as a `Probe`. By default every registered lens is used.
     """
     reader = model if isinstance(model, Model) else load_model(model)
     if any(isinstance(lens, Probe) and not lens.fits(reader.identity) for lens in lenses):
         raise MetacogError(f"The probe was not trained on {reader.name}.")
-    solution = Solution(
-        Problem("", question, ""), question, split_steps(steps) if isinstance(steps, str) else join_steps(steps)
-    )
-    if not solution.steps.spans:
+    split = split_steps(steps) if isinstance(steps, str) else join_steps(steps)
+    if not split.spans:
         raise MetacogError("There is no step to score.")
+    solution = Solution(Problem("", question, ""), question, split)
     [reading], columns = read_steps(reader, [solution]), {}
     for lens in [lenses] if isinstance(lenses, str) else lenses:
         name = lens if isinstance(lens, str) else getattr(lens, "__name__", type(lens).__name__.lower())
@@ -138,4 +150,4 @@ def score_steps(
         else:
             scores = apply_lens(name, find_lens(plain) if isinstance(lens, str) else lens, reading)
         columns[name] = scores if name == plain else mira(scores)
-    return _StepScores(columns, index=pd.Index(solution.steps.texts, name="step"))
+    return _StepScores(columns, index=pd.Index(split.texts, name="step"))

@@ -9,8 +9,9 @@ __all__ = ['Who', 'by_setting', 'step_frame', 'add_detection', 'add_judges', 'ad
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #779cb5ef
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import combinations
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from matplotlib.figure import Figure
 
 from .lenses import PAPER_LENSES
 from .metrics import Detection, correlation, kappa
-from .scoring import with_controls
+from .scoring import Scored, with_controls
 from ...report.papers import paper_figures
 from ...report.plots import interval_plot
 from ...report.results import Results
@@ -27,35 +28,29 @@ from ...stats.intervals import Estimate, bootstrap
 
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #24136f7e
 Who = tuple[str, str]
+_I = TypeVar("_I", bound=Item | Scored)
 
 
-def by_setting(items: Iterable[Item]) -> dict[Who, list[Item]]:
+def by_setting(items: Iterable[_I]) -> dict[Who, list[_I]]:
     """Items by model and data set."""
-    settings: dict[Who, list[Item]] = {}
+    settings: dict[Who, list[_I]] = {}
     for item in items:
-        settings.setdefault((item["model"], item["dataset"]), []).append(item)
+        fields: Any = vars(item) if isinstance(item, Scored) else item
+        settings.setdefault((fields["model"], fields["dataset"]), []).append(item)
     return settings
 
 
-def step_frame(items: Sequence[Item], gamma: float, squash: Any) -> pd.DataFrame:
+def step_frame(items: Sequence[Item | Scored], gamma: float, squash: Any) -> pd.DataFrame:
     """A row a step. Columns are (score, METHOD), (reward, JUDGE), (label, JUDGE), (of, question) and (of, solution)."""
     columns: dict[tuple[str, str], list[Any]] = {}
-    squash = "none" if squash == "sigmoid" else squash
-    for number, item in enumerate(items):
-        count = len(item["lengths"])
-        parts = {
-            "score": with_controls(item["scores"], item["lengths"], gamma, squash),
-            "reward": item["rewards"],
-            "label": item["labels"],
-        }
-        for kind, part in (
-            parts | {"of": {"question": [item["question"]] * count, "solution": [number] * count}}
-        ).items():
+    for number, item in enumerate(Scored.parse(items)):
+        scores = with_controls(item.scores, item.lengths, gamma, "none" if squash == "sigmoid" else squash)
+        origin = {"question": [item.question] * len(item.lengths), "solution": [number] * len(item.lengths)}
+        parts: dict[str, Any] = {"score": scores, "reward": item.rewards, "label": item.labels, "of": origin}
+        for kind, part in parts.items():
             for name, values in part.items():
                 columns.setdefault((kind, name), []).extend(values)
-    return pd.DataFrame(
-        {key: np.array(values, dtype=object if key[0] == "of" else float) for key, values in columns.items()}
-    )
+    return pd.DataFrame({key: np.array(own, object if key[0] == "of" else float) for key, own in columns.items()})
 
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #7749ea80
 def add_detection(results: Results, who: Who, steps: pd.DataFrame) -> None:
@@ -64,16 +59,14 @@ def add_detection(results: Results, who: Who, steps: pd.DataFrame) -> None:
     detection = Detection(steps["label"].iloc[:, 0], list(steps["of", "question"]))
     control = detection.draws(steps["score", "step_length"])["auroc"]
     sure = steps[~steps["reward"].iloc[:, 0].between(0.1, 0.9, inclusive="neither")]
-    aurocs = {}
+    rewards, questions, aurocs = sure["reward"].iloc[:, 0], list(sure["of", "question"]), {}
     for method, scores in steps["score"].items():
         draws = detection.draws(scores)
         aurocs[method] = draws["auroc"]
         for metric, values in (draws | {"lead_over_length": draws["auroc"] - control}).items():
             results.add("detection", *who, method, metric, detection.estimate(values))
         for kind in () if method.endswith("+mira") else ("spearman", "kendall"):
-            estimate, p = correlation(
-                kind, sure["score", method], sure["reward"].iloc[:, 0], list(sure["of", "question"])
-            )
+            estimate, p = correlation(kind, sure["score", method], rewards, questions)
             results.add("correlation", *who, method, kind, estimate)
             results.add("correlation", *who, method, f"{kind}_p", p, n=len(sure))
     if lenses := [name for name in PAPER_LENSES if name in aurocs]:
@@ -90,8 +83,6 @@ def add_judges(results: Results, who: Who, steps: pd.DataFrame) -> None:
             "correct": rewards >= 0.9,
             "wrong": rewards <= 0.1,
             "uncertain": rewards.between(0.1, 0.9, inclusive="neither"),
-        }
-        counts |= {
             "unlabelled": rewards.isna(),
             "labelled_right": steps["label", judge] == 1,
             "labelled_wrong": steps["label", judge] == 0,
@@ -102,50 +93,34 @@ def add_judges(results: Results, who: Who, steps: pd.DataFrame) -> None:
         both = steps[steps["reward"][[first, second]].notna().all(axis=1)]
         rewards = both["reward"][[first, second]].assign(_question=both["of", "question"])
         means = rewards.groupby(both["of", "solution"]).agg({first: "mean", second: "mean", "_question": "first"})
-        pair, grid = f"{first} vs {second}", np.arange(1, 10) / 10
+        add, grid = partial(results.add, "judge_agreement", *who, f"{first} vs {second}"), np.arange(1, 10) / 10
         for level, rows in [("step", rewards), ("response", means)]:
             x, y = rows[first].to_numpy(), rows[second].to_numpy()
             for kind in ("spearman", "pearson"):
-                results.add(
-                    "judge_agreement",
-                    *who,
-                    pair,
-                    f"{level}_{kind}",
-                    correlation(kind, x, y, list(rows["_question"]))[0],
-                )
+                add(f"{level}_{kind}", correlation(kind, x, y, list(rows["_question"]))[0])
             kappas = [value for a in grid for b in grid if not math.isnan(value := kappa(x >= a, y >= b))]
-            results.add(
-                "judge_agreement", *who, pair, f"{level}_best_kappa", max(kappas, default=math.nan), n=len(rows)
-            )
+            add(f"{level}_best_kappa", max(kappas, default=math.nan), n=len(rows))
         verdicts = both["label"][[first, second]].to_numpy()
-        agreement = bootstrap(lambda rows, v=verdicts: kappa(v[rows, 0], v[rows, 1]), list(both["of", "question"]))  # type: ignore[misc]
-        results.add("judge_agreement", *who, pair, "step_kappa", agreement)
+        add("step_kappa", bootstrap(lambda rows, v=verdicts: kappa(*v[rows].T), list(both["of", "question"])))  # type: ignore[misc]
 
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #52b2ece6
-def add_timing(results: Results, who: Who, items: Sequence[Item]) -> None:
+def add_timing(results: Results, who: Who, items: Sequence[Item | Scored]) -> None:
     """Table `timing`, in milliseconds, for the items that were timed."""
-    timed = [item for item in items if item.get("milliseconds")]
-    for lens in timed[0]["milliseconds"] if timed else ():
-        plain, adjusted = np.sum([item["milliseconds"][lens] for item in timed], 0)
-        steps = sum(len(item["lengths"]) for item in timed)
-        for metric, value in [
-            ("per_step", plain / steps),
-            ("per_response", plain / len(timed)),
-            ("with_mira", adjusted / len(timed)),
-        ]:
-            results.add("timing", *who, lens, metric, value, n=len(timed))
+    timed = [item for item in Scored.parse(items) if item.milliseconds]
+    n, steps = len(timed), sum(len(item.lengths) for item in timed)
+    for lens in timed[0].milliseconds if timed else ():
+        plain, adjusted = np.sum([item.milliseconds[lens] for item in timed], 0)
+        for metric, value in {"per_step": plain / steps, "per_response": plain / n, "with_mira": adjusted / n}.items():
+            results.add("timing", *who, lens, metric, value, n=n)
 
 
 def paper_table(metric: str, datasets: Iterable[str]) -> pd.DataFrame:
     """The paper's Table 2 for one metric: a row a method, a column a model, on the data sets nearest to ours."""
     names = {"math500": "MATH500", "math": "MATH500", "minerva_math": "MinervaMATH"}
-    rows = pd.concat(
-        paper_figures("ma2025", metric=metric, dataset=name)
-        for name in dict.fromkeys(names.get(d, "GSM8K") for d in datasets)
-    )
-    return rows.pivot_table(index=["dataset", "method"], columns="model", values="value", sort=False).map(
-        "{:.2f}".format
-    )
+    nearest = dict.fromkeys(names.get(dataset, "GSM8K") for dataset in datasets)
+    rows = pd.concat(paper_figures("ma2025", metric=metric, dataset=name) for name in nearest)
+    table = rows.pivot_table(index=["dataset", "method"], columns="model", values="value", sort=False)
+    return table.map("{:.2f}".format)
 
 
 def paired_columns(results: Results, table: str, who: Who, metrics: Sequence[str], digits: int = 1) -> pd.DataFrame:
@@ -164,6 +139,5 @@ def lens_plot(results: Results, who: Who, metric: str, chance: float | None = No
     frame = results.frame
     rows = frame[(frame.model == who[0]) & (frame.dataset == who[1]) & (frame.metric == metric)]
     kinds = np.where(rows.method.str.endswith("+mira"), "with MIRA", "plain")
-    return interval_plot(
-        rows.assign(lens=rows.method.str.removesuffix("+mira"), kind=kinds), f"{metric} (%)", chance, "lens", "kind"
-    )
+    rows = rows.assign(lens=rows.method.str.removesuffix("+mira"), kind=kinds)
+    return interval_plot(rows, f"{metric} (%)", chance, "lens", "kind")

@@ -7,8 +7,10 @@ __all__ = ['Curve', 'coverage_section', 'growth_section', 'selector_section', 'l
 
 # %% ../../../nbs/sampling/parts/05_curves.ipynb #ad16924b
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,7 @@ from ...report.results import Results
 from .costs import Cost, mean_cost
 from .estimator import pass_table
 from .scaling import fit_coverage, law, log_spaced
-from .selectors import selector_tables
+from .selectors import Tally, selector_tables
 from ...stage.items import Item
 from ...stats.intervals import Estimate, mean_estimate, paired_difference
 
@@ -34,12 +36,13 @@ class Curve:
 
     model: str
     dataset: str
-    items: list[Item]
+    items: Sequence[Item | Tally]
+    selectors: Sequence[str] = ()  # by default all that are registered
 
     @property
     def counts(self) -> list[tuple[int, int]]:
         """Each problem's samples and right samples."""
-        return [(item["n"], item["c"]) for item in self.items]
+        return [(item.n, item.c) for item in Tally.parse(self.items)]
 
     @property
     def n(self) -> int:
@@ -72,62 +75,48 @@ def _draw(
         axes.vlines(xs, lows, highs, color=colour)
 
 
-def _finish(figure: Figure, panels: Sequence[Axes], ylabel: str, ks: Sequence[int] = ()) -> Figure:
-    named: dict[str, Any] = {}
-    for axes in panels:
-        axes.set(xscale="log", ylabel=ylabel, ylim=np.clip(axes.get_ylim(), -1, 101))
-        if not ks and 4 < axes.get_xlim()[1] / axes.get_xlim()[0] < 300:
-            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-            axes.xaxis.set_major_formatter("{x:.0e}")
-            axes.xaxis.set_minor_locator(NullLocator())
-        if ks:
-            ticks = [k for k, after in zip(ks, [*ks[1:], np.inf], strict=True) if after / k > ks[-1] ** 0.06]
-            axes.set_xticks(ticks, list(map(str, ticks)))
-            axes.set_xlabel("samples, k")
-            axes.xaxis.set_minor_locator(NullLocator())
-        handles, labels = axes.get_legend_handles_labels()
-        named |= dict(zip(labels, handles, strict=True))
+def _finish(figure: Figure, ylabel: str, ks: Sequence[int] = ()) -> Figure:
+    [axes] = figure.axes
+    axes.set(xscale="log", ylabel=ylabel, ylim=np.clip(axes.get_ylim(), -1, 101))
+    if ks:
+        ticks = [k for k, after in zip(ks, [*ks[1:], np.inf], strict=True) if after / k > ks[-1] ** 0.06]
+        axes.set(xticks=ticks, xticklabels=list(map(str, ticks)), xlabel="samples, k")
+        axes.xaxis.set_minor_locator(NullLocator())
+    elif 4 < axes.get_xlim()[1] / axes.get_xlim()[0] < 300:
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:.0e}", minor_locator=NullLocator())
+    named = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(named.values(), list(named), loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure
-
-
-def _colour(index: int) -> str:
-    return COLOURS[index % len(COLOURS)]
 
 # %% ../../../nbs/sampling/parts/05_curves.ipynb #d433ac94
 def coverage_section(results: Results, curves: Sequence[Curve], asked: Sequence[int]) -> Section:
     """pass@k for each model, beside the control."""
     figure, (axes,) = new_figure(height=4)
-    about, longest = (
-        "The share of problems with a right answer among k samples, in percent.",
-        max(curves, key=lambda c: c.n),
-    )
-    for index, curve in enumerate(curves):
+    about = "The share of problems with a right answer among k samples, in percent."
+    for curve, colour in zip(curves, cycle(COLOURS)):
         ks = curve.ks(asked)
         estimates = curve.record(results, "coverage", "oracle", "pass", ks, pass_table(curve.counts, ks))
-        _draw(axes, ks, estimates, curve.model, _colour(index))
-    ks, golds = longest.ks(asked), {item["id"]: item.get("gold_rank") for curve in curves for item in curve.items}
+        _draw(axes, ks, estimates, curve.model, colour)
+    longest = max(curves, key=lambda curve: curve.n)
+    ks, golds = longest.ks(asked), {item.id: item.gold_rank for curve in curves for item in Tally.parse(curve.items)}
     if None not in golds.values():
-        control = Curve("control", longest.dataset, [])
-        estimates = control.record(
-            results, "coverage", "commonest_golds", "pass", ks, np.less_equal.outer(np.array(list(golds.values())), ks)
-        )
+        control, guessed = Curve("control", longest.dataset, []), np.less_equal.outer(np.array([*golds.values()]), ks)
+        estimates = control.record(results, "coverage", "commonest_golds", "pass", ks, guessed)
         _draw(axes, ks, estimates, "control: the commonest gold answers", "#5F6368", linestyle=":")
         about += " The control reads no question: it guesses the data set's k commonest gold answers."
-    return Section(
-        "Coverage", about, results.wide("coverage", "metric", "model", 2), _finish(figure, [axes], "coverage (%)", ks)
-    )
+    table = results.wide("coverage", "metric", "model", 2)
+    return Section("Coverage", about, table, _finish(figure, "coverage (%)", ks))
 
-
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #233c884f
 def growth_section(results: Results, curves: Sequence[Curve], seed: int) -> Section | None:
     """What all the samples add to coverage, and how much of it the selectors miss."""
     for curve in (curve for curve in curves if curve.n > 1):
-        ks, ranks = [math.isqrt(curve.n), curve.n], [item.get("gold_rank") for item in curve.items]
+        ks, ranks = [math.isqrt(curve.n), curve.n], [item.gold_rank for item in Tally.parse(curve.items)]
         single, few, every = pass_table(curve.counts, [1, *ks]).T
         figures = {("oracle", "gain"): paired_difference(every, single)}
         if None not in ranks:
             figures["oracle", "lead_over_guessing"] = paired_difference(every, np.array(ranks) <= curve.n)
-        for name, (picked, _) in selector_tables(curve.items, ks, seed).items():
+        for name, (picked, _) in selector_tables(curve.items, ks, seed, curve.selectors).items():
             figures[name, "gap_growth"] = paired_difference(every - picked[:, 1], few - picked[:, 0])
         for (method, metric), figure in figures.items():
             results.add("growth", curve.model, curve.dataset, method, metric, figure.percent())
@@ -140,16 +129,16 @@ def growth_section(results: Results, curves: Sequence[Curve], seed: int) -> Sect
         return None
     return Section("What more samples add", about, results.wide("growth", ["method", "metric"], "model"))
 
-
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #1e9c72bf
 def selector_section(results: Results, curve: Curve, asked: Sequence[int], seed: int) -> Section | None:
     """Each selector against k, if the items allow any."""
-    if curve.n < 2 or not (tables := selector_tables(curve.items, ks := curve.ks(asked), seed)):
+    if curve.n < 2 or not (tables := selector_tables(curve.items, ks := curve.ks(asked), seed, curve.selectors)):
         return None
     figure, (axes,) = new_figure(height=4)
-    own, oracle = Results(), pass_table(curve.counts, ks)
-    for index, (name, values) in enumerate([("oracle", oracle), *((name, pair[0]) for name, pair in tables.items())]):
+    own, lines = Results(), [("oracle", pass_table(curve.counts, ks)), *((n, pair[0]) for n, pair in tables.items())]
+    for (name, values), colour, marker in zip(lines, cycle(COLOURS), cycle("osD^vPX")):
         estimates = curve.record(results, "selectors", name, "accuracy", ks, values)
-        _draw(axes, ks, estimates, name, _colour(index), marker="osD^"[index])
+        _draw(axes, ks, estimates, name, colour, marker=marker)
         for k, estimate in zip(ks, estimates, strict=True):
             own.add("shown", curve.model, curve.dataset, name, f"accuracy@{k}", estimate)
     single, who = pass_table(curve.counts, [1])[:, 0], (curve.model, curve.dataset)
@@ -167,14 +156,14 @@ def selector_section(results: Results, curve: Curve, asked: Sequence[int], seed:
         "results.csv has the standard deviation over subsets."
     )
     table = own.wide("shown", "metric", "method", 2)
-    return Section(f"Selectors: {curve.model}", about, table, _finish(figure, [axes], "accuracy (%)", ks))
+    return Section(f"Selectors: {curve.model}", about, table, _finish(figure, "accuracy (%)", ks))
 
 # %% ../../../nbs/sampling/parts/05_curves.ipynb #a461e998
 def law_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[Section]:
     """The fit over all k, and the forecast of a fit that saw only small k."""
     figure, (axes,) = new_figure(height=4)
     declined, forecasts = [], 0
-    for index, curve in enumerate(curves):
+    for curve, colour in zip(curves, cycle(COLOURS)):
         if not (fit := fit_coverage(curve.counts, curve.n, seed=seed)):
             declined.append(f"{curve.model} has no fit: that needs three samples a problem, and a curve that rises.")
             continue
@@ -182,7 +171,7 @@ def law_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[S
         errors: dict[str, Estimate | float] = {"mean_error": 100 * fit.mean_error, "sd_error": 100 * fit.sd_error}
         for metric, value in {"a": fit.a, "b": fit.b, **errors}.items():
             results.add("fit", *who, "law", metric, value, n=len(curve.items))
-        name, colour = plain(curve.model.rpartition("/")[2], 28), _colour(index)
+        name = plain(curve.model.rpartition("/")[2], 28)
         axes.plot(ks, 100 * pass_table(curve.counts, ks).mean(axis=0), "o", color=colour, label=f"{name}: measured")
         axes.plot(smooth, 100 * law(smooth, fit.a.value, fit.b.value), color=colour, label="fit to all k")
         seen = max(curve.n // 10, 3)
@@ -192,14 +181,13 @@ def law_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[S
                 for k, estimate in estimates.items():
                     results.add("forecast", *who, method, f"pass@{k}", estimate.percent())
             results.add("fit", *who, "law", "forecast_saw_k", seen, n=len(curve.items))
-            axes.plot(
-                smooth, 100 * law(smooth, early.a.value, early.b.value), "--", color=colour, label=f"fit to k ≤ {seen}"
-            )
+            foretold = 100 * law(smooth, early.a.value, early.b.value)
+            axes.plot(smooth, foretold, "--", color=colour, label=f"fit to k ≤ {seen}")
             forecasts += 1
     if len(declined) == len(curves):
         return [Section("Scaling law", "\n\n".join(declined))]
     about = "\n\n".join(["Coverage as exp(a·k^b). The errors are absolute, in points, over log-spaced k.", *declined])
-    _finish(figure, [axes], "coverage (%)", max(curves, key=lambda curve: curve.n).ks())
+    _finish(figure, "coverage (%)", max(curves, key=lambda curve: curve.n).ks())
     sections = [Section("Scaling law", about, results.wide("fit", "metric", "model", 3), figure)]
     if forecasts:
         about = (
@@ -212,23 +200,17 @@ def law_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[S
     return sections
 
 # %% ../../../nbs/sampling/parts/05_curves.ipynb #ace72194
-def _contest(
-    results: Results, table: str, curves: Sequence[Curve], ks: Mapping[str, int], rival: Curve, seed: int
-) -> None:
-    single = pass_table(rival.counts, [1])[:, 0]
-    for curve in curves:
-        who, k = (curve.model, curve.dataset), ks[curve.model]
-        results.add(table, *who, "oracle", "k", k, n=len(single))
-        if not k:
-            continue
-        methods = {"oracle": pass_table(curve.counts, [k])}
-        methods |= {name: pair[0] for name, pair in selector_tables(curve.items, [k], seed).items() if k > 1}
-        for method, values in methods.items():
-            if method != "oracle":
-                results.add(table, *who, method, "k", k, n=len(single))
-            results.add(table, *who, method, "accuracy", mean_estimate(values[:, 0]).percent())
-            if curve is not rival:
-                results.add(table, *who, method, "gain", paired_difference(values[:, 0], single).percent())
+def _contest(results: Results, table: str, curve: Curve, k: int, rival: Curve, seed: int) -> None:
+    """Set `k` samples of `curve` against one of `rival`."""
+    single, add = pass_table(rival.counts, [1])[:, 0], partial(results.add, table, curve.model, curve.dataset)
+    if not k:
+        return add("oracle", "k", k, n=len(single))
+    picked = selector_tables(curve.items, [k], seed, curve.selectors) if k > 1 else {}
+    for method, (values, _) in {"oracle": (pass_table(curve.counts, [k]), None), **picked}.items():
+        add(method, "k", k, n=len(single))
+        add(method, "accuracy", mean_estimate(values[:, 0]).percent())
+        if curve is not rival:
+            add(method, "gain", paired_difference(values[:, 0], single).percent())
 
 
 def _at_equal(results: Results, curves: Sequence[Curve], unit: str, seed: int) -> Section:
@@ -241,39 +223,32 @@ def _at_equal(results: Results, curves: Sequence[Curve], unit: str, seed: int) -
     budget, (figure, (axes,)) = costs[rival.model].of(1), new_figure(height=4)
     about = f"The budget is one sample of {rival.model}: {budget:.3g} {word} a problem."
     about += " The gain is over that sample, in points. A prompt is charged once, however many samples follow it."
-    for index, curve in enumerate(curves):
+    for curve, colour in zip(curves, cycle(COLOURS)):
         cost, ks = costs[curve.model], curve.ks()
         for part, value in cost._asdict().items():
             results.add("costs", curve.model, curve.dataset, part, unit, value, n=len(curve.items))
         results.add("costs", curve.model, curve.dataset, "budget", f"samples_by_{unit}", cost.affords(budget))
         estimates = [mean_estimate(column).percent() for column in pass_table(curve.counts, ks).T]
-        _draw(axes, list(map(cost.of, ks)), estimates, curve.model, _colour(index))
+        _draw(axes, list(map(cost.of, ks)), estimates, curve.model, colour)
         if cost.affords(budget) > curve.n:
             about += f" It would buy {cost.affords(budget)} samples of {curve.model}, but only {curve.n} were drawn."
-    _contest(
-        results,
-        f"equal_{unit}",
-        curves,
-        {c.model: min(costs[c.model].affords(budget), c.n) for c in curves},
-        rival,
-        seed,
-    )
+    for curve in curves:
+        _contest(results, f"equal_{unit}", curve, min(costs[curve.model].affords(budget), curve.n), rival, seed)
     axes.axvline(budget, color="#5F6368", linestyle="--", linewidth=1, label="the budget")
     axes.set_xlabel(f"{word} a problem")
     table = results.wide(f"equal_{unit}", ["model", "method"])
-    return Section(f"At equal {word}", about, table, _finish(figure, [axes], "coverage (%)"))
+    return Section(f"At equal {word}", about, table, _finish(figure, "coverage (%)"))
 
-
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #744413b8
 def budget_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[Section]:
     """Several models at equal FLOPs, at equal dollars, and with all their samples."""
-    if not (shared := set.intersection(*({item["id"] for item in curve.items} for curve in curves))):
+    tallies = [sorted(Tally.parse(curve.items), key=lambda item: item.id) for curve in curves]
+    if not (shared := set.intersection(*({item.id for item in own} for own in tallies))):
         return [Section("Models compared", "The models have no problem in common.")]
-    curves = [
-        Curve(c.model, c.dataset, sorted((i for i in c.items if i["id"] in shared), key=lambda i: i["id"]))
-        for c in curves
-    ]
+    curves = [replace(c, items=[i for i in own if i.id in shared]) for c, own in zip(curves, tallies, strict=True)]
     sections = [_at_equal(results, curves, unit, seed) for unit in ("flops", "dollars")]
     rival = min(reversed(curves), key=lambda curve: curve.n)
-    _contest(results, "all_samples", curves, {curve.model: curve.n for curve in curves}, rival, seed)
+    for curve in curves:
+        _contest(results, "all_samples", curve, curve.n, rival, seed)
     about = f"Whatever the cost. The gain is over one sample of {rival.model}. Only the oracle needs a checker."
     return [*sections, Section("With all samples", about, results.wide("all_samples", ["model", "method"]))]
