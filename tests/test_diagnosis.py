@@ -17,8 +17,7 @@ from metacog_nbs import MetacogError, load_model
 from metacog_nbs.core.records import seeded
 from metacog_nbs.diagnosis import diagnosis
 from metacog_nbs.diagnosis.parts import knowing
-from metacog_nbs.diagnosis.parts.measures import areas, risk_curve
-from metacog_nbs.diagnosis.parts.pool import Pool, Redraws, calibrated, folds
+from metacog_nbs.diagnosis.parts.pool import Pool, Redraws, areas, calibrated, folds, risk_curve
 from metacog_nbs.diagnosis.parts.strategies import SHARES, Gate, Replay, lead_over_vote
 from metacog_nbs.instruct import synthesis
 from metacog_nbs.launch.dry_run import rehearse

@@ -20,9 +20,9 @@ from metacog_nbs.skills.parts.agreement import label_agreement
 from metacog_nbs.skills.parts.exemplars import plain_exemplars
 from metacog_nbs.skills.parts.grouping import group_by_model
 from metacog_nbs.skills.parts.judging import ask_judge
-from metacog_nbs.skills.parts.programs import run_programs
 from metacog_nbs.skills.parts.prompts import PROMPTS
 from metacog_nbs.skills.parts.repository import Exemplar, Repository
+from metacog_nbs.skills.parts.solving import run_programs
 
 TRAIN = {problem.id: problem for problem in load_problems("bundled", "train")}
 

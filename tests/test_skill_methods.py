@@ -9,11 +9,13 @@ from teaching import PROBLEMS, figure, questions, teach
 from metacog_nbs import MetacogError, grade, load_problems
 from metacog_nbs.answers.sandbox import sandbox_fault
 from metacog_nbs.core.records import Problem
+from metacog_nbs.evidence.rebuild import reanalyse
 from metacog_nbs.models.scripted import ScriptedModel
-from metacog_nbs.skills import inference
-from metacog_nbs.skills.parts.exemplars import skill_exemplars
-from metacog_nbs.skills.parts.programs import run_programs
-from metacog_nbs.skills.parts.repository import Exemplar, Repository
+from metacog_nbs.skills import alignment, inference
+from metacog_nbs.skills.parts.exemplars import SELECTORS, plain_exemplars, skill_exemplars
+from metacog_nbs.skills.parts.repository import Draw, Exemplar, Repository, draw_by_rank
+from metacog_nbs.skills.parts.solving import run_programs
+from metacog_nbs.stage.params import departures
 
 TRAIN = {problem.id: problem for problem in load_problems("bundled", "train")}
 sandboxed = pytest.mark.skipif(bool(sandbox_fault()), reason=sandbox_fault())
@@ -58,6 +60,69 @@ def test_similar_takes_the_nearest_and_says_what_it_is_not(run_skills):
         gaps = sorted(abs(len(p.question) - size) for p in TRAIN.values())
         assert [abs(len(e.question) - size) for e in shown] == gaps[:3]
     assert any("not the paper's Retrieval-RSD" in note for note in report.record["deviations"])
+
+
+@pytest.fixture
+def register():
+    before = dict(SELECTORS)
+    yield SELECTORS.register
+    SELECTORS.clear()
+    SELECTORS.update(before)
+
+
+def test_a_registered_selector_is_a_method_and_causes_no_labelling(run_skills, register):
+    @register()
+    def first(problems, pool, shots):
+        return [draw_by_rank(problem.question, [pool[:shots]], pool, shots) for problem in problems]
+
+    report, model = run_skills(methods="first,cot", limit=4)
+    expected = set(sorted(TRAIN.values(), key=lambda problem: problem.question)[:3])
+    assert [set(shown) for _, shown in picked(report, "first")] == [expected] * 4
+    assert figure(report, "first-cot", "accuracy_gain").n == 4 and model.usage["new"] == 8
+    assert alignment.Params(methods="first").methods == ["first"]
+    with pytest.raises(MetacogError, match="Did you mean 'first'"):
+        alignment.Params(methods="frist")
+
+
+def test_a_selector_in_a_file_gets_each_teachers_picks_and_is_rebuilt_without_the_file(run_skills, tmp_path):
+    (file := tmp_path / "palette.py").write_text(
+        "from metacog_nbs.skills.parts.repository import draw\n"
+        "def mine(problems, skills, repository, pool, shots):\n"
+        "    return [draw(p.question, repository.skills[s[0]], pool, shots) for p, s in zip(problems, skills)]\n"
+    )
+    name, teachers = f"{file}:mine", {"teacher": "m,t", "models": {"t": ScriptedModel(teach)}}
+    report, _ = run_skills(methods=[name, "cot"], limit=4, **teachers)
+    for column in (f"{name}:m", f"{name}:t"):
+        assert figure(report, column, "accuracy").value == 100 and figure(report, column, "no_skill").value == 0
+        assert figure(report, f"{column}-cot", "accuracy_gain").n == 4
+    file.unlink()
+    assert reanalyse(report.out).results.frame.equals(report.results)
+
+
+@pytest.mark.parametrize(
+    "selector, cause",
+    [
+        (lambda problems: None, "a Draw of 1 exemplars for each question"),
+        (lambda pool: [pool[1:]], "a Draw of 1 exemplars for each question"),
+        (lambda pool: [Draw(pool, 0)], "a Draw of 1 exemplars for each question"),
+        (lambda pool: [Draw(pool[:1], 0)], "itself as an exemplar"),
+        (lambda questions: [], "cannot be called.*'questions'"),
+    ],
+)
+def test_a_faulty_selector_is_refused(register, selector, cause):
+    register("faulty")(selector)
+    problems = list(TRAIN.values())[:2]
+    with pytest.raises(MetacogError, match=cause):
+        plain_exemplars("faulty", problems[:1], [Exemplar.of(problem) for problem in problems], 1)
+
+
+def test_the_papers_values_are_listed_and_a_damaged_item_is_refused(run_skills):
+    report, _ = run_skills(methods="cot", limit=2)
+    assert "shots is 3; the paper has 8 for GSM8K" in (said := " ".join(report.record["deviations"]))
+    assert "temperature is 0; the paper has 1 for GSM8K" in said and "picking is" not in said
+    assert "nearest by embedding" in departures(inference.Params(picking="nearest"))[0]
+    with pytest.raises(MetacogError, match="Item 2, correct"):
+        inference.analyse([report.items[0], report.items[1] | {"correct": None}], inference.Params())
 
 
 def test_overlap_ranks_exemplars_and_draws_among_ties():

@@ -14,8 +14,8 @@ from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skills import clustering, inference
 from metacog_nbs.skills.labelling import label_questions
 from metacog_nbs.skills.parts.agreement import pick_agreement
-from metacog_nbs.skills.parts.calibration import calibrated
 from metacog_nbs.skills.parts.prompts import PROMPTS
+from metacog_nbs.skills.parts.repository import calibrated
 from metacog_nbs.stage.ledger import Ledger
 
 

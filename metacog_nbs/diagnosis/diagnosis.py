@@ -16,8 +16,7 @@ from pydantic import Field
 from ..core.records import short_name
 from .parts import knowing
 from .parts.collecting import PoolParams, imported_items, sampled_items
-from .parts.measures import skill_weights
-from .parts.pool import Pool, calibrated
+from .parts.pool import Diagnosed, Pool, calibrated, skill_weights
 from .parts.spending import spending_sections
 from ..models.interface import Model
 from ..report.page import Findings, Section
@@ -35,9 +34,9 @@ class Params(PoolParams):
     prior_questions: float = Field(default=5.0, gt=0, description="How hard skill weights are shrunk toward equal")
 
 # %% ../../nbs/diagnosis/07_diagnosis.ipynb #b3622e18
-def _weights(items: Sequence[Item], params: Params) -> pd.DataFrame:
-    accuracy = np.array([np.mean(item["correct"]) for item in items])
-    members = knowing.skill_members([item["skills"] for item in items])
+def _weights(items: Sequence[Diagnosed], params: Params) -> pd.DataFrame:
+    accuracy = np.array([np.mean(item.correct) for item in items])
+    members = knowing.skill_members([item.skills for item in items])
     weights = skill_weights(accuracy, members, params.prior_questions)
     rows = [(name, weights[name], len(own), 100 * accuracy[own].mean()) for name, own in members.items()]
     table = pd.DataFrame(rows, columns=["skill", "weight", "questions", "accuracy"]).set_index("skill")
@@ -49,13 +48,13 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     ledger.deviate("The diagnosis joins the papers' methods, and reruns no table of theirs.")
     items = imported_items(params, ledger) if params.responses else sampled_items(params, ledger)
     ledger.supersedes.append("skill_weights.csv")
-    if len(weights := _weights(items, params)):
+    if len(weights := _weights(Diagnosed.parse(items), params)):
         ledger.outputs["skill_weights.csv"] = safe_csv(weights)
     return items
 
 # %% ../../nbs/diagnosis/07_diagnosis.ipynb #07515048
-def _opening(items: Sequence[Item], sheet: knowing.Sheet) -> Section:
-    reader = items[0].get("reader", "the model itself")
+def _opening(items: Sequence[Diagnosed], sheet: knowing.Sheet) -> Section:
+    reader = items[0].reader or "the model itself"
     meaning = {
         "agreement": "agreement: the share of a question's other samples that give the same answer",
         "logprob": "the mean log-probability that the model returned for a reply's tokens",
@@ -69,7 +68,7 @@ def _opening(items: Sequence[Item], sheet: knowing.Sheet) -> Section:
     )
 
 
-def _weight_sections(items: Sequence[Item], params: Params, sheet: knowing.Sheet) -> list[Section]:
+def _weight_sections(items: Sequence[Diagnosed], params: Params, sheet: knowing.Sheet) -> list[Section]:
     weights = _weights(items, params)
     for name, weight, questions in zip(weights.index, weights.weight, weights.questions, strict=True):
         sheet.add("skill_weights", name, {"weight": 100 * weight}, questions)
@@ -83,13 +82,13 @@ def _weight_sections(items: Sequence[Item], params: Params, sheet: knowing.Sheet
     return [Section("Weights for new training data", about, shown)] if len(weights) else []
 
 
-def _counts(items: Sequence[Item], sheet: knowing.Sheet) -> Section:
-    for name, parts in {"plain": items, "skill": [item["skilled"] for item in items if "skilled" in item]}.items():
+def _counts(items: Sequence[Diagnosed], sheet: knowing.Sheet) -> Section:
+    for name, parts in {"plain": items, "skill": [item.skilled for item in items if item.skilled]}.items():
         totals = Counter[str]()
         for part in parts:
-            totals.update({"samples": len(part["correct"]), "correct": sum(part["correct"]), **part["faults"]})
-            totals.update({"unscored": part["scores"].count(None)} if "scores" in part else {})
-            totals.update({"topped_up": int(part["topped_up"] > 0)} if "topped_up" in part else {})
+            totals.update({"samples": len(part.correct), "correct": sum(part.correct), **part.faults})
+            totals.update({"unscored": part.scores.count(None)} if part.scores else {})
+            totals.update({} if part.topped_up is None else {"topped_up": int(part.topped_up > 0)})
         sheet.add("counts", name, totals)
     meanings = {
         "unparsed": "no answer was found, so it has no vote",
@@ -106,20 +105,20 @@ def _counts(items: Sequence[Item], sheet: knowing.Sheet) -> Section:
 # %% ../../nbs/diagnosis/07_diagnosis.ipynb #ff6eb906
 def analyse(items: list[Item], params: Params) -> Findings:
     """The diagnosis and the strategies, from the items alone."""
-    items = sorted(items, key=lambda item: item["id"])
-    pool, rows = Pool.of(items), knowing.skill_rows([item["skills"] for item in items], params.min_questions)
-    source, first = short_name(params.responses or params.dataset[0]), items[0]
-    sheet = knowing.Sheet(pool, rows, first["model"], source, first["confidence"], params.seed)
+    found = sorted(Diagnosed.parse(items), key=lambda item: item.id)
+    pool, rows = Pool.of(found), knowing.skill_rows([item.skills for item in found], params.min_questions)
+    source, first = short_name(params.responses or params.dataset[0]), found[0]
+    sheet = knowing.Sheet(pool, rows, first.model, source, first.confidence, params.seed)
     chances = calibrated(pool.confidence, pool.correct, params.seed)
     sections = [
-        _opening(items, sheet),
+        _opening(found, sheet),
         knowing.solving_section(sheet),
         knowing.verdict_section(sheet, chances, params.min_questions),
         *knowing.separation_sections(sheet),
         knowing.calibration_section(sheet, chances),
-        *spending_sections(sheet, params.extra_samples, params.settled, passes=1 + ("reader" in first)),
-        *_weight_sections(items, params, sheet),
-        _counts(items, sheet),
+        *spending_sections(sheet, params.extra_samples, params.settled, passes=1 + bool(first.reader)),
+        *_weight_sections(found, params, sheet),
+        _counts(found, sheet),
     ]
     return Findings(sheet.results, sections)
 

@@ -9,36 +9,34 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Annotated
 
 import numpy as np
 import pandas as pd
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from ..core.errors import MetacogError
+from ..core.errors import MetacogError, unknown
 from ..core.prompts import fill
 from ..core.records import Problem, short_name
 from ..data.problems import splits
 from ..models.interface import Model, phase
+from ..models.records import Reply
 from ..report.page import Findings, Section
 from ..report.plots import interval_plot
 from ..report.results import Results
+from .parts.exemplars import SELECTORS
 from .parts.judging import ask_judge
 from .parts.matching import Matcher, column_name
 from .parts.params import PickingParams, Training
 from .parts.prompts import PROMPTS, verdict_shape
 from .parts.repository import Draw
-from .parts.tables import commonest_skill
-from ..stage.items import Item
+from .parts.tables import draw_troubles
+from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
-from ..stage.params import among
 from ..stage.running import Report, run_stage
+from ..stage.sources import Sources
 from ..stats.intervals import Estimate, bootstrap
 
 # %% ../../nbs/skills/04_alignment.ipynb #89a96d86
-_RULES = ["random", "wrong_skill", "similar", "skill"]
-
-
 class Params(PickingParams):
     """The parameters of `alignment`."""
 
@@ -48,9 +46,7 @@ class Params(PickingParams):
     columns: dict[str, str] = Field(default={}, description="Their column names, as question=Prompt,topic=Kind")
     pool: list[str] = Field(default=["bundled"], min_length=1, description="Instruction sets that give the exemplars")
     pool_columns: dict[str, str] = Field(default={}, description="Their column names, as question=Ask,solution=Reply")
-    methods: Annotated[list[str], among("method", _RULES)] = Field(
-        default=["random", "skill"], description="Any of random, wrong_skill, similar and skill"
-    )
+    methods: list[str] = Field(default=["random", "skill"], min_length=1, description="Exemplar selectors")
     limit: PositiveInt | None = Field(default=2, description="Queries; None for all")
     shots: PositiveInt = Field(default=3, description="Exemplars in a prompt")
     temperature: float = Field(default=0.0, ge=0, description="The model's temperature")
@@ -58,23 +54,45 @@ class Params(PickingParams):
     judge: str = Field(default="", description="The model that scores answers; by default the first teacher")
     judge_tokens: NonNegativeInt = Field(default=0, description="Token cap for its JSON; 0 asks aspect by aspect")
 
+    @field_validator("methods")
+    @classmethod
+    def _known(cls, names: list[str]) -> list[str]:
+        if strays := [name for name in names if name not in SELECTORS and ":" not in name]:
+            raise unknown("method", strays[0], SELECTORS)
+        return names
 
-def _pool(params: Params, ledger: Ledger) -> Training:
+
+def _pool(params: Params, sources: Sources) -> Training:
     def load(limit: int | None) -> list[Problem]:
         found = []
         for source in params.pool:
             shared, name = source == params.dataset and len(splits(source)) < 2, short_name(source)
-            rows = ledger.sources.instructions(source, "train", limit, params.pool_columns, from_end=shared)
+            rows = sources.instructions(source, "train", limit, params.pool_columns, from_end=shared)
             if (bare := sum(not row.solution for row in rows)) == len(rows):
                 raise MetacogError(f"{name} has no responses to show. Name their column: pool_columns solution=NAME.")
             if bare:
-                ledger.deviate(
-                    f"{bare} of the {len(rows)} instructions from {name} have no response, and were left out."
-                )
+                sources.deviate(f"{bare} of {len(rows)} instructions from {name} have no response, and were left out.")
             found += [replace(row, id=f"{name}/{row.id}") for row in rows if row.solution]
         return found
 
-    return Training(", ".join(map(short_name, params.pool)), ledger.sources.prompts(PROMPTS, params.dataset), load)
+    return Training(", ".join(map(short_name, params.pool)), sources.prompts(PROMPTS, params.dataset), load)
+
+# %% ../../nbs/skills/04_alignment.ipynb #6a595847
+class Scored(StageItem):
+    """A method's answer to a query."""
+
+    id: str
+    method: str
+    rule: str  # the selector of its exemplars
+    exemplars: list[str] = []
+    topped_up: int
+    skills: list[str]
+    skill_repaired: bool
+    truncated: bool
+    tokens: int
+    scores: dict[str, int | None]  # by aspect; None where the judge gave none
+    judge_retried: bool = False
+    text: dict[str, str] = {}  # the question and the reply
 
 # %% ../../nbs/skills/04_alignment.ipynb #0eaa497e
 _ASPECTS = ["helpfulness", "clarity", "factuality", "depth", "engagement"]
@@ -84,54 +102,63 @@ def _aspects(query: Problem) -> list[str]:
     return ["safety"] if query.topic.strip(" .").lower() == "safety" else _ASPECTS
 
 
-def _answer(params: Params, ledger: Ledger, queries: Sequence[Problem], draws: Sequence[Draw]) -> list[Item]:
-    model, templates, asked = ledger.roster.model(params.model), ledger.sources.prompts(PROMPTS, params.dataset), []
+def _answer(
+    params: Params, model: Model, templates: Mapping[str, str], queries: Sequence[Problem], draws: Sequence[Draw]
+) -> list[Reply]:
+    asked, start = [], templates["respond_start"] * model.takes_lead_in
     for query, drawn in zip(queries, draws, strict=True):
         shown = [fill(templates["demonstration"], question=e.question, solution=e.solution) for e in drawn.exemplars]
         asked.append(fill(templates["respond"], exemplars="\n\n".join(shown), question=query.question))
-    start = templates["respond_start"] * model.takes_lead_in
-    replies = model.generate(
-        asked, 1, params.temperature, params.max_tokens, params.seed, prefill=start, stop=["\nQuery:"]
-    )
-    return [
-        {"id": query.id, "exemplars": [e.id for e in drawn.exemplars], "topped_up": drawn.topped_up}
-        | {"truncated": reply.truncated, "tokens": reply.n_tokens, "scores": dict.fromkeys(_aspects(query))}
-        | {"text": {"question": query.question, "reply": reply.text.removeprefix(templates["respond_start"]).strip()}}
-        for query, drawn, [reply] in zip(queries, draws, replies, strict=True)
-    ]
+    decoding = params.temperature, params.max_tokens, params.seed
+    return [reply for [reply] in model.generate(asked, 1, *decoding, prefill=start, stop=["\nQuery:"])]
 
 
-def _score(params: Params, judge: Model, items: Sequence[Item], templates: Mapping[str, str]) -> None:
+def _score(params: Params, judge: Model, items: Sequence[Scored], templates: Mapping[str, str]) -> None:
     for aspects in (_ASPECTS, ["safety"]):
-        group = [item for item in items if list(item["scores"]) == aspects]
-        cases = [fill(templates["rate"], **item["text"]) for item in group]
+        group = [item for item in items if list(item.scores) == aspects]
+        cases = [fill(templates["rate"], **item.text) for item in group]
         fields = {aspect: templates[aspect] for aspect in aspects}
         verdicts = ask_judge(judge, cases, fields, list("12345"), templates, params.judge_tokens, params.seed)
         for item, (values, retried) in zip(group, verdicts, strict=True):
-            item |= {"scores": {name: value and int(value) for name, value in values.items()}, "judge_retried": retried}
+            item.scores, item.judge_retried = {name: int(v) if v else None for name, v in values.items()}, retried
 
-
+# %% ../../nbs/skills/04_alignment.ipynb #92a32c5f
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each query and method."""
     queries = ledger.sources.instructions(params.dataset, "test", params.limit, params.columns)
-    ledger.roster.model(params.model)  # a wrong name should fail before the labelling, not after it
-    judge, training = ledger.roster.judge(judged_by := params.judge or params.teachers[0]), _pool(params, ledger)
+    model = ledger.roster.model(params.model)  # a wrong name should fail before the labelling, not after it
+    judged_by = params.judge or params.teachers[0]
+    judge, training = ledger.roster.judge(judged_by), _pool(params, ledger.sources)
     matcher = Matcher(params, ledger, training, params.methods, {params.dataset: queries})
-    picks, items = matcher.pick(queries, training.prompts), []
+    picks, items, start = matcher.pick(queries, training.prompts), [], training.prompts["respond_start"]
     for method in params.methods:
         for teacher, draws in matcher.draw(method, queries, picks, params.shots).items():
             with phase(f"answer: {method}"):
-                answers = _answer(params, ledger, queries, draws)
-            for item, pick in zip(answers, picks.get(teacher) or next(iter(picks.values())), strict=True):
-                named = {"method": column_name(method, teacher, params), "rule": method}
-                items.append(item | named | {"skills": list(pick.skills), "skill_repaired": pick.repaired})
+                replies = _answer(params, model, training.prompts, queries, draws)
+            picked = picks.get(teacher) or next(iter(picks.values()))
+            items += [
+                Scored(
+                    id=query.id,
+                    method=column_name(method, teacher, params),
+                    rule=method,
+                    exemplars=[exemplar.id for exemplar in drawn.exemplars],
+                    topped_up=drawn.topped_up,
+                    skills=list(pick.skills),
+                    skill_repaired=pick.repaired,
+                    truncated=reply.truncated,
+                    tokens=reply.n_tokens,
+                    scores=dict.fromkeys(_aspects(query)),
+                    text={"question": query.question, "reply": reply.text.removeprefix(start).strip()},
+                )
+                for query, pick, drawn, reply in zip(queries, picked, draws, replies, strict=True)
+            ]
     with phase("judge", shape=verdict_shape):
         _score(params, judge, items, training.prompts)
     own = ", the model under study" * (judged_by == params.model)
     ledger.deviate(f"Scores are by {short_name(judged_by)}{own}. They do not compare with just-eval's published ones.")
     if all(_aspects(query) == _ASPECTS for query in queries):
         ledger.deviate("No query has the category `safety`, so safety was not scored.")
-    return items
+    return [item.stored() for item in items]
 
 # %% ../../nbs/skills/04_alignment.ipynb #507e5e92
 def _mean(values: pd.Series) -> Estimate:
@@ -143,21 +170,19 @@ def _counts(results: Results, who: tuple[str, str], frame: pd.DataFrame) -> None
     for method, rows in frame.groupby("method", sort=False):
         flags = {"truncated": rows.truncated, "retried": rows.judge_retried}
         flags["unscored"] = rows.scores.map(lambda scores: None in scores.values())
-        if rows.rule.iloc[0].endswith("skill"):
-            flags |= {"topped_up": rows.topped_up > 0, "skill_repaired": rows.skill_repaired}
-            flags |= {"no_skill": rows.skills.map(len) == 0, "commonest_skill": commonest_skill(rows.skills)}
         results.add("counts", *who, str(method), "mean_tokens", _mean(rows.tokens))
-        for metric, each in flags.items():
+        for metric, each in (flags | draw_troubles(rows)).items():
             results.add("counts", *who, str(method), metric, int(each.sum()), n=len(rows))
 
 
 def analyse(items: list[Item], params: Params) -> Findings:
     """Mean scores by aspect, and their paired differences."""
     results, who = Results(), (short_name(params.model), short_name(params.dataset))
-    rules = {item["method"]: item["rule"] for item in items}
-    names, gaps = sorted(rules, key=lambda name: _RULES.index(rules[name])), False
+    scored = Scored.parse(items)
+    places = {item.method: [*SELECTORS, item.rule].index(item.rule) for item in scored}
+    names, gaps = sorted(places, key=places.__getitem__), False
     for aspect in [*_ASPECTS, "safety"]:
-        if rows := [(i["id"], i["method"], i["scores"][aspect]) for i in items if aspect in i["scores"]]:
+        if rows := [(i.id, i.method, i.scores[aspect]) for i in scored if aspect in i.scores]:
             given = pd.DataFrame(rows).pivot(index=0, columns=1, values=2).astype(float)
             scores, gaps = given.fillna(1), gaps or bool(given.isna().any(axis=None))
             for method in names:
@@ -165,15 +190,14 @@ def analyse(items: list[Item], params: Params) -> Findings:
                 results.add("scored_only", *who, method, aspect, _mean(given[method].dropna()))
             for base, method in combinations(names, 2):
                 results.add("differences", *who, f"{method}-{base}", aspect, _mean(scores[method] - scores[base]))
-    _counts(results, who, pd.DataFrame(items))
+    _counts(results, who, pd.DataFrame(map(dict, scored)))
     plot = interval_plot(results.frame.query("table == 'scores'"), "score (1 to 5)", label="metric", group="method")
     about = "Model-made scores from 1 to 5. An interval is left out where all scores are the same."
     caveat = " (a missing score counts as 1)" * gaps
     tables = [(f"Scores{caveat}", about, "scores")]
     if len(names) > 1:
-        tables.append(
-            (f"Paired differences{caveat}", "The paper finds skill above random on all six aspects.", "differences")
-        )
+        about = "The paper finds skill above random on all six aspects."
+        tables.append((f"Paired differences{caveat}", about, "differences"))
     if gaps:
         tables.append(("Scored answers only", "n counts the scores that were given.", "scored_only"))
     tables.append(("Counts", "retried: a score was asked for again. unscored: it never came.", "counts"))

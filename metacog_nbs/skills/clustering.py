@@ -8,6 +8,7 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 # %% ../../nbs/skills/02_clustering.ipynb #49713949
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,7 @@ from .parts.agreement import agreement_sections, pick_sections
 from .parts.building import check_topics, get_repositories
 from .parts.params import DataParams, RepositoryParams, training_set
 from .parts.repository import Repository, fine_skills
-from ..stage.items import Item
+from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
 
@@ -31,126 +32,125 @@ from ..stage.running import Report, run_stage
 def _positions(repository: Repository) -> dict[str, list[float]]:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    texts = {
-        name: [exemplar.question for exemplar in members] for name, members in repository.skills.items() if members
-    }
-    words = TfidfVectorizer(token_pattern=r"[^\W\d]+|\S", max_features=500).fit(
-        e.question for e in repository.exemplars
-    )
+    texts = {name: [e.question for e in members] for name, members in repository.skills.items() if members}
+    words = TfidfVectorizer(token_pattern=r"[^\W\d]+|\S", max_features=500)
+    words.fit(e.question for e in repository.exemplars)
     vectors = np.array([np.ravel(words.transform(questions).mean(0)) for questions in texts.values()])
     left, spread, _ = np.linalg.svd(vectors - vectors.mean(0), full_matrices=False)
     points = np.pad(left * spread, [(0, 0), (0, 2)])[:, :2]
     return dict(zip(texts, points.round(4).tolist(), strict=True))
 
 
-def _skill_map(items: list[Item], sizes: Mapping[str, int]) -> Figure:
+def _skill_map(places: Mapping[str, Any], sizes: Mapping[str, int]) -> Figure:
     figure, (axes,) = new_figure(height=4.5)
-    places = {item["skill"]: item["position"] for item in items}
     for rank, (name, size) in enumerate(sizes.items(), 1):
-        axes.scatter(
-            places[name][0], places[name][1], s=120 + 1500 * size / max(sizes.values()), color=COLOURS[0], alpha=0.25
-        )
+        axes.scatter(*places[name], s=120 + 1500 * size / max(sizes.values()), color=COLOURS[0], alpha=0.25)
         axes.annotate(str(rank), places[name], ha="center", va="center", size=9)
     axes.set(xticks=[], yticks=[])
     axes.margins(0.15)
     return figure
+
+# %% ../../nbs/skills/02_clustering.ipynb #0c4a591f
+class Filed(StageItem):
+    """A training question, under one of a teacher's skills."""
+
+    id: str
+    teacher: str
+    topic: str
+    skill: str
+    fine_skill: str
+    group: str | None = None  # the skill that its fine label was merged into
+    position: list[float] = [0, 0]  # the skill's place on the map
+    text: dict[str, str] = {}
+    picked: bool | None = None  # whether relabelling gave this skill; absent unless this run picked just one
+    counts: dict[str, Any] = {}  # the repairs, in a teacher's first item alone
+    dataset: str = "unknown"  # likewise
 
 # %% ../../nbs/skills/02_clustering.ipynb #7d77f69c
 class Params(RepositoryParams, DataParams):
     """The parameters of `clustering`."""
 
 
-def _items(teacher: str, repository: Repository, by_topic: bool, checked: bool) -> list[Item]:
+def _items(teacher: str, repository: Repository, by_topic: bool, checked: bool) -> list[Filed]:
     if by_topic:
         check_topics(repository.exemplars, "the repository", "by_topic")
         parts = [repository.within(topic) for topic in sorted({exemplar.topic for exemplar in repository.exemplars})]
         named = {f"{members[0].topic}: {name}": members for part in parts for name, members in part.skills.items()}
         repository = Repository(named, repository.source)
     places, groups = _positions(repository), repository.source.get("groups", {})
-    items, unpicked = list[Item](), set(repository.source["unpicked"] if checked else ())
+    items, unpicked = list[Filed](), set(repository.source["unpicked"] if checked else ())
     for name, members in repository.skills.items():
         for e in members:
             topic = f"{e.topic}: " if by_topic else ""
             group = groups.get((topic if e.topic else "") + e.fine_skill)
-            items.append(
-                {"id": e.id, "teacher": teacher, "topic": e.topic, "skill": name, "fine_skill": e.fine_skill}
-                | {"group": group and topic + group, "position": places[name], "text": {"question": e.question}}
-                | ({"picked": e.id not in unpicked} if checked else {})
-            )
-    items[0] |= {"counts": repository.source.get("counts", {}), "dataset": repository.source.get("dataset", "unknown")}
+            item = Filed(id=e.id, teacher=teacher, topic=e.topic, skill=name, fine_skill=e.fine_skill)
+            item.group, item.position, item.text = group and topic + group, places[name], {"question": e.question}
+            if checked:
+                item.picked = e.id not in unpicked
+            items.append(item)
+    items[0].counts, items[0].dataset = repository.source.get("counts", {}), repository.source.get("dataset", "unknown")
     return items
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each teacher, skill and exemplar. A teacher's first also has the data set and the repairs."""
-    found = get_repositories(params, ledger, training_set(params, ledger))
+    found = get_repositories(params, ledger, training_set(params, ledger.sources))
     named = {short_name(params.repository or teacher): repository for teacher, repository in found.items()}
     checked = not (params.repository or params.multi_skill)  # then each question's one skill is this run's pick
-    return [item for who, repository in named.items() for item in _items(who, repository, params.by_topic, checked)]
+    return [item.stored() for who, own in named.items() for item in _items(who, own, params.by_topic, checked)]
 
 # %% ../../nbs/skills/02_clustering.ipynb #58126e01
-def _count(results: Results, items: list[Item], params: Params) -> None:
-    who, total = (items[0]["teacher"], items[0]["dataset"]), Counter[str]()
-    for topic in sorted({item["topic"] for item in items}) if params.by_topic else [None]:
-        own = [item for item in items if topic in (None, item["topic"])]
-        fine = {name for item in own for name in fine_skills(item["fine_skill"])}
-        total.update(counts := {"skills": len({item["skill"] for item in own}), "fine_skills": len(fine)})
+def _count(results: Results, items: list[Filed], params: Params) -> None:
+    who, total = (items[0].teacher, items[0].dataset), Counter[str]()
+    for topic in sorted({item.topic for item in items}) if params.by_topic else [None]:
+        own = [item for item in items if topic in (None, item.topic)]
+        fine = {name for item in own for name in fine_skills(item.fine_skill)}
+        total.update(counts := {"skills": len({item.skill for item in own}), "fine_skills": len(fine)})
         for metric, count in counts.items() if params.by_topic else ():
-            results.add("by_topic", *who, topic or "(none)", metric, count, n=len({item["id"] for item in own}))
+            results.add("by_topic", *who, topic or "(none)", metric, count, n=len({item.id for item in own}))
     if not (params.repository or params.multi_skill):
-        total["moved_by_relabelling"] = sum(item["group"] not in (None, item["skill"]) for item in items)
-    for metric, count in {**total, **items[0].get("counts", {})}.items():
-        results.add("repository", *who, "clustering", metric, count, n=len({item["id"] for item in items}))
+        total["moved_by_relabelling"] = sum(item.group not in (None, item.skill) for item in items)
+    for metric, count in {**total, **items[0].counts}.items():
+        results.add("repository", *who, "clustering", metric, count, n=len({item.id for item in items}))
 
 
-def _skill_sections(results: Results, items: list[Item], whose: str) -> list[Section]:
-    sizes, rows = dict(Counter(item["skill"] for item in items).most_common()), []
-    questions = len({item["id"] for item in items})
+def _skill_sections(results: Results, items: list[Filed], whose: str) -> list[Section]:
+    sizes, rows = dict(Counter(item.skill for item in items).most_common()), []
+    questions = len({item.id for item in items})
     for rank, (name, size) in enumerate(sizes.items(), 1):
-        results.add("skills", items[0]["teacher"], items[0]["dataset"], name, "questions", size, n=questions)
-        fine = Counter(each for item in items if item["skill"] == name for each in fine_skills(item["fine_skill"]))
+        results.add("skills", items[0].teacher, items[0].dataset, name, "questions", size, n=questions)
+        fine = Counter(each for item in items if item.skill == name for each in fine_skills(item.fine_skill))
         rows.append([rank, name, size, ", ".join(dict(fine.most_common(3)))])
     table = pd.DataFrame(rows, columns=["number", "skill", "questions", "commonest fine labels"]).set_index("number")
     about = "Skills by their number above. Neighbours use similar words; area grows with size."
     return [
         Section(f"Skills{whose}", table=table, figure=count_plot(dict(list(sizes.items())[:40]), "questions")),
-        Section(f"Map{whose}", about, figure=_skill_map(items, sizes)),
+        Section(f"Map{whose}", about, figure=_skill_map({item.skill: item.position for item in items}, sizes)),
     ]
 
-
+# %% ../../nbs/skills/02_clustering.ipynb #2d1cce8b
 def analyse(items: list[Item], params: Params) -> Findings:
     """The skills, their sizes and their map."""
-    results, teachers, shown = Results(), dict.fromkeys(item["teacher"] for item in items), []
-    labels = {}
+    results, filed, shown, labels = Results(), Filed.parse(items), [], {}
+    dataset, teachers = filed[0].dataset, dict.fromkeys(item.teacher for item in filed)
     for teacher in teachers:
-        own = [item for item in items if item["teacher"] == teacher]
+        own = [item for item in filed if item.teacher == teacher]
         _count(results, own, params)
         shown += _skill_sections(results, own, f" of {teacher}" * (len(teachers) > 1))
-        labels[teacher] = pd.DataFrame(own).groupby("id", sort=True).skill.agg("+".join).to_dict()
+        labels[teacher] = pd.DataFrame(map(dict, own)).groupby("id", sort=True).skill.agg("+".join).to_dict()
     about = "Model-made labels; n counts exemplars."
     sections = [Section("The repository", about, results.wide("repository", "metric", "model"))]
-    picks = [
-        {
-            "teacher": i["teacher"],
-            "topic": i["topic"],
-            "pick": i["skill"] if i["picked"] else "",
-            "own": i["group"] or "",
-        }
-        for i in items
-        if "picked" in i
-    ]
-    sections += pick_sections(results, items[0]["dataset"], picks, params.by_topic)
+    picks = [(i.teacher, i.skill if i.picked else "", i.group or "", i.topic) for i in filed if i.picked is not None]
+    sections += pick_sections(results, dataset, picks, params.by_topic)
     if params.by_topic:
         table = results.wide("by_topic", ["model", "method"]).rename_axis(["labeller", "topic"])
         sections.append(Section("Skills by topic", table=table))
-    questions = {item["id"]: item["text"]["question"] for item in items if "text" in item}
-    topics = {item["id"]: item["topic"] for item in items if params.by_topic}
-    sections += [*agreement_sections(results, items[0]["dataset"], labels, questions, topics), *shown]
+    questions = {item.id: item.text["question"] for item in filed if item.text}
+    topics = {item.id: item.topic for item in filed if params.by_topic}
+    sections += [*agreement_sections(results, dataset, labels, questions, topics), *shown]
     paper = paper_figures("didolkar2024", table="App 10.3" if params.by_topic else "Sec 3.1")
-    sections.append(
-        Section("The paper's counts", table=paper[["model", "dataset", "metric", "value"]].set_index("model"))
-    )
-    return Findings(results, sections)
+    table = paper[["model", "dataset", "metric", "value"]].set_index("model")
+    return Findings(results, [*sections, Section("The paper's counts", table=table)])
 
 
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:

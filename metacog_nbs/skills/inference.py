@@ -8,7 +8,7 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 # %% ../../nbs/skills/03_inference.ipynb #0e7359af
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Self
+from typing import Annotated, Self
 
 import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -17,27 +17,35 @@ from ..answers.sandbox import Limits, run_tests
 from ..core.errors import MetacogError
 from ..core.records import Problem, question_key, short_name
 from ..models.interface import Model, phase
-from ..report.page import Findings
+from ..report.page import Findings, Section
 from ..report.results import Results
 from .parts.agreement import agreement_sections, pick_sections
+from .parts.exemplars import needs
+from .parts.judging import Judged, flag_mistakes, mistake_sections, side_by_side
 from .parts.matching import Matcher, column_name
-from .parts.mistakes import flag_mistakes, mistake_sections, side_by_side
 from .parts.params import DataParams, PickingParams, training_set
 from .parts.prompts import PROMPTS, verdict_shape
 from .parts.solving import Method, Solver
 from .parts.tables import accuracy_sections, breakdown, count_section, paper_section
 from ..stage.items import Item
 from ..stage.ledger import Ledger
+from ..stage.params import Paper
+from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
+from ..stage.sources import Sources
 
 # %% ../../nbs/skills/03_inference.ipynb #02adc52d
+_SHOTS = Paper(words="8 for GSM8K, 4 or 8 for MATH, and 4 for Mixtral and for transfer")
+_TEMPERATURE = Paper(words="1 for GSM8K and MATH, 0.2 for Mixtral, and 0 for transfer")
+
+
 class Params(PickingParams, DataParams):
     """The parameters of `inference`."""
 
     methods: list[str] = Field(default=["cot", "random", "skill"], min_length=1, description="See the table above")
     limit: PositiveInt | None = Field(default=3, description="Test questions of each data set; None for all")
-    shots: NonNegativeInt = Field(default=2, description="Exemplars in a prompt")
-    temperature: float = Field(default=0.0, ge=0, description="The solver's temperature")
+    shots: Annotated[NonNegativeInt, _SHOTS] = Field(default=2, description="Exemplars in a prompt")
+    temperature: Annotated[float, _TEMPERATURE] = Field(default=0.0, ge=0, description="The solver's temperature")
     max_tokens: PositiveInt = Field(default=512, description="Token cap for a solution")
     judge: str = Field(default="", description="The model that classifies mistakes; by default there is none")
     judge_tokens: NonNegativeInt = Field(default=512, description="Token cap for its JSON; 0 asks flag by flag")
@@ -61,107 +69,138 @@ class Params(PickingParams, DataParams):
             raise MetacogError(f"compare takes two of the methods that are run ({', '.join(self.methods)})")
         return self
 
+# %% ../../nbs/skills/03_inference.ipynb #863e95d4
+class Solved(Judged):
+    """A method's attempt at a test question. `Judged` has its names, verdict and text."""
+
+    topic: str
+    rule: str  # the selector of its exemplars
+    teacher: str  # "" if the selector needs none
+    status: str  # the grader's
+    fallback: bool  # the reply marked no answer, so its last number was graded
+    truncated: bool
+    tokens: int = 0
+    program: str  # how its code ran, if it had any
+    choice: str  # how cot+pal settled on it
+    exemplars: list[str] = []
+    topped_up: int
+    skills: list[str]  # its teacher's picks, or else the first teacher's
+    skill_repaired: bool
+    own_skill: str | None = None  # absent where picks are not checked
+    in_pool: bool
+    repeat: bool = False  # an earlier data set has the same question
+
 # %% ../../nbs/skills/03_inference.ipynb #373b7d67
-def _solver(params: Params, ledger: Ledger, dataset: str, worked: bool) -> Solver:
-    model, templates = ledger.roster.model(params.model), ledger.sources.prompts(PROMPTS, dataset)
+def _solver(params: Params, model: Model, sources: Sources, dataset: str, worked: bool) -> Solver:
+    templates = sources.prompts(PROMPTS, dataset)
     if not worked and templates["solve_start"] == PROMPTS["solve_start"]:
         templates["solve_start"] = ""
     programs = templates["programs"].count("Question:")
     if params.shots > programs and any(Method.parse(name).name in ("pal", "cot+pal") for name in params.methods):
-        ledger.deviate(f"pal showed its {programs} example programs, not {params.shots}.")
+        sources.deviate(f"pal showed its {programs} example programs, not {params.shots}.")
     if model.takes_lead_in and templates["solve_start"]:
-        ledger.deviate(f"Solutions in words were started with {templates['solve_start']!r}.")
+        sources.deviate(f"Solutions in words were started with {templates['solve_start']!r}.")
     decoding = params.shots, params.temperature, params.max_tokens, params.seed
     return Solver(model, templates, params.domain, *decoding, Limits(params.program_seconds), params.allow_unsandboxed)
 
-
+# %% ../../nbs/skills/03_inference.ipynb #c1047eba
 def _solve_set(
-    params: Params, ledger: Ledger, matcher: Matcher, dataset: str, problems: Sequence[Problem]
-) -> list[Item]:
-    solver = _solver(params, ledger, dataset, not matcher.pool or any(e.solution for e in matcher.pool))
-    picks = matcher.pick(problems, ledger.sources.prompts(PROMPTS, dataset))
-    checked = params.check_picks and any(Method.parse(name).rule.endswith("skill") for name in params.methods)
-    labelled = matcher.own_skills(problems, ledger.sources.prompts(PROMPTS, dataset)) if checked else {}
-    pooled, items = {question_key(exemplar.question) for exemplar in matcher.pool}, list[Item]()
-    for name in params.methods:
-        method = Method.parse(name)
+    params: Params, solver: Solver, matcher: Matcher, dataset: str, problems: Sequence[Problem], roster: Roster
+) -> list[Solved]:
+    picks, methods = matcher.pick(problems, solver.prompts), {name: Method.parse(name) for name in params.methods}
+    checked = params.check_picks and any("skills" in needs(method.rule) for method in methods.values())
+    labelled = matcher.own_skills(problems, solver.prompts) if checked else {}
+    pooled, items = {question_key(exemplar.question) for exemplar in matcher.pool}, []
+    for name, method in methods.items():
         for teacher, draws in matcher.draw(method.rule, problems, picks, method.text_shots(params.shots)).items():
             with phase(f"solve: {name}"):
                 attempts = solver.solve(method, problems, draws)
             own = picks.get(teacher) or next(iter(picks.values()))
-            for i, (problem, pick, drawn, attempt) in enumerate(zip(problems, own, draws, attempts, strict=True)):
+            for i, (p, pick, drawn, attempt) in enumerate(zip(problems, own, draws, attempts, strict=True)):
                 grade = attempt.grade
-                text = {
-                    "question": problem.question,
-                    "gold": problem.answer,
-                    "reply": attempt.text,
-                    "answer": grade.answer,
-                }
-                items.append(
-                    {"dataset": short_name(dataset), "id": problem.id, "topic": problem.topic}
-                    | {
-                        "method": column_name(name, teacher, params),
-                        "rule": method.rule,
-                        "teacher": short_name(teacher),
-                    }
-                    | {"correct": grade.correct, "status": grade.status, "fallback": grade.fallback}
-                    | {"truncated": attempt.truncated, "tokens": attempt.tokens}
-                    | {"program": attempt.program, "choice": attempt.choice}
-                    | {"exemplars": [exemplar.id for exemplar in drawn.exemplars], "topped_up": drawn.topped_up}
-                    | {"skills": list(pick.skills), "skill_repaired": pick.repaired}
-                    | ({"own_skill": labelled[teacher][i]} if teacher in labelled else {})
-                    | {"in_pool": question_key(problem.question) in pooled, "text": text}
+                item = Solved(
+                    dataset=short_name(dataset),
+                    id=p.id,
+                    topic=p.topic,
+                    method=column_name(name, teacher, params),
+                    rule=method.rule,
+                    teacher=short_name(teacher),
+                    correct=grade.correct,
+                    status=grade.status,
+                    fallback=grade.fallback,
+                    truncated=attempt.truncated,
+                    tokens=attempt.tokens,
+                    program=attempt.program,
+                    choice=attempt.choice,
+                    exemplars=[exemplar.id for exemplar in drawn.exemplars],
+                    topped_up=drawn.topped_up,
+                    skills=list(pick.skills),
+                    skill_repaired=pick.repaired,
+                    in_pool=question_key(p.question) in pooled,
+                    text={"question": p.question, "gold": p.answer, "reply": attempt.text, "answer": grade.answer},
                 )
+                if labelled.get(teacher):
+                    item.own_skill = labelled[teacher][i]
+                items.append(item)
     if params.judge:
         known = {p.id: (p, pick.skills) for p, pick in zip(problems, next(iter(picks.values())), strict=True)}
-        wrong = [item for item in items if not item["correct"]]
-        cases = [(*known[item["id"]], item["text"]["reply"]) for item in wrong]
+        wrong = [item for item in items if not item.correct]
+        cases = [(*known[item.id], item.text["reply"]) for item in wrong]
         with phase("judge", shape=verdict_shape):
-            flags = flag_mistakes(
-                ledger.roster.judge(params.judge), cases, solver.prompts, params.judge_tokens, params.seed
-            )
+            flags = flag_mistakes(roster.judge(params.judge), cases, solver.prompts, params.judge_tokens, params.seed)
         for item, found in zip(wrong, flags, strict=True):
-            item |= found
+            item.flags, item.judge_retried = found["flags"], found["judge_retried"]
     return items
 
 # %% ../../nbs/skills/03_inference.ipynb #293ed623
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each test question and method."""
-    sets = {
-        name: ledger.sources.problems(name, "test", params.limit, params.columns_of(name)) for name in params.dataset
-    }
+    roster, sources = ledger.roster, ledger.sources
+    sets = {name: sources.problems(name, "test", params.limit, params.columns_of(name)) for name in params.dataset}
     methods = [Method.parse(name) for name in params.methods]
     for spec in filter(None, [params.model, params.judge]):
-        ledger.roster.model(spec)  # a wrong name should fail before the labelling, not after it
-    if any("pal" in method.name for method in methods):
+        roster.model(spec)  # a wrong name should fail before the labelling, not after it
+    if any(method.runs_code for method in methods):
         run_tests("", "", allow_unsandboxed=params.allow_unsandboxed)  # and so should a missing sandbox
         ledger.deviate("The programs shown as examples are this project's, and model-written.")
-    rules = {method.rule for method in methods if method.text_shots(params.shots) or "skill" in method.rule}
-    matcher = Matcher(
-        params, ledger, training_set(params, ledger), rules | ({"skill"} if params.judge else set()), sets
-    )
+    rules = [m.rule for m in methods if m.text_shots(params.shots) or "skills" in needs(m.rule)]
+    matcher = Matcher(params, ledger, training_set(params, sources), rules + ["skill"] * bool(params.judge), sets)
     if unfinished := [exemplar.id for exemplar in matcher.pool if not exemplar.answer.strip()]:
         raise MetacogError(f"The exemplar {unfinished[0]!r} has no answer. Give it one in {params.repository}.")
     if bare := sum(not exemplar.solution for exemplar in matcher.pool):
         ledger.deviate(f"{bare} of the {len(matcher.pool)} exemplars have an answer but no worked solution.")
-    ledger.deviate(
-        f"{params.shots} shots at temperature {params.temperature:g}. The paper has 8 at 1 for GSM8K, "
-        "4 or 8 at 1 for MATH, 4 at 0.2 for Mixtral, and 4 at 0 for transfer."
-    )
-    items, earlier = list[Item](), set[str]()
+    items, earlier, worked = [], set[str](), not bare or bare < len(matcher.pool)
     for name, problems in sets.items():
-        for item in _solve_set(params, ledger, matcher, name, problems):
-            items.append(item | {"repeat": question_key(item["text"]["question"]) in earlier})
+        solver = _solver(params, roster.model(params.model), sources, name, worked)
+        for item in _solve_set(params, solver, matcher, name, problems, roster):
+            item.repeat = question_key(item.text["question"]) in earlier
+            items.append(item.stored())
         earlier |= {question_key(problem.question) for problem in problems}
     return items
 
 # %% ../../nbs/skills/03_inference.ipynb #a58f1c9c
+def _skill_sections(results: Results, who: tuple[str, str], solved: list[Solved], by_topic: bool) -> list[Section]:
+    """Accuracy by skill, and how far the teachers' picks agree."""
+    keyed, labels = [(f"{item.dataset}/{item.id}", item) for item in solved], dict[str, dict[str, str]]()
+    for key, item in keyed:
+        if item.teacher:
+            named = [f"{item.topic}: {name}" if by_topic else name for name in sorted(item.skills)]
+            labels.setdefault(item.teacher, {})[key] = "\n".join(named)
+    if not (first := next(iter(labels.values()), None)):
+        return []
+    frame = pd.DataFrame(dict(item, skill=(first[key] or "(none)").split("\n")) for key, item in keyed).explode("skill")
+    questions = {key: item.text["question"] for key, item in keyed if item.text}
+    topics = {key: item.topic for key, item in keyed if by_topic}
+    accuracy = breakdown(results, who, frame, "skill", "By the skills that the test questions were given.")
+    return [accuracy, *agreement_sections(results, who[1], labels, questions, topics)]
+
+
 def analyse(items: list[Item], params: Params) -> Findings:
     """The paper's tables, from the items alone."""
-    frame, results = pd.DataFrame(items), Results()
+    frame, results = pd.DataFrame(map(dict, solved := Solved.parse(items))), Results()
     datasets = list(frame.dataset.unique())
     who = short_name(params.model), datasets[0] if len(datasets) == 1 else "all"
-    plain = {name: name.partition(":")[0] for name in frame.method.unique()}
+    plain = {item.method: item.method.removesuffix(f":{item.teacher}") for item in solved}
     names = sorted(plain, key=lambda name: Method.parse(plain[name]).place)
     pairs = [(method, base) for base, method in combinations(names, 2)]
     sections = [*accuracy_sections(results, who[0], frame, pairs), paper_section(params.dataset)]
@@ -169,31 +208,15 @@ def analyse(items: list[Item], params: Params) -> Findings:
         topics = frame.assign(topic=frame.topic.replace("", "(none)"))
         sections.append(breakdown(results, who, topics, "topic", "By the data set's own topics."))
     if params.judge:
-        sections += mistake_sections(results, who, items, pairs)
-    picks = {
-        (i["teacher"], i["dataset"], i["id"]): i | {"pick": "".join(i["skills"]), "own": i["own_skill"]}
-        for i in items
-        if "own_skill" in i and not i["repeat"]
-    }
-    sections += pick_sections(results, who[1], list(picks.values()), params.by_topic)
-    sections.append(count_section(results, who, frame))
-    labels: dict[str, dict[str, str]] = {}
-    keys = [f"{item['dataset']}/{item['id']}" for item in items]
-    for key, item in zip(keys, items, strict=True):
-        if item["teacher"]:
-            named = [f"{item['topic']}: {name}" if params.by_topic else name for name in sorted(item["skills"])]
-            labels.setdefault(item["teacher"], {})[key] = "\n".join(named)
-    if labels:
-        first = next(iter(labels.values()))
-        skills = frame.assign(skill=[(first[key] or "(none)").split("\n") for key in keys]).explode("skill")
-        sections.append(breakdown(results, who, skills, "skill", "By the skills that the test questions were given."))
-    questions = {key: item["text"]["question"] for key, item in zip(keys, items, strict=True) if "text" in item}
-    within = {key: item["topic"] for key, item in zip(keys, items, strict=True) if params.by_topic}
-    sections += agreement_sections(results, who[1], labels, questions, within)
+        sections += mistake_sections(results, who, solved, pairs)
+    checked = {(i.teacher, i.dataset, i.id): i for i in solved if i.own_skill is not None and not i.repeat}
+    picks = [(i.teacher, "".join(i.skills), i.own_skill or "", i.topic) for i in checked.values()]
+    sections += pick_sections(results, who[1], picks, params.by_topic)
+    sections += [count_section(results, who, frame), *_skill_sections(results, who, solved, params.by_topic)]
     if len(names) > 1:
         asked = [next((n for n in names if wanted in (n, plain[n])), "") for wanted in params.compare]
         one, other = asked if asked and all(asked) else (names[-1], names[0])
-        sections.append(side_by_side(items, one, other))
+        sections.append(side_by_side(solved, one, other))
     return Findings(results, sections)
 
 

@@ -27,8 +27,9 @@ from .parts.agreement import agreement_sections
 from .parts.params import DataParams, LabelParams, training_set
 from .parts.prompts import PROMPTS, label_shape
 from .parts.repository import bare_question, fine_skills
-from ..stage.items import Item
+from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
+from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
 
 # %% ../../nbs/skills/01_labelling.ipynb #0c2d7576
@@ -46,17 +47,14 @@ def _field(reply: str, name: str) -> tuple[str, bool]:
             return json.loads(f'"{found[1]}"', strict=False), bool(found[2])
         except ValueError:
             return found[1], bool(found[2])
-    found = re.search(rf"'{name}'\s*:\s*'([^']*)", reply) or re.search(
-        rf"^\W*{name}\W*:[ *]*(.+)", reply, re.IGNORECASE | re.MULTILINE
-    )
+    found = re.search(rf"'{name}'\s*:\s*'([^']*)", reply) or re.search(rf"(?im)^\W*{name}\W*:[ *]*(.+)", reply)
     return found[1] if found else "", True
 
 
 def _parse(reply: str) -> tuple[str, str]:
     name, whole = _field(reply, "skill")
-    if not name and (
-        opening := re.match(r"[`*\s]*(\w+_\w+|\w+(?=[`*\s]*\n\W*[Rr]eason))[`*]*[\s:,.-]*(.*)", reply, re.DOTALL)
-    ):
+    opening = re.match(r"[`*\s]*(\w+_\w+|\w+(?=[`*\s]*\n\W*[Rr]eason))[`*]*[\s:,.-]*(.*)", reply, re.DOTALL)
+    if opening and not name:
         return skill_name(opening[1]), _field(reply, "reason")[0].strip() or opening[2].strip()
     return skill_name(name) if whole else "", _field(reply, "reason")[0].strip()
 
@@ -108,65 +106,75 @@ def label_questions(
             labels[i] = Label(*parse(reply.text if reply.truncated or not stop else reply.text + '"'), attempt + 1)
     return labels
 
+# %% ../../nbs/skills/01_labelling.ipynb #49740bd9
+class Labelled(StageItem):
+    """A teacher's label for a training question."""
+
+    id: str
+    teacher: str
+    fine_skill: str  # "" if no attempt gave a name
+    attempts: int
+    has_reason: bool
+    text: dict[str, str] = {}  # the question and the reason
+
 # %% ../../nbs/skills/01_labelling.ipynb #5e599eec
 class Params(DataParams):
     """The parameters of `labelling`."""
 
 
 def label_problems(
-    params: LabelParams, ledger: Ledger, teacher: str, problems: Sequence[Problem], prompts: Mapping[str, str]
+    params: LabelParams, ledger: Roster, teacher: str, problems: Sequence[Problem], prompts: Mapping[str, str]
 ) -> list[Label]:
     """The labelling phase."""
     questions, options = [p.question for p in problems], (params.domain, params.label_tokens, params.seed)
     with phase("label", shape=label_shape):
-        return label_questions(ledger.roster.model(teacher), questions, prompts, *options, several=params.multi_skill)
+        return label_questions(ledger.model(teacher), questions, prompts, *options, several=params.multi_skill)
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each teacher and training question."""
-    training = training_set(params, ledger)
-    problems = training.load(params.train_limit)
+    training = training_set(params, ledger.sources)
+    problems, items = training.load(params.train_limit), []
     for teacher in params.teachers:
         ledger.roster.model(teacher)  # a wrong name should fail before the others' labelling, not after it
-    return [
-        {"id": problem.id, "teacher": short_name(teacher), "fine_skill": label.skill, "attempts": label.attempts}
-        | {"has_reason": bool(label.reason), "text": {"question": problem.question, "reason": label.reason}}
-        for teacher in params.teachers
-        for problem, label in zip(
-            problems, label_problems(params, ledger, teacher, problems, training.prompts), strict=True
-        )
-    ]
+    for teacher in params.teachers:
+        labels, who = label_problems(params, ledger.roster, teacher, problems, training.prompts), short_name(teacher)
+        for p, (skill, reason, attempts) in zip(problems, labels, strict=True):
+            item = Labelled(id=p.id, teacher=who, fine_skill=skill, attempts=attempts, has_reason=bool(reason))
+            item.text = {"question": p.question, "reason": reason}
+            items.append(item.stored())
+    return items
 
 # %% ../../nbs/skills/01_labelling.ipynb #95a0da19
 def analyse(items: list[Item], params: Params) -> Findings:
     """How many names there are, and how the questions spread over them."""
     results, dataset = Results(), short_name(params.train_dataset or params.dataset[0])
-    labels, plots = {}, []
-    for teacher in dict.fromkeys(item["teacher"] for item in items):
-        own = [item for item in items if item["teacher"] == teacher]
-        sizes = Counter(name for item in own for name in fine_skills(item["fine_skill"]))
+    labelled, labels, plots = Labelled.parse(items), {}, []
+    for teacher in dict.fromkeys(item.teacher for item in labelled):
+        own = [item for item in labelled if item.teacher == teacher]
+        sizes = Counter(name for item in own for name in fine_skills(item.fine_skill))
         counts = {
             "fine_skills": len(sizes),
             "used_once": sum(size == 1 for size in sizes.values()),
-            "retried": sum(item["attempts"] > 1 for item in own),
-            "unlabelled": sum(not item["fine_skill"] for item in own),
-            "no_reason": sum(not item["has_reason"] for item in own),
+            "retried": sum(item.attempts > 1 for item in own),
+            "unlabelled": sum(not item.fine_skill for item in own),
+            "no_reason": sum(not item.has_reason for item in own),
         }
         for metric, count in counts.items():
             results.add("labels", teacher, dataset, "labelling", metric, count, n=len(own))
-        labels[teacher] = {item["id"]: item["fine_skill"] for item in own}
+        labels[teacher] = {item.id: item.fine_skill for item in own}
         if sizes:
             plot = count_plot(dict(sizes.most_common(20)), "questions")
             plots.append(Section(f"Commonest fine skills of {teacher}", figure=plot))
     paper = paper_figures("didolkar2024", table="Sec 3.1", method="labelling")[["model", "dataset", "metric", "value"]]
-    questions = {item["id"]: item["text"]["question"] for item in items if "text" in item}
+    questions = {item.id: item.text["question"] for item in labelled if item.text}
     sections = [
         Section("Fine skills", "Model-made labels; n counts questions.", results.wide("labels", "model")),
         *agreement_sections(results, dataset, labels, questions),
         Section("The paper's counts", table=paper.set_index("model")),
         *plots,
     ]
-    if examples := [{"skill": item["fine_skill"], **item["text"]} for item in items[:10] if "text" in item]:
+    if examples := [{"skill": item.fine_skill, **item.text} for item in labelled[:10] if item.text]:
         sections.append(Section("Examples", table=pd.DataFrame(examples).set_index("skill")))
     return Findings(results, sections)
 

@@ -25,9 +25,9 @@ class Ledger:
         self.supersedes: list[str] = []
 
     def deviate(self, sentence: str) -> None:
-        """Note a way in which this run differs from the paper."""
+        """Note a way in which this run differs from the paper. A warning goes first."""
         if sentence not in self.deviations:
-            self.deviations.append(sentence)
+            self.deviations.insert(0 if sentence.startswith("Warning:") else len(self.deviations), sentence)
 
     if not TYPE_CHECKING:
 

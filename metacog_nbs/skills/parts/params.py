@@ -8,7 +8,7 @@ __all__ = ['LabelParams', 'RepositoryParams', 'PickingParams', 'DataParams', 'Tr
 # %% ../../../nbs/skills/parts/01_params.ipynb #ce0972f4
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -17,10 +17,13 @@ from ...core.records import Problem, short_name
 from ...data.catalogue import is_public
 from ...data.problems import splits
 from .prompts import PROMPTS
-from ...stage.ledger import Ledger
-from ...stage.params import StageParams
+from ...stage.params import Paper, StageParams
+from ...stage.sources import Sources
 
 # %% ../../../nbs/skills/parts/01_params.ipynb #f578437d
+_FROM_LIST = Paper("list", "a pick from the list, not a free name moved to the nearest by embedding", "test_labels")
+
+
 class LabelParams(StageParams):
     """Who names skills, and how."""
 
@@ -58,7 +61,7 @@ class PickingParams(RepositoryParams):
     """How a test question is matched to the repository."""
 
     skill_level: Literal["coarse", "fine"] = Field(default="coarse", description="Use skills after or before grouping")
-    picking: Literal["list", "nearest"] = Field(
+    picking: Annotated[Literal["list", "nearest"], _FROM_LIST] = Field(
         default="list", description="Pick from the list, or name a skill and take the nearest"
     )
     test_labels: str = Field(default="", description="The test questions' skills, made elsewhere, in place of picking")
@@ -67,9 +70,7 @@ class PickingParams(RepositoryParams):
 class DataParams(LabelParams):
     """Where problems come from."""
 
-    dataset: list[str] = Field(
-        default=["bundled"], min_length=1, description="Catalogue names, hf:NAME, files or folders"
-    )
+    dataset: list[str] = Field(default=["bundled"], min_length=1, description="Catalogue names, hf:NAME or paths")
     train_dataset: str = Field(default="", description="Where training questions come from; by default `dataset`")
     columns: dict[str, str] = Field(default={}, description="Column names, as question=Prompt,answer=Gold")
 
@@ -83,9 +84,7 @@ class DataParams(LabelParams):
 
     def columns_of(self, source: str) -> dict[str, str]:
         """`columns` describes your own files, so catalogue sets beside them go without."""
-        own = [
-            name for name in (*self.dataset, self.train_dataset) if name not in ("", "bundled") and not is_public(name)
-        ]
+        own = [name for name in {*self.dataset, self.train_dataset} - {"", "bundled"} if not is_public(name)]
         return self.columns if source in own or not own else {}
 
 # %% ../../../nbs/skills/parts/01_params.ipynb #f4fbca52
@@ -98,7 +97,7 @@ class Training:
     load: Callable[[int | None], list[Problem]]
 
 
-def training_set(params: DataParams, ledger: Ledger) -> Training:
+def training_set(params: DataParams, ledger: Sources) -> Training:
     """The training questions that `params` names. Nothing is read until they are asked for."""
     source = params.train_dataset or params.dataset[0]
 
@@ -108,6 +107,6 @@ def training_set(params: DataParams, ledger: Ledger) -> Training:
         split = "test" if (known := splits(source)) and "train" not in known else "train"
         if shared := source in params.dataset and "train" not in known:
             ledger.deviate(f"{short_name(source)} has no training split, so exemplars come from its other questions.")
-        return ledger.sources.problems(source, split, limit, params.columns_of(source), from_end=shared)
+        return ledger.problems(source, split, limit, params.columns_of(source), from_end=shared)
 
-    return Training(short_name(source), ledger.sources.prompts(PROMPTS, source), load)
+    return Training(short_name(source), ledger.prompts(PROMPTS, source), load)
