@@ -41,11 +41,12 @@ def _positions(repository: Repository) -> dict[str, list[float]]:
     return dict(zip(texts, points.round(4).tolist(), strict=True))
 
 
-def _skill_map(places: Mapping[str, Any], sizes: Mapping[str, int]) -> Figure:
+def _skill_map(places: Mapping[str, list[float]], sizes: Mapping[str, int]) -> Figure:
     figure, (axes,) = new_figure(height=4.5)
     for rank, (name, size) in enumerate(sizes.items(), 1):
-        axes.scatter(*places[name], s=120 + 1500 * size / max(sizes.values()), color=COLOURS[0], alpha=0.25)
-        axes.annotate(str(rank), places[name], ha="center", va="center", size=9)
+        x, y = places[name]
+        axes.scatter(x, y, s=120 + 1500 * size / max(sizes.values()), color=COLOURS[0], alpha=0.25)
+        axes.annotate(str(rank), (x, y), ha="center", va="center", size=9)
     axes.set(xticks=[], yticks=[])
     axes.margins(0.15)
     return figure

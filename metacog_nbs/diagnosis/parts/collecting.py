@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -166,8 +166,8 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     start = prompts["solve_start"] * (model.takes_lead_in and not (bare and prompts == PROMPTS))
     small = params.model == PoolParams.model_fields["model"].default
     cap = (64 if small else 512) if params.max_tokens == "auto" else params.max_tokens
-    decoding: dict[str, Any] = {"temperature": params.temperature, "max_tokens": cap, "seed": params.seed}
-    generate = partial(model.generate, **decoding, prefill=start, stop=["\nQuestion:"])
+    decode = partial(model.generate, temperature=params.temperature, max_tokens=cap, seed=params.seed)
+    generate = partial(decode, prefill=start, stop=["\nQuestion:"])
     asked, again = (
         [solving_prompt(p.question, d.exemplars, prompts, params.domain) for p, d in zip(problems, draws, strict=False)]
         for draws in (matched.plain, matched.skilled)

@@ -58,7 +58,8 @@ def _group(
 
 # %% ../../../nbs/skills/parts/06_building.ipynb #d049df6f
 def _cluster(teacher: Teacher, labelled: Sequence[Exemplar]) -> Repository:
-    by_topic, counts, merged, unpicked, placed = teacher.params.by_topic, Counter[str](), {}, [], []
+    by_topic, counts, merged = teacher.params.by_topic, Counter[str](), dict[str, str]()
+    unpicked, placed = [], []
     for topic in sorted({exemplar.topic for exemplar in labelled}) if by_topic else [""]:
         members = [exemplar for exemplar in labelled if not by_topic or exemplar.topic == topic]
         sizes = Counter(name for exemplar in members for name in fine_skills(exemplar.fine_skill))
