@@ -41,6 +41,7 @@ def by_parity(text, seed):
     return "Skill: " * ("JSON" in text) + ("even", "odd")[int(questions(text)[-1].id[-2]) % 2]
 
 
+@pytest.mark.slow
 def test_skills_are_grouped_and_matched_within_topics(run_skills):
     built, _ = run_skills(by_parity, clustering, by_topic=True, grouping="model")
     assert figure(built, "clustering", "skills").value == 20 and figure(built, "money", "skills").value == 2
@@ -88,6 +89,7 @@ def test_fine_labels_transfer_to_several_sets_in_one_table(run_skills, tmp_path)
     assert len(Repository.load(report.out / "repository.json").skills) == 30
 
 
+@pytest.mark.slow
 def test_several_skills_a_question(run_skills):
     def several(text, seed):
         if "Merge them" in text or "Solve the last" in text:
@@ -109,6 +111,7 @@ def test_several_skills_a_question(run_skills):
     assert figure(built, "clustering", "fine_skills")[["value", "n"]].tolist() == [36, 110]
 
 
+@pytest.mark.slow
 def test_labellers_are_compared_and_a_failing_one_is_a_finding(run_skills):
     scripts = {"good": teach, "twin": teach, "poor": by_parity, "mute": lambda text, seed: "7"}
     values = {"teacher": list(scripts), "models": {name: ScriptedModel(s, name) for name, s in scripts.items()}}

@@ -53,6 +53,7 @@ def test_calibration_undoes_a_liking_and_a_collapse_is_told_first(run_skills):
     assert "Warning: The picks of m have collapsed" in (report.out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_pick_does_not_depend_on_other_test_questions_and_the_prior_is_free(run_skills):
     run_skills(stage=clustering, models={"m": (model := Fond(teach))})
     before = model.usage["new"]
@@ -61,6 +62,7 @@ def test_a_pick_does_not_depend_on_other_test_questions_and_the_prior_is_free(ru
     assert one.items() <= picks(run_skills(models={"m": model}, methods="skill")[0]).items()
 
 
+@pytest.mark.slow
 def test_the_prior_is_no_part_of_a_picks_cost(run_skills):
     file = run_skills(stage=clustering)[0].out / "repository.json"
     ledger = Ledger(params := SkillParams(model="m", repository=file), {"m": Fond(teach)})
@@ -77,6 +79,7 @@ def test_calibration_leaves_a_sure_model_alone():
 
 
 @pytest.mark.parametrize("topics, warned", [(5, False), (6, True)])
+@pytest.mark.slow
 def test_the_warning_starts_above_half(run_skills, topics, warned):
     file = run_skills(stage=clustering)[0].out / "repository.json"
     lumped = sorted({item["topic"] for item in run_skills(methods="cot")[0].items})[:topics]
@@ -99,6 +102,7 @@ def test_agreement_and_its_baselines_by_hand():
     assert all(math.isnan(estimate.value) for estimate in pick_agreement([], []).values())
 
 
+@pytest.mark.slow
 def test_own_labels_serve_the_measure_alone(run_skills):
     def stranger(text, seed):
         new = "Do not solve it" in text and "test" in (asked := questions(text)[-1]).id and asked.topic == "money"
@@ -114,6 +118,7 @@ def test_own_labels_serve_the_measure_alone(run_skills):
 
 
 @pytest.mark.parametrize("stage, values, n", [(clustering, {}, 110), (inference, {"methods": "skill"}, 40)])
+@pytest.mark.slow
 def test_a_failed_pick_is_no_agreement(run_skills, stage, values, n):
     def mute(text, seed):
         return "Hmm" if (reply := teach(text, seed)) == "money" else reply

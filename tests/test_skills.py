@@ -11,6 +11,7 @@ from metacog_nbs.skills.parts.grouping import group_by_model
 from metacog_nbs.skills.parts.repository import Repository, import_labels
 
 
+@pytest.mark.slow
 def test_skill_beats_random_and_a_rerun_is_free(run_skills):
     report, model = run_skills()
     assert figure(report, "skill", "accuracy").value == 100 and figure(report, "random", "accuracy").value < 10
@@ -35,6 +36,7 @@ def test_a_test_question_is_never_its_own_exemplar(run_skills):
     assert figure(report, "skill", "topped_up").value == 40  # each skill has three other questions
 
 
+@pytest.mark.slow
 def test_bad_replies_are_counted_and_stay_in_the_denominator(run_skills):
     def moody(text, seed):
         if "Merge them" not in text and questions(text)[-1].topic == "money":
@@ -64,6 +66,7 @@ def test_no_name_is_lost_to_a_bad_grouping(reply):
     assert grouping.skill_of == {name: name for name in names} and "400 of 400" in grouping.fault
 
 
+@pytest.mark.slow
 def test_an_edited_repository_is_used_and_never_overwritten(run_skills, tmp_path):
     file = run_skills(stage=clustering)[0].out / "repository.json"
     content = json.loads(file.read_text())
@@ -160,6 +163,7 @@ def test_one_file_is_split_into_training_and_test_questions(run_skills):
     assert len({tuple(item["exemplars"]) for item in report.items}) == 1
 
 
+@pytest.mark.slow
 def test_one_skill_for_every_test_question_is_reported(run_skills):
     repository = run_skills(stage=clustering)[0].out / "repository.json"
     report, _ = run_skills(lambda text, seed: "money", name="stubborn", repository=repository, methods="skill")
