@@ -257,6 +257,7 @@ def test_nothing_is_fitted_on_the_questions_that_it_scores():
     assert not np.array_equal(chances[0][fit], chances[1][fit])
 
 
+@pytest.mark.slow
 def test_noise_seldom_shows_a_lead_or_names_a_skill():
     leads = names = 0
     for seed in range(40):

@@ -224,6 +224,7 @@ def assistant(text, seed):
 
 
 @pytest.mark.parametrize("unsafe", [0, 2])
+@pytest.mark.slow
 def test_alignment(run_skills, tmp_path, unsafe):
     words = ["write", "explain", "plan", "list", "sum", "name"]
     pools = [

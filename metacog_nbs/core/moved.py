@@ -31,6 +31,7 @@ MOVES = {
     "core.thinking": "answers.thinking",
     "core.voting": "answers.voting",
     "core.workers": "answers.workers",
+    "diagnosis.measures": "diagnosis.parts.pool",
     "launch.baselines": "bench.baselines",
     "launch.bench": "bench.suite",
     "launch.claims": "evidence.claims",
@@ -60,6 +61,8 @@ MOVES = {
     "models.transport": "models.remote.transport",
     "report.params": "stage.params",
     "report.stage": "stage.running stage.ledger stage.items core.records",
+    "skills.mistakes": "skills.parts.judging",
+    "skills.programs": "skills.parts.solving",
 }
 
 # %% ../../nbs/core/06_moved.ipynb #23c83fb0
