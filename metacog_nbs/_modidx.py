@@ -2312,8 +2312,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'metacog_nbs/skills/parts/building.py'),
                                                    'metacog_nbs.skills.parts.building._existing': ( 'skills/parts/building.html#_existing',
                                                                                                     'metacog_nbs/skills/parts/building.py'),
-                                                   'metacog_nbs.skills.parts.building._group': ( 'skills/parts/building.html#_group',
-                                                                                                 'metacog_nbs/skills/parts/building.py'),
                                                    'metacog_nbs.skills.parts.building.check_topics': ( 'skills/parts/building.html#check_topics',
                                                                                                        'metacog_nbs/skills/parts/building.py'),
                                                    'metacog_nbs.skills.parts.building.get_repositories': ( 'skills/parts/building.html#get_repositories',

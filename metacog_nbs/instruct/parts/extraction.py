@@ -9,8 +9,7 @@ __all__ = ['ExtractionParams']
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -21,8 +20,9 @@ from .lists import Entry, as_skill, parse_list, read_list
 from .prompts import list_shape
 from ...models.interface import Model, phase
 from ...skills.labelling import label_questions
-from ...skills.parts.building import _group, _TeacherFailed
+from ...skills.parts.building import group_names
 from ...skills.parts.params import RepositoryParams
+from ...skills.parts.picking import Teacher
 from ...skills.parts.prompts import group_shape, label_shape
 from ...stage.params import Paper, StageParams
 from ...stage.roster import Roster
@@ -107,12 +107,8 @@ def _from_instructions(
     sizes = Counter(label.skill for label in labels if label.skill)
     found.counts.update(labelled=sizes.total(), unlabelled=len(labels) - sizes.total(), fine_skills=len(sizes))
     merging = RepositoryParams(**params.model_dump(include={"grouping", "n_skills", "embedder", "seed"}))
-    try:
-        with phase("cluster", once=True, shape=group_shape):
-            parts: Any = SimpleNamespace(roster=roster, deviate=sources.deviate)  # all that it uses of a ledger
-            groups = _group(merging, parts, params.teacher, sizes, prompts, "")
-    except _TeacherFailed as fault:
-        raise MetacogError(str(fault)) from None
+    with phase("cluster", once=True, shape=group_shape):
+        groups = group_names(Teacher(params.teacher, merging, prompts, roster, sources.deviate), sizes)
     found.skills = sorted(set(groups.skill_of.values()))
 
 # %% ../../../nbs/instruct/parts/02_extraction.ipynb #cffc727d

@@ -50,12 +50,6 @@ def group_names(teacher: Teacher, sizes: Mapping[str, int], where: str = "") -> 
     )
     return group_by_embedding(teacher.roster.model(params.embedder), sizes, target, params.seed)
 
-
-def _group(
-    params: RepositoryParams, ledger: Ledger, spec: str, sizes: Counter[str], prompts: Mapping[str, str], where: str
-) -> Grouping:
-    return group_names(Teacher(spec, params, prompts, ledger.roster, ledger.deviate), sizes, where)
-
 # %% ../../../nbs/skills/parts/06_building.ipynb #d049df6f
 def _cluster(teacher: Teacher, labelled: Sequence[Exemplar]) -> Repository:
     by_topic, counts, merged = teacher.params.by_topic, Counter[str](), dict[str, str]()
