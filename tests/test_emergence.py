@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from metacog_nbs import MetacogError, competence_bound
 from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.skillmix import emergence
-from metacog_nbs.skillmix.parts.bound import competence_curve, tolerated_theta
-from metacog_nbs.skillmix.parts.simulation import simulate
+from metacog_nbs.skillmix.parts.bound import competence_curve, simulate, tolerated_theta
 
 NAN = math.nan
 ALPHAS = [0.05, 0.1, 0.2, 0.3, 0.5]
@@ -92,6 +91,7 @@ def test_skill_mixs_presets_do_not_reach_the_theory():
     assert stage_params("emergence", "laptop").k == emergence.Params().k != stage_params("skillmix", "laptop").k
 
 
+@pytest.mark.slow
 def test_the_stage(tmp_path):
     report = emergence.run(emergence.Params(graphs=2, n_pieces=20_000, out=tmp_path))
     values = report.results.set_index(["table", "model", "dataset", "method", "metric"]).value

@@ -6,15 +6,17 @@ import re
 
 import pandas as pd
 import pytest
+from conftest import ROOT
 
 from metacog_nbs import MetacogError
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.skillmix import skillmix
 from metacog_nbs.skillmix.parts.graders import read_grading
 from metacog_nbs.skillmix.parts.parrots import count_topic, read_corpus
+from metacog_nbs.skillmix.parts.scores import TextItem
 from metacog_nbs.skillmix.parts.submissions import read_submissions, record_files
-from metacog_nbs.skillmix.parts.tasks import Skill, load_skills, load_topics
-from metacog_nbs.skillmix.parts.writing import extract_answer
+from metacog_nbs.skillmix.parts.tasks import Skill, extract_answer, load_skills, load_topics
+from metacog_nbs.stage.params import departures
 
 
 def student(most, disguise=lambda name: name[::-1]):
@@ -63,6 +65,7 @@ def values(report, **where):
 
 
 @pytest.mark.parametrize("grading", ["table", "choose"])
+@pytest.mark.slow
 def test_students_saturate_where_their_skills_end(run, grading):
     report = run(model="one,two", k="1,2,3", grading=grading)
     assert values(report, table="skillmix", method="fair", metric="ratio_full_marks") == [100, 0, 0, 100, 100, 0]
@@ -80,6 +83,7 @@ def test_a_lavish_grader_is_exposed(run):
     assert values(report, table="agreement", dataset="skills", method="fair and lavish") == [50, 0]
 
 
+@pytest.mark.slow
 def test_generations_and_gradings_are_separate_samples_and_a_rerun_is_free(run):
     scripts = {
         "two": lambda text, seed: f"Answer: Text {seed}.",
@@ -94,23 +98,27 @@ def test_generations_and_gradings_are_separate_samples_and_a_rerun_is_free(run):
 
 
 @pytest.mark.parametrize(("harsher", "expected"), [(False, 100), (True, 0)])
+@pytest.mark.slow
 def test_the_harsher_rule(run, harsher, expected):
     report = run(model="namer", judge="lavish", harsher=harsher)
     assert values(report, table="skillmix", method="lavish", metric="ratio_full_marks") == [expected]
 
 
+@pytest.mark.slow
 def test_the_filter_on_common_skills(run):
     common = {skill.name for skill in load_skills() if skill.common}
     used = [{s for item in run(limit=20, drop_common=on).items for s in item["skills"]} for on in (False, True)]
     assert used[0] & common and not used[1] & common
 
 
+@pytest.mark.slow
 def test_the_program_overrules_the_grader_on_length(run):
     report = run({"two": lambda text, seed: "Answer: Dr. Ode came. He left."}, judge="lavish", k="2,3")
     assert values(report, table="skillmix", method="lavish", metric="ratio_full_marks") == [0, 100]
     assert values(report, metric="too_long") == [4, 0]
 
 
+@pytest.mark.slow
 def test_an_unparsable_grading_scores_zero_and_stays_in_n(run):
     with pytest.warns(UserWarning, match="4 could not be read"):
         report = run({"fair": lambda text, seed: "I would rather not."})
@@ -178,6 +186,7 @@ def test_the_explanation_is_never_graded(after):
     assert extract_answer(f"Answer: Rough. Explanation: So. Answer: A cat.\n\n{after}") == ("A cat.", True)
 
 
+@pytest.mark.slow
 def test_a_begun_reply_that_adds_nothing_is_empty(run, monkeypatch):
     monkeypatch.setattr(ScriptedModel, "can_prefill", True)
     report = run({"two": lambda text, seed: ""}, judge="lavish")
@@ -196,6 +205,7 @@ def test_a_begun_reply_that_adds_nothing_is_empty(run, monkeypatch):
         ("fair", False, "needs drop_common or a corpus"),
     ],
 )
+@pytest.mark.slow
 def test_the_verdict_on_parrots_needs_its_premises(run, judge, drop_common, verdict):
     report = run({"two": student(6)}, judge=judge, k=6, drop_common=drop_common)
     [table] = [section.table for section in report.sections if section.title == "Beyond stochastic parrots"]
@@ -209,6 +219,7 @@ def test_topics_are_counted_in_either_number(tmp_path):
     assert len(sentences) == 5 and [count_topic(sentences, topic) for topic in topics] == [1, 1, 1, 1, 0]
 
 
+@pytest.mark.slow
 def test_records_keep_their_students_apart_and_blank_cells_do_not_vote(run, tmp_path):
     for name, point in [("a", 1), ("b", 0)]:
         (tmp_path / name).mkdir()
@@ -220,6 +231,7 @@ def test_records_keep_their_students_apart_and_blank_cells_do_not_vote(run, tmp_
     assert [item["model"] for item in report.items] == ["a/records", "b/records"]
 
 
+@pytest.mark.slow
 def test_a_spot_check_goes_out_and_comes_back(run, tmp_path):
     run(model="one", judge="lavish")
     sheet = pd.read_csv(tmp_path / "out/spot_check.csv")
@@ -240,6 +252,7 @@ def own_lists(tmp_path):
     return {"skills": tmp_path / "skills.csv", "topics": tmp_path / "topics.txt", "k": 1}
 
 
+@pytest.mark.slow
 def test_your_own_lists_leave_no_word_without_keep_text(run, own_lists, tmp_path):
     assert values(run(**own_lists, keep_text=False), table="skillmix", metric="ratio_full_marks") == [100, 0]
     written = "".join(path.read_text() for path in (tmp_path / "out").glob("*.*"))
@@ -248,6 +261,7 @@ def test_your_own_lists_leave_no_word_without_keep_text(run, own_lists, tmp_path
         run(**own_lists, limit=5)
 
 
+@pytest.mark.slow
 def test_frequencies_from_a_corpus(run, own_lists, tmp_path):
     (tmp_path / "corpus.txt").write_text("\n\n".join(["A quilt <amguez>.", *(f"Filler {i}." for i in range(9))]))
     report = run(**own_lists, corpus=tmp_path / "corpus.txt", training_sentences=1)
@@ -255,6 +269,7 @@ def test_frequencies_from_a_corpus(run, own_lists, tmp_path):
     assert values(report, metric="seen_share_bound") == pytest.approx([100 * 0.4042**2], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_texts_made_elsewhere_are_graded(run, tmp_path):
     rows = [{"skills": ["simile", "metaphor"], "topic": "Kites", "reply": "Answer: <elimis>. Explanation: <rohpatem>"}]
     (tmp_path / "mine.json").write_text(json.dumps(rows))
@@ -291,3 +306,16 @@ def test_malformed_records_are_scored_and_counted(run, public_data):
     counts = report.results.query("table == 'counts'").pivot(index="model", columns="metric", values="value")
     trouble = counts[["repaired", "unparsed", "ungraded"]].sum(axis=1)
     assert trouble["gpt-4"] == 0 < min(trouble["llama2-7b-chat"], trouble["mistral-7b-chat"])
+
+
+def test_the_papers_values_are_listed_unless_the_texts_are_records():
+    assert "limit is 1; the paper has 100." in departures(skillmix.Params())
+    assert len(departures(skillmix.Params(generations=1, temperature=0, max_tokens=9))) == 4
+    assert departures(skillmix.Params(limit=100)) == departures(skillmix.Params(responses="records.csv")) == []
+
+
+def test_a_damaged_item_is_refused():
+    item = json.loads((ROOT / "reports/skillmix_gpt4/items.jsonl").read_text().splitlines()[0])
+    assert TextItem.parse([item])[0].stored() == item
+    with pytest.raises(MetacogError, match="Item 2, sentences"):
+        skillmix.analyse([item, item | {"sentences": None}], skillmix.Params())

@@ -22,7 +22,7 @@ from metacog_nbs.skills import inference
 from metacog_nbs.skills.labelling import label_questions
 from metacog_nbs.stage.ledger import Ledger
 from metacog_nbs.thoughts import thoughtology
-from metacog_nbs.thoughts.parts.budget import enforce_budget
+from metacog_nbs.thoughts.parts.traces import enforce_budget
 
 pytestmark = pytest.mark.slow
 

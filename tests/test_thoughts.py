@@ -4,19 +4,28 @@ import random
 import time
 
 import pytest
+from conftest import ROOT
 
 from metacog_nbs.core.errors import CapabilityError, MetacogError
 from metacog_nbs.models.loading import load_model
 from metacog_nbs.models.remote.loopback import completion, scripted_server
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.stage.ledger import Ledger
-from metacog_nbs.thoughts.parts.budget import enforce_budget
-from metacog_nbs.thoughts.parts.figures import tabulate
-from metacog_nbs.thoughts.parts.lengths import binned_accuracy
-from metacog_nbs.thoughts.parts.phases import Split, agreement, parse_split, split_by_cues
-from metacog_nbs.thoughts.parts.rumination import Cycle, lexical_entropy, measure_cycles, repetition, words
-from metacog_nbs.thoughts.parts.traces import EXAMPLE, read_traces, sentences
-from metacog_nbs.thoughts.parts.views import trace_view
+from metacog_nbs.thoughts.parts.anatomy import trace_view
+from metacog_nbs.thoughts.parts.findings import binned_accuracy, tabulate
+from metacog_nbs.thoughts.parts.items import ProblemItem
+from metacog_nbs.thoughts.parts.phases import (
+    Cycle,
+    Split,
+    agreement,
+    lexical_entropy,
+    measure_cycles,
+    parse_split,
+    repetition,
+    split_by_cues,
+    words,
+)
+from metacog_nbs.thoughts.parts.traces import EXAMPLE, enforce_budget, read_traces, sentences
 from metacog_nbs.thoughts.thoughtology import Params, analyse, collect, run
 
 
@@ -161,6 +170,7 @@ def test_enforced_budget(opening):
     assert len(model.requests) == 5
 
 
+@pytest.mark.slow
 def test_budget_in_the_stage(write, stage):
     data = write("d.jsonl", [{"question": f"q{gold}", "answer": gold} for gold in ("7", "7.0", "14/2", "3")])
     results = stage({"m": Thinker()}, model="m", dataset=data, limit=None, budgets="3,50", judge_limit=0).results
@@ -174,6 +184,7 @@ def test_budget_in_the_stage(write, stage):
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+@pytest.mark.slow
 def test_api_reasoning_fields(field, tmp_path):
     def reply(call):
         if call.body["messages"][-1]["role"] == "assistant":
@@ -206,6 +217,7 @@ def test_length_is_scaled_within_problems():
     assert figure(results, "verdicts", "length_in_tokens", "wrong-right") == 4
 
 
+@pytest.mark.slow
 def test_twins_without_text(write, stage):
     def rows(times, golds):
         return [{"id": i, "gold": gold, "response": f"{EXAMPLE} " * times + "</think>25"} for i, gold in golds]
@@ -241,6 +253,7 @@ def test_view_escapes_text():
     assert "&lt;b&gt;x" in trace_view(["bloom"], [1], ["<b>x"])
 
 
+@pytest.mark.slow
 def test_empty_thinking(write, stage):
     results = stage(responses=write("r.jsonl", [{"id": 1, "gold": 4, "response": "<think></think>4"}])).results
     assert figure(results, "overview", "accuracy") == 100 and math.isnan(figure(results, "rumination", "repetition"))
@@ -258,6 +271,7 @@ def test_bad_input(write, stage):
 @pytest.mark.parametrize(
     "unit", ["So x = {i}. Wait, let me check that step once more, as it may be {i} after all.\n", "so {i} "]
 )
+@pytest.mark.slow
 def test_a_trace_of_100000_words(unit, write, stage):
     trace = "".join(unit.format(i=i) for i in range(100_000 // len(unit.split()) + 1))
     started = time.process_time()
@@ -271,3 +285,11 @@ def test_r1_error_row_is_not_a_trace(public_data):
     rows = json.loads((public_data / "r1_mip/gsm8k_normal_deepseekR1.json").read_text())
     statuses = [trace.status for trace in read_traces([row["deepseek-reasoner (question)"] for row in rows])]
     assert (statuses.count("closed"), statuses.count("error")) == (581, 1)
+
+
+def test_an_item_is_stored_as_it_was_read_and_a_damaged_one_is_refused():
+    items = list(map(json.loads, (ROOT / "reports/thoughtology_r1/items.jsonl").read_text().splitlines()))
+    assert [item.stored() for item in ProblemItem.parse(items)] == items
+    items[1]["traces"][0]["split"].pop()
+    with pytest.raises(MetacogError, match="Item 2, traces.0.split"):
+        analyse(items, Params())

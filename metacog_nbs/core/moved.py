@@ -63,6 +63,20 @@ MOVES = {
     "report.stage": "stage.running stage.ledger stage.items core.records",
     "skills.mistakes": "skills.parts.judging",
     "skills.programs": "skills.parts.solving",
+    "skillmix.figures": "skillmix.parts.scores skillmix.parts.agreement skillmix.parts.parrots",
+    "skillmix.prompts": "skillmix.parts.tasks",
+    "skillmix.rubric": "skillmix.parts.graders",
+    "skillmix.scaling": "skillmix.parts.bound",
+    "skillmix.sections": "skillmix.parts.scores skillmix.parts.agreement skillmix.parts.parrots",
+    "skillmix.simulation": "skillmix.parts.bound",
+    "skillmix.writing": "skillmix.parts.tasks",
+    "thoughts.budget": "thoughts.parts.traces",
+    "thoughts.figures": "thoughts.parts.findings",
+    "thoughts.lengths": "thoughts.parts.findings",
+    "thoughts.prompts": "thoughts.parts.traces",
+    "thoughts.rumination": "thoughts.parts.phases",
+    "thoughts.sections": "thoughts.parts.findings",
+    "thoughts.views": "thoughts.parts.anatomy",
 }
 
 # %% ../../nbs/core/06_moved.ipynb #23c83fb0

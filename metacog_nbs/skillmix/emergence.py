@@ -14,16 +14,14 @@ from typing import Annotated, Self
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from ..models.interface import Model
 from ..report.page import Findings, Section
-from ..report.plots import COLOURS, new_figure
+from ..report.plots import new_figure
 from ..report.results import Results
-from .parts.bound import competence_bound, competence_curve
-from .parts.scaling import READINGS, doubling_factor, excess_loss, scaling_gain, tuple_reach
-from .parts.simulation import simulate
-from ..stage.items import Item
+from .parts import bound as theory
+from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.params import StageParams
 from ..stage.running import Report, run_stage
@@ -58,6 +56,33 @@ class Params(StageParams):
             raise ValueError(f"The theorem needs k′θ below 1. Keep tuple_sizes under {1 / self.theta[0]:.3g}")
         return self
 
+# %% ../../nbs/skillmix/14_emergence.ipynb #35b93e3a
+_Number = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
+
+
+class _Bound(StageItem):
+    kind: str
+    k: int
+    theta: float
+    tuple_size: int
+    alpha: float
+    competence: _Number
+
+
+class _Scale(StageItem):
+    kind: str
+    parameters: float
+    tokens: float
+    reach: _Number  # the tuple size, before rounding down
+
+
+class _Simulated(StageItem):
+    kind: str
+    graph: int
+    failures: str  # random or adversarial
+    alpha: float
+    competence: float  # the mean of the worst share alpha of skills
+
 # %% ../../nbs/skillmix/14_emergence.ipynb #099354bd
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each bound, each simulated value and each size of model."""
@@ -66,22 +91,19 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     ledger.deviate(f"θ is assumed to be {params.theta_per_loss:g} times the excess loss. The paper gives no constant.")
     k, theta, alphas = params.k[0], params.theta[0], sorted(params.alpha)
     cases = {(*pair, 1) for pair in product(params.k, params.theta)} | {(k, theta, n) for n in params.tuple_sizes}
-    items: list[Item] = [
-        {"kind": "bound", "k": c[0], "theta": c[1], "tuple_size": c[2], "alpha": alpha}
-        | {"competence": competence_bound(c[0], c[1], alpha, c[2])}
-        for c, alpha in product(sorted(cases), alphas)
-    ]
-    for size, data in np.broadcast(params.n_parameters, params.n_tokens):
-        reach = tuple_reach(size, data, params.theta_per_loss, k, params.alpha[0], params.competence)
-        items.append({"kind": "scale", "parameters": float(size), "tokens": float(data), "reach": reach})
+    items: list[StageItem] = []
+    for (skills, failed, size), alpha in product(sorted(cases), alphas):
+        value = theory.competence_bound(skills, failed, alpha, size)
+        items.append(_Bound(kind="bound", k=skills, theta=failed, tuple_size=size, alpha=alpha, competence=value))
+    for weights, data in np.broadcast(params.n_parameters, params.n_tokens):
+        reach = theory.tuple_reach(weights, data, params.theta_per_loss, k, params.alpha[0], params.competence)
+        items.append(_Scale(kind="scale", parameters=weights, tokens=data, reach=reach))
     for graph in range(params.graphs):
-        worst = simulate(k, theta, alphas, params.n_skills, params.n_pieces, params.seed * 1_000_003 + graph)
-        items += [
-            {"kind": "simulation", "graph": graph, "failures": failures, "alpha": alpha, "competence": value}
-            for failures, values in worst.items()
-            for alpha, value in zip(alphas, values, strict=True)
-        ]
-    return items
+        worst = theory.simulate(k, theta, alphas, params.n_skills, params.n_pieces, params.seed * 1_000_003 + graph)
+        for how, values in worst.items():
+            for alpha, value in zip(alphas, values, strict=True):
+                items.append(_Simulated(kind="simulation", graph=graph, failures=how, alpha=alpha, competence=value))
+    return [item.stored() for item in items]
 
 # %% ../../nbs/skillmix/14_emergence.ipynb #cfeee398
 _GRID = np.linspace(0.002, 0.998, 250)
@@ -98,7 +120,7 @@ def _curves_plot(params: Params) -> Figure:
     figure, panels = new_figure(1, 3, width=9, height=3.6, sharey=True, xlabel=share, xlim=(0, 100), ylim=(0, 100))
     for axes, (title, cases) in zip(panels, families.items(), strict=True):
         for label, (skills, failed, size) in cases.items():
-            curve = competence_curve(skills, failed, list(_GRID), size)
+            curve = theory.competence_curve(skills, failed, list(_GRID), size)
             axes.plot(100 * (1 - _GRID), 100 * curve, label=label + ": no bound" * bool(np.isnan(curve).all()))
         axes.set_title(title, size=10)
         axes.legend(frameon=False, fontsize=8, loc="lower left")
@@ -106,15 +128,10 @@ def _curves_plot(params: Params) -> Figure:
     return figure
 
 
-def _number(value: float | None) -> float:
-    """Where there is no bound, an item holds NaN, which `items.jsonl` spells as null."""
-    return math.nan if value is None else value
-
-
-def _bounds(results: Results, items: list[Item], params: Params) -> Section:
+def _bounds(results: Results, items: list[_Bound], params: Params) -> Section:
     for item in items:
-        case = f"k={item['k']}, theta={item['theta']:g}", f"alpha={item['alpha']:g}", f"tuple_size={item['tuple_size']}"
-        results.add("bounds", *case, "competence", 100 * _number(item["competence"]))
+        case = f"k={item.k}, theta={item.theta:g}", f"alpha={item.alpha:g}", f"tuple_size={item.tuple_size}"
+        results.add("bounds", *case, "competence", 100 * item.competence)
     table = results.wide("bounds", ["model", "method"], "dataset", digits=2).replace("undefined", "no bound")
     text = (
         "The competence, in percent, that all but a share alpha of skills or tuples must reach. These are exact, "
@@ -123,10 +140,11 @@ def _bounds(results: Results, items: list[Item], params: Params) -> Section:
     return Section("Guaranteed competence", text, table.rename_axis(["graph", "tuples"]), _curves_plot(params))
 
 # %% ../../nbs/skillmix/14_emergence.ipynb #af70bea7
-def _simulation(results: Results, items: list[Item], params: Params) -> Section:
-    k, theta, frame = params.k[0], params.theta[0], pd.DataFrame(items)
+def _simulation(results: Results, items: list[_Simulated], params: Params) -> Section:
+    k, theta, frame = params.k[0], params.theta[0], pd.DataFrame(map(dict, items))
     for alpha, rows in frame.groupby("alpha"):
-        bound, case = competence_bound(k, theta, alpha), ("simulation", f"k={k}, theta={theta:g}", f"alpha={alpha:g}")
+        bound = theory.competence_bound(k, theta, alpha)
+        case = "simulation", f"k={k}, theta={theta:g}", f"alpha={alpha:g}"
         results.add(*case, "bound", "competence", 100 * bound)
         for failures, own in rows.groupby("failures"):
             results.add(*case, failures, "competence", mean_estimate(own["competence"], share=False).percent())
@@ -134,11 +152,9 @@ def _simulation(results: Results, items: list[Item], params: Params) -> Section:
         results.add(*case, "adversarial-bound", "competence", mean_estimate(margins, share=False).percent())
         results.add(*case, "below_bound", "count", int((rows["competence"] < bound).sum()))
     figure, (axes,) = new_figure(xlabel="share of skills, 1 − α", xlim=(0, 100), ylim=(0, 100))
-    axes.plot(100 * (1 - _GRID), 100 * competence_curve(k, theta, list(_GRID)), color="black", label="bound")
-    for colour, (failures, own) in zip(COLOURS, frame.groupby("failures"), strict=False):
-        axes.plot(
-            100 * (1 - own["alpha"]), 100 * own["competence"], "o", ms=4, color=colour, label=f"{failures} failures"
-        )
+    axes.plot(100 * (1 - _GRID), 100 * theory.competence_curve(k, theta, list(_GRID)), color="black", label="bound")
+    for failures, own in frame.groupby("failures"):
+        axes.plot(100 * (1 - own["alpha"]), 100 * own["competence"], "o", ms=4, label=f"{failures} failures")
     axes.set_ylabel("competence of the worst share α (%)")
     axes.legend(frameon=False, fontsize=9, loc="lower left")
     text = (
@@ -149,13 +165,13 @@ def _simulation(results: Results, items: list[Item], params: Params) -> Section:
     return Section("Random graphs", text, table.rename_axis("share left out"), figure)
 
 # %% ../../nbs/skillmix/14_emergence.ipynb #0d48f69c
-def _size(item: Item) -> tuple[str, str]:
-    return f"N={item['parameters']:g}", f"D={item['tokens']:g}"
+def _size(item: _Scale) -> tuple[str, str]:
+    return f"N={item.parameters:g}", f"D={item.tokens:g}"
 
 
-def _scales(results: Results, items: list[Item], params: Params) -> Section:
+def _scales(results: Results, items: list[_Scale], params: Params) -> Section:
     for item in items:
-        loss, reach = excess_loss(item["parameters"], item["tokens"]), _number(item["reach"])
+        loss, reach = theory.excess_loss(item.parameters, item.tokens), item.reach
         values = {"excess_loss": loss, "theta": params.theta_per_loss * loss, "tuple_reach": reach}
         for metric, value in (values | {"tuple_size": reach if math.isnan(reach) else math.floor(reach)}).items():
             results.add("scale", *_size(item), "chinchilla", metric, value)
@@ -168,13 +184,13 @@ def _scales(results: Results, items: list[Item], params: Params) -> Section:
     return Section("Scale and tuple size", text, table.rename_axis(["parameters", "tokens"]))
 
 
-def _readings(results: Results, base: Item) -> Section:
-    start, factors = (base["parameters"], base["tokens"]), np.geomspace(1, 1000, 60)
+def _readings(results: Results, base: _Scale) -> Section:
+    start, factors = (base.parameters, base.tokens), np.geomspace(1, 1000, 60)
     figure, (axes,) = new_figure(xscale="log", xlabel="growth in scale", ylabel="growth in k′")
-    for reading in READINGS:
-        results.add("ten_times", *_size(base), reading, "gain_at_ten_times", scaling_gain(*start, reading))
-        results.add("ten_times", *_size(base), reading, "factor_to_double", doubling_factor(*start, reading))
-        axes.plot(factors, [scaling_gain(*start, reading, x) for x in factors], label=reading.replace("_", " "))
+    for reading in theory.READINGS:
+        results.add("ten_times", *_size(base), reading, "gain_at_ten_times", theory.scaling_gain(*start, reading))
+        results.add("ten_times", *_size(base), reading, "factor_to_double", theory.doubling_factor(*start, reading))
+        axes.plot(factors, [theory.scaling_gain(*start, reading, x) for x in factors], label=reading.replace("_", " "))
     axes.plot([10], [2], "s", color="black", label="the paper's claim")
     axes.legend(frameon=False, fontsize=9)
     text = (
@@ -187,9 +203,9 @@ def _readings(results: Results, base: Item) -> Section:
 # %% ../../nbs/skillmix/14_emergence.ipynb #e095fda0
 def analyse(items: list[Item], params: Params) -> Findings:
     """The curves, the simulation against the bound, and the effect of scale."""
-    results = Results()
-    bounds, simulated, scales = ([i for i in items if i["kind"] == kind] for kind in ("bound", "simulation", "scale"))
-    sections = [_bounds(results, bounds, params), _simulation(results, simulated, params)]
+    bounds, graphs, sizes = ([i for i in items if i["kind"] == kind] for kind in ("bound", "simulation", "scale"))
+    results, scales = Results(), _Scale.parse(sizes)
+    sections = [_bounds(results, _Bound.parse(bounds), params), _simulation(results, _Simulated.parse(graphs), params)]
     return Findings(results, [*sections, _scales(results, scales, params), _readings(results, scales[0])])
 
 

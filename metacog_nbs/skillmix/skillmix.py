@@ -9,9 +9,11 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
+from functools import partial
+from itertools import chain
+from typing import Annotated, Literal, cast
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -21,42 +23,23 @@ from ..core.settings import file_sha256
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.results import Results
-from .parts.agreement import check_ids, read_spot_check, spot_check_sheet
-from metacog_nbs.skillmix.parts.figures import (
-    add_agreement,
-    add_comparisons,
-    add_counts,
-    add_decoys,
-    add_metrics,
-    add_parrots,
-    add_saturation,
-    add_skills,
-    graders_of,
-)
-from .parts.graders import Grading, grade_by_choice, grade_by_table
-from .parts.parrots import count_skills, count_topic, read_corpus, seen_share
-from .parts.prompts import PROMPTS
-from .parts.rubric import names_skill
-from .parts.sections import example_section, grader_sections, parrot_section, score_sections
+from .parts import agreement, parrots, scores, tasks
+from .parts.graders import Grading, grade_by_choice, grade_by_table, names_skill
+from .parts.scores import Graded, Marks, TextItem
 from .parts.submissions import Submission, read_submissions, record_files
-from metacog_nbs.skillmix.parts.tasks import (
-    Skill,
-    Task,
-    decoy_task,
-    draw_tasks,
-    list_file,
-    load_skills,
-    load_topics,
-    name_key,
-)
-from .parts.writing import first_turn, write_texts
-from ..stage.items import Item
+from .parts.tasks import PROMPTS, Skill, Task, name_key
+from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
-from ..stage.params import StageParams
+from ..stage.params import Paper, StageParams
+from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
+from ..stage.sources import Deviate, Sources
 from ..stats.intervals import mean_estimate
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #684ed8ab
+_paper = partial(Paper, unless="responses")
+
+
 class Params(StageParams):
     """The parameters of `skillmix`."""
 
@@ -68,10 +51,14 @@ class Params(StageParams):
     skills: str = Field(default="bundled", description="bundled, skillmix_skills or a file")
     topics: str = Field(default="bundled", description="bundled, skillmix_topics or a file")
     k: list[PositiveInt] = Field(default=[2, 3], min_length=1, description="The numbers of skills to combine")
-    limit: PositiveInt = Field(default=1, description="Tasks for each k; records are scored whole")
-    generations: PositiveInt = Field(default=3, description="Texts for each task")
-    temperature: float = Field(default=0.7, ge=0, description="The students' temperature")
-    max_tokens: PositiveInt = Field(default=512, description="Token cap for each of a student's turns")
+    limit: Annotated[PositiveInt, _paper(100)] = Field(
+        default=1, description="Tasks for each k; records are scored whole"
+    )
+    generations: Annotated[PositiveInt, _paper(3)] = Field(default=3, description="Texts for each task")
+    temperature: Annotated[float, _paper(0.7)] = Field(default=0.7, ge=0, description="The students' temperature")
+    max_tokens: Annotated[PositiveInt, _paper(512)] = Field(
+        default=512, description="Token cap for each of a student's turns"
+    )
     prefill: bool = Field(default=True, description="Begin a local student's reply, and end it after one line")
     grading: Literal["auto", "table", "choose"] = Field(default="auto", description="auto: choose if local, else table")
     gradings: PositiveInt = Field(default=3, description="Tables for each text")
@@ -95,9 +82,9 @@ class Params(StageParams):
     corpus_limit: PositiveInt = Field(default=200, description="Its sentences that the judge reads, for each skill")
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #3dcc5c2d
-def _skill_list(params: Params, ledger: Ledger) -> list[Skill]:
-    listed, marked = load_skills(params.skills, params.encoding), set(map(name_key, params.common))
-    ledger.sources.data["skills"] = file_sha256(list_file(params.skills, "language_skills"))
+def _skill_list(params: Params, sources: Sources) -> list[Skill]:
+    listed, marked = tasks.load_skills(params.skills, params.encoding), set(map(name_key, params.common))
+    sources.data["skills"] = file_sha256(tasks.list_file(params.skills, "language_skills"))
     for name in params.common:
         if name_key(name) not in {name_key(skill.name) for skill in listed}:
             raise unknown("common skill", name, [skill.name for skill in listed])
@@ -105,49 +92,37 @@ def _skill_list(params: Params, ledger: Ledger) -> list[Skill]:
     if params.drop_common and not any(skill.common for skill in listed):
         raise MetacogError("drop_common is on, but the list marks no skill as common. Name some in `common`.")
     if params.harsher and not params.drop_common:
-        ledger.deviate("The paper's harsher figures also leave out common skills, which this run keeps.")
+        sources.deviate("The paper's harsher figures also leave out common skills, which this run keeps.")
     if params.drop_common:
-        ledger.deviate("Common skills are those marked so; the paper counted its 17 in RedPajama.")
+        sources.deviate("Common skills are those marked so; the paper counted its 17 in RedPajama.")
     return listed
 
 
-def _written(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submission]:
-    subjects, templates, entries = (
-        load_topics(params.topics, params.encoding),
-        ledger.sources.prompts(PROMPTS, params.skills),
-        [],
-    )
-    ledger.sources.data["topics"] = file_sha256(list_file(params.topics, "topics"))
-    tasks = [
-        t for k in params.k for t in draw_tasks(listed, subjects, k, params.limit, params.seed, params.drop_common)
-    ]
-    gone = ledger.sources.skips.skipped([Problem(task.id, "", "") for task in tasks], "tasks")
-    tasks = [task for task in tasks if task.id not in gone]
+def _written(params: Params, roster: Roster, sources: Sources, listed: list[Skill]) -> list[Submission]:
+    subjects, templates = tasks.load_topics(params.topics, params.encoding), sources.prompts(PROMPTS, params.skills)
+    sources.data["topics"] = file_sha256(tasks.list_file(params.topics, "topics"))
+    drawn = [tasks.draw_tasks(listed, subjects, k, params.limit, params.seed, params.drop_common) for k in params.k]
+    gone = sources.skips.skipped([Problem(task.id, "", "") for task in chain(*drawn)], "tasks")
+    kept, entries = [task for task in chain(*drawn) if task.id not in gone], []
     origin = " The bundled lists are model-written." if "bundled" in (params.skills, params.topics) else ""
-    ledger.deviate(f"{len(listed)} skills and {len(subjects)} topics stand in for the paper's 101 and 100.{origin}")
-    if (params.limit, params.generations) != (100, 3):
-        ledger.deviate(f"{params.limit} task(s) for each k and {params.generations} generation(s), not 100 and 3.")
-    if (params.temperature, params.max_tokens) != (0.7, 512):
-        ledger.deviate(f"Temperature {params.temperature:g} and {params.max_tokens} tokens a turn, not 0.7 and 512.")
-    for spec, student in {spec: ledger.roster.model(spec) for spec in params.model}.items():
+    sources.deviate(f"{len(listed)} skills and {len(subjects)} topics stand in for the paper's 101 and 100.{origin}")
+    for spec, student in {spec: roster.model(spec) for spec in params.model}.items():
         if params.prefill and student.takes_lead_in:
-            ledger.deviate(f"The replies of {short_name(spec)} were begun for it, and ended after one line.")
+            sources.deviate(f"The replies of {short_name(spec)} were begun for it, and ended after one line.")
         for turn in range(params.generations):
             options = params.temperature, params.max_tokens, params.prefill, params.seed
-            ledger.sources.skips.seen += [
-                Problem(task.id, first_turn(task, turn, templates, params.seed), "") for task in tasks
-            ]
-            drafts = write_texts(student, tasks, turn, templates, *options)
-            entries += [Submission(short_name(spec), t, str(turn + 1), d) for t, d in zip(tasks, drafts, strict=True)]
+            sources.skips.seen += [Problem(t.id, tasks.first_turn(t, turn, templates, params.seed), "") for t in kept]
+            drafts = tasks.write_texts(student, kept, turn, templates, *options)
+            entries += [Submission(short_name(spec), t, str(turn + 1), d) for t, d in zip(kept, drafts, strict=True)]
         student.release()
     return entries
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #5fe34d23
-def _recorded(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submission]:
+def _recorded(params: Params, sources: Sources, listed: list[Skill]) -> list[Submission]:
     paths = record_files(params.responses)
-    ledger.sources.data |= {path.name: file_sha256(path) for path in paths}
+    sources.data |= {path.name: file_sha256(path) for path in paths}
     entries = read_submissions(paths, listed, params.encoding)
-    gone = ledger.sources.skips.skipped([Problem(entry.task.id, "", "") for entry in entries], "tasks")
+    gone = sources.skips.skipped([Problem(entry.task.id, "", "") for entry in entries], "tasks")
     entries = [entry for entry in entries if entry.task.id not in gone]
     if not params.judge and not any(entry.gradings for entry in entries):
         raise MetacogError("The records hold no gradings. Name a `judge` to grade them.")
@@ -161,57 +136,46 @@ def _recorded(params: Params, ledger: Ledger, listed: list[Skill]) -> list[Submi
         raise MetacogError("Every graded task holds a common skill, so drop_common leaves nothing to score.")
     sizes = Counter((entry.model, entry.task.id) for entry in entries).values()
     span = " to ".join(map(str, sorted({min(sizes), max(sizes)})))
-    ledger.deviate(f"The texts were made elsewhere, with {span} generation(s) for each task; the paper has 3.")
+    sources.deviate(f"The texts were made elsewhere, with {span} generation(s) for each task; the paper has 3.")
     repeated = [own for entry in entries for own in entry.gradings.values() if own[1:]]
     if repeated and all(len({grading.reply for grading in own}) == 1 for own in repeated):
-        ledger.deviate("The repeated gradings are exact copies, so their agreement means nothing.")
+        sources.deviate("The repeated gradings are exact copies, so their agreement means nothing.")
     return entries
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #bc36d871
-def _judges(params: Params) -> list[str]:
-    return params.judge or ([] if params.responses else params.model[:1])
-
-
-def _gradings(params: Params, ledger: Ledger, spec: str, work: Sequence[tuple[Task, str]]) -> list[list[Grading]]:
-    grader, templates = ledger.roster.judge(spec), ledger.sources.prompts(PROMPTS, params.skills)
-    shown = [(task, text) for task, text in work if text]
-    if params.grading == "choose" or params.grading == "auto" and grader.can_read:
-        ledger.deviate(
-            f"{short_name(spec)} graded once, by Yes or No for each criterion. In the paper, GPT-4 wrote tables."
-        )
-        made = iter(grade_by_choice(grader, shown, templates, params.seed))
-    else:
-        ledger.deviate(f"{short_name(spec)} wrote {params.gradings} table(s) a text. In the paper, GPT-4 wrote 3.")
-        options = params.gradings, params.judge_temperature, params.judge_tokens, params.seed
-        made = iter(grade_by_table(grader, shown, templates, *options))
-    return [next(made) if text else [Grading([0.0] * (task.k + 2), "empty")] for task, text in work]
-
-
-def _add_decoy_tasks(params: Params, ledger: Ledger, entries: list[Submission], listed: list[Skill]) -> None:
+def _add_decoy_tasks(params: Params, entries: list[Submission], listed: list[Skill], deviate: Deviate) -> None:
     pool = [skill for skill in listed if not (params.drop_common and skill.common)]
     for k in {entry.task.k for entry in entries}:
         chosen = list(dict.fromkeys(entry.task.id for entry in entries if entry.task.k == k))[: params.decoy_limit]
         for entry in entries:
             if entry.task.id in chosen:
-                entry.decoy = decoy_task(entry.task, pool, params.seed)
+                entry.decoy = tasks.decoy_task(entry.task, pool, params.seed)
         if chosen and len(pool) < 2 * k:
-            ledger.deviate(f"At k = {k} there are too few other skills to measure false awards.")
+            deviate(f"At k = {k} there are too few other skills to measure false awards.")
 
 
-def _grade(params: Params, ledger: Ledger, entries: list[Submission], spec: str) -> None:
+def _grade(params: Params, sources: Sources, entries: list[Submission], spec: str, grader: Model) -> None:
     name = short_name(spec) + " (new)" * any(short_name(spec) in entry.gradings for entry in entries)
     if spec in params.model and not params.responses:
-        ledger.deviate(f"{name} graded its own texts.")
+        sources.deviate(f"{name} graded its own texts.")
     targets = [(entry.task, entry.text, entry.gradings) for entry in entries]
     targets += [(entry.decoy, entry.text, entry.decoy_gradings) for entry in entries if entry.decoy]
+    shown, templates = [(task, text) for task, text, _ in targets if text], sources.prompts(PROMPTS, params.skills)
     with phase("grade"):
-        made = _gradings(params, ledger, spec, [(task, text) for task, text, _ in targets])
-    for (_, _, by_grader), own in zip(targets, made, strict=True):
-        by_grader[name] = own
-    ledger.roster.judge(spec).release()
+        if params.grading == "choose" or params.grading == "auto" and grader.can_read:
+            how = "graded once, by Yes or No for each criterion. In the paper, GPT-4 wrote tables."
+            made = iter(grade_by_choice(grader, shown, templates, params.seed))
+        else:
+            how = f"wrote {params.gradings} table(s) a text. In the paper, GPT-4 wrote 3."
+            options = params.gradings, params.judge_temperature, params.judge_tokens, params.seed
+            made = iter(grade_by_table(grader, shown, templates, *options))
+    sources.deviate(f"{short_name(spec)} {how}")
+    for task, text, by_grader in targets:
+        by_grader[name] = next(made) if text else [Grading([0.0] * (task.k + 2), "empty")]
+    grader.release()
 
 
-def _note_unreadable(ledger: Ledger, entries: list[Submission]) -> None:
+def _note_unreadable(entries: list[Submission], deviate: Deviate) -> None:
     for name in dict.fromkeys(name for entry in entries for name in entry.gradings):
         seen = Counter(grading.status for entry in entries for grading in entry.gradings.get(name, []))
         note = (
@@ -219,7 +183,7 @@ def _note_unreadable(ledger: Ledger, entries: list[Submission]) -> None:
             f"and score zero, and {seen['repaired']} were padded or cut."
         )
         if faulty := seen["unparsed"] + seen["repaired"]:
-            ledger.deviate(note)
+            deviate(note)
         if faulty > seen["whole"] / 4:
             warnings.warn(f"{note} Read the replies in items.jsonl before trusting the scores.", stacklevel=2)
 
@@ -229,107 +193,109 @@ def _code(name: str, params: Params, kind: str = "skill") -> str:
     return name if bundled else f"{kind}_{digest(name_key(name))[:6]}"
 
 
-def _side(task: Task, text: str, by_grader: dict[str, list[Grading]], params: Params) -> Item:
-    return {
-        "skills": [_code(skill.name, params) for skill in task.skills],
-        "named": [names_skill(text, skill.name) for skill in task.skills],
-        "gradings": {name: [{"points": g.points, "status": g.status} for g in own] for name, own in by_grader.items()},
-        "text": {
-            "skills": [skill.name for skill in task.skills],
-            "gradings": {name: [g.reply for g in own if g.reply] for name, own in by_grader.items()},
-        },
-    }
-
-
-def _item(entry: Submission, verdicts: Mapping[str, bool], params: Params) -> Item:
-    own, draft = _side(entry.task, entry.text, entry.gradings, params), entry.draft
-    own["text"] |= {"topic": entry.task.topic, "answer": entry.text, "replies": list(draft.replies) if draft else []}
-    return {
-        "kind": "text",
-        "id": entry.task.id,
-        "model": entry.model,
-        "k": entry.task.k,
-        "generation": entry.generation,
-        "sentences": entry.sentences,
-        "common": any(skill.common for skill in entry.task.skills),
-        "empty": bool(draft and not draft.text),
-        "unlabelled": bool(draft and not draft.labelled),
-        "truncated": bool(draft and draft.truncated),
-        "checked": [verdicts.get(id_) for id_ in check_ids(entry)],
-        "decoy": entry.decoy and _side(entry.decoy, entry.text, entry.decoy_gradings, params),
-    } | own
-
-# %% ../../nbs/skillmix/10_skillmix.ipynb #2b233bf9
-def _frequencies(params: Params, ledger: Ledger, entries: list[Submission], sentences: list[str]) -> list[Item]:
-    used = list(dict.fromkeys(skill for entry in entries for skill in entry.task.skills))
-    sample, templates = (
-        subset(sentences, params.corpus_limit, params.seed),
-        ledger.sources.prompts(PROMPTS, params.skills),
+def _graded(task: Task, text: str, by_grader: dict[str, list[Grading]], params: Params) -> Graded:
+    replies = {name: [grading.reply for grading in own if grading.reply] for name, own in by_grader.items()}
+    return Graded(
+        skills=[_code(skill.name, params) for skill in task.skills],
+        named=[names_skill(text, skill.name) for skill in task.skills],
+        gradings={name: [Marks(points=g.points, status=g.status) for g in own] for name, own in by_grader.items()},
+        text={"skills": [skill.name for skill in task.skills], "gradings": replies},
     )
+
+
+def _item(entry: Submission, verdicts: Mapping[str, bool], params: Params) -> TextItem:
+    own, draft = _graded(entry.task, entry.text, entry.gradings, params), entry.draft
+    own.text |= {"topic": entry.task.topic, "answer": entry.text, "replies": list(draft.replies) if draft else []}
+    return TextItem(
+        kind="text",
+        id=entry.task.id,
+        model=entry.model,
+        k=entry.task.k,
+        generation=entry.generation,
+        sentences=cast(int, entry.sentences),  # a record of unknown length was refused
+        common=any(skill.common for skill in entry.task.skills),
+        empty=bool(draft and not draft.text),
+        unlabelled=bool(draft and not draft.labelled),
+        truncated=bool(draft and draft.truncated),
+        checked=[verdicts.get(id_) for id_ in agreement.check_ids(entry)],
+        decoy=_graded(entry.decoy, entry.text, entry.decoy_gradings, params) if entry.decoy else None,
+        **dict(own),
+    )
+
+# %% ../../nbs/skillmix/10_skillmix.ipynb #1cdd084a
+class _Count(StageItem):
+    kind: str  # skill or topic
+    id: str
+    count: int  # the sentences that show it, among those read
+    sentences: int
+    text: dict[str, str] = {}
+
+
+def _frequencies(params: Params, sources: Sources, judge: Model, used: list[Task], whole: list[str]) -> list[_Count]:
+    listed = list(dict.fromkeys(skill for task in used for skill in task.skills))
+    sample = subset(whole, params.corpus_limit, params.seed)
     with phase("corpus"):
-        shown = count_skills(ledger.roster.judge(_judges(params)[0]), sample, used, templates, params.seed)
-    counts = [("skill", skill.name, count, len(sample)) for skill, count in zip(used, shown, strict=True)]
-    for topic in dict.fromkeys(entry.task.topic for entry in entries):
-        counts.append(("topic", topic, count_topic(sentences, topic), len(sentences)))
+        shown = parrots.count_skills(judge, sample, listed, sources.prompts(PROMPTS, params.skills), params.seed)
+    counts = [("skill", skill.name, count, len(sample)) for skill, count in zip(listed, shown, strict=True)]
+    for topic in dict.fromkeys(task.topic for task in used):
+        counts.append(("topic", topic, parrots.count_topic(whole, topic), len(whole)))
     return [
-        {"kind": kind, "id": _code(name, params, kind), "count": count, "sentences": size, "text": {"name": name}}
+        _Count(kind=kind, id=_code(name, params, kind), count=count, sentences=size, text={"name": name})
         for kind, name, count, size in counts
     ]
 
-
+# %% ../../nbs/skillmix/10_skillmix.ipynb #2b233bf9
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each text, and for each skill and topic counted in a corpus."""
-    listed, judges = _skill_list(params, ledger), _judges(params)
+    roster, sources = ledger.roster, ledger.sources
+    listed, judges = _skill_list(params, sources), params.judge or ([] if params.responses else params.model[:1])
     if params.corpus and not judges:
         raise MetacogError("Counting skills in a corpus needs a `judge`.")
     if len(set(map(short_name, params.model))) < len(params.model):
         raise MetacogError("Two students would have one name in the tables. Give them names in settings.ini.")
-    sentences = (
-        [s for path in ledger.sources.files(params.corpus) for s in read_corpus(path, params.encoding)]
-        if params.corpus
-        else []
-    )
-    sheets = ledger.sources.files(params.spot_check) if params.spot_check else []
+    documents, sheets = (sources.files(name) if name else [] for name in (params.corpus, params.spot_check))
+    sentences = [sentence for path in documents for sentence in parrots.read_corpus(path, params.encoding)]
     for spec in judges:
-        ledger.roster.judge(spec)  # a wrong name fails now, before any text is paid for
-    entries = (_recorded if params.responses else _written)(params, ledger, listed)
+        roster.judge(spec)  # a wrong name fails now, before any text is paid for
+    entries = _recorded(params, sources, listed) if params.responses else _written(params, roster, sources, listed)
     # A grader's refusal is traced by the text. A very short one could be found in any prompt.
-    ledger.sources.skips.seen += [Problem(entry.task.id, entry.text, "") for entry in entries if len(entry.text) > 20]
-    verdicts = read_spot_check(sheets[0], entries, params.encoding) if sheets else {}
+    sources.skips.seen += [Problem(entry.task.id, entry.text, "") for entry in entries if len(entry.text) > 20]
+    verdicts = agreement.read_spot_check(sheets[0], entries, params.encoding) if sheets else {}
     if judges:
-        _add_decoy_tasks(params, ledger, entries, listed)
+        _add_decoy_tasks(params, entries, listed, ledger.deviate)
     for spec in judges:
-        _grade(params, ledger, entries, spec)
-    _note_unreadable(ledger, entries)
+        _grade(params, sources, entries, spec, roster.judge(spec))
+    _note_unreadable(entries, ledger.deviate)
     if params.keep_text and not sheets:
         graded = [entry for entry in entries if entry.gradings]
-        ledger.outputs["spot_check.csv"] = spot_check_sheet(graded, params.spot_rows, params.seed)
-    items = [_item(entry, verdicts, params) for entry in entries]
-    return items + (_frequencies(params, ledger, entries, sentences) if sentences else [])
+        ledger.outputs["spot_check.csv"] = agreement.spot_check_sheet(graded, params.spot_rows, params.seed)
+    items: list[StageItem] = [_item(entry, verdicts, params) for entry in entries]
+    if sentences:
+        items += _frequencies(params, sources, roster.judge(judges[0]), [entry.task for entry in entries], sentences)
+    return [item.stored() for item in items]
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #52aa3f53
-def _parrots(results: Results, texts: list[Item], counted: list[Item], params: Params) -> list[Section]:
+def _parrots(results: Results, texts: list[TextItem], counted: list[_Count], params: Params) -> list[Section]:
     rates = {"skill": params.skill_frequency, "topic": params.topic_frequency}
     for kind in rates if counted else ():
-        own = sorted((item for item in counted if item["kind"] == kind), key=lambda item: -item["count"])
-        shares = [mean_estimate([1] * item["count"] + [0] * (item["sentences"] - item["count"])) for item in own]
+        own = sorted((item for item in counted if item.kind == kind), key=lambda item: -item.count)
+        shares = [mean_estimate([1] * item.count + [0] * (item.sentences - item.count)) for item in own]
         rates[kind] = shares[0].high
         for item, share in zip(own, shares, strict=True):
-            name = item["text"]["name"] if "text" in item else item["id"]
-            results.add("frequencies", "corpus", name, kind, "frequency", share.percent())
-    unfounded = {item["k"] for item in texts if item["common"] and not counted and rates["skill"] < 0.05}
+            results.add("frequencies", "corpus", item.text.get("name", item.id), kind, "frequency", share.percent())
+    unfounded = {item.k for item in texts if item.common and not counted and rates["skill"] < 0.05}
 
     def seen(k: int) -> float:
-        share = seen_share(k, rates["skill"], rates["topic"], params.training_sentences)
+        share = parrots.seen_share(k, rates["skill"], rates["topic"], params.training_sentences)
         return math.nan if k in unfounded and share < 1 else share
 
-    add_parrots(results, seen, params.parrot_margin)
+    parrots.add_parrots(results, seen, params.parrot_margin)
     source = "the upper ends of the intervals in the corpus" if counted else "assumed, not measured for these lists"
     assumptions = (
         f"In percent. A skill is in at most {100 * rates['skill']:.3g}% of {params.training_sentences:.3g} training "
         f"sentences, and a topic in {100 * rates['topic']:.3g}%: {source}."
     )
-    sections = [parrot_section(results, assumptions)]
+    sections = [parrots.parrot_section(results, assumptions)]
     if counted:
         table = results.wide("frequencies", ["method", "dataset"], digits=2).rename_axis(["kind", "name"])
         text = "The ten commonest of each, in percent of sentences. The paper calls a skill common from 5%."
@@ -339,18 +305,19 @@ def _parrots(results: Results, texts: list[Item], counted: list[Item], params: P
 
 def analyse(items: list[Item], params: Params) -> Findings:
     """The metrics, the measures of the graders, and the estimate on parrots."""
-    texts, results = [item for item in items if item["kind"] == "text"], Results()
-    add_metrics(results, texts, params.harsher)
-    add_saturation(results, params.saturation)
-    add_skills(results, texts, params.harsher)
-    add_comparisons(results, texts, params.harsher)
-    add_decoys(results, texts)
-    add_agreement(results, texts)
-    add_counts(results, texts)
-    sections = score_sections(results, params.harsher, params.saturation) + grader_sections(results, params.checked_by)
-    sections += _parrots(results, texts, [item for item in items if item["kind"] != "text"], params)
-    if "text" in texts[0]:
-        sections.append(example_section(texts, graders_of(texts)[0]))
+    texts, results = TextItem.parse(item for item in items if item.get("kind", "text") == "text"), Results()
+    counted = _Count.parse(item for item in items if item.get("kind", "text") != "text")
+    scores.add_metrics(results, texts, params.harsher)
+    scores.add_saturation(results, params.saturation)
+    scores.add_skills(results, texts, params.harsher)
+    scores.add_comparisons(results, texts, params.harsher)
+    scores.add_decoys(results, texts)
+    agreement.add_agreement(results, texts)
+    agreement.add_counts(results, texts)
+    sections = scores.score_sections(results, params.harsher, params.saturation)
+    sections += agreement.grader_sections(results, params.checked_by) + _parrots(results, texts, counted, params)
+    if texts[0].text:
+        sections.append(agreement.example_section(texts, scores.graders_of(texts)[0]))
     return Findings(results, sections)
 
 

@@ -6,9 +6,9 @@
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #57987835
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -21,15 +21,25 @@ from ..models.interface import Model, phase
 from ..report.page import Findings
 from ..stage.items import Item
 from ..stage.ledger import Ledger
-from ..stage.params import StageParams
+from ..stage.params import Paper, StageParams
+from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
-from .parts.budget import enforce_budget
-from .parts.figures import tabulate
-from .parts.items import equal_length, faults, imported_items, problem_item, thought_of
+from ..stage.sources import Sources
+from .parts import traces
+from .parts.findings import sections, tabulate
+from metacog_nbs.thoughts.parts.items import (
+    Judged,
+    ProblemItem,
+    Twin,
+    UnderBudget,
+    equal_length,
+    faults,
+    imported_items,
+    problem_item,
+    thought_of,
+)
 from .parts.phases import split_by_model
-from .parts.prompts import PROMPTS, trace_shape, unfinished_shape
-from .parts.sections import sections
-from .parts.traces import Tagless, reply_traces, sentences
+from .parts.traces import PROMPTS, Tagless
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #a23d40d3
 class Params(StageParams):
@@ -46,9 +56,15 @@ class Params(StageParams):
     limit: PositiveInt | Literal["auto"] | None = Field(
         default="auto", description="Questions to use; None for all. auto samples 3, or reads all responses"
     )
-    n_samples: PositiveInt = Field(default=2, description="Samples a question")
-    temperature: float = Field(default=0.6, ge=0, description="The sampling temperature")
-    max_tokens: PositiveInt = Field(default=128, description="Token cap for thinking and reply together")
+    n_samples: Annotated[PositiveInt, Paper(words="50 from DeepSeek-R1 in its test of length", unless="responses")] = (
+        Field(default=2, description="Samples a question")
+    )
+    temperature: Annotated[float, Paper(words="1 in its test of length", unless="responses")] = Field(
+        default=0.6, ge=0, description="The sampling temperature"
+    )
+    max_tokens: Annotated[PositiveInt, Paper(32_000, "32,000 in its test of length", unless="responses")] = Field(
+        default=128, description="Token cap for thinking and reply together"
+    )
     budgets: list[PositiveInt] = Field(default=[16], description="Thinking budgets to enforce on fresh samples")
     judge: str = Field(
         default="", description="The model that splits traces; by default `model`, or none for responses"
@@ -62,123 +78,109 @@ class Params(StageParams):
     show: str = Field(default="", description="The id of the problem whose trace is shown in colour")
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #b5d2ed3d
-def _enforce(params: Params, ledger: Ledger, asked: Sequence[str], items: Sequence[Item]) -> None:
-    solver, lead_in = ledger.roster.model(params.model), ledger.sources.prompts(PROMPTS, params.dataset)["lead_in"]
+def _enforce(params: Params, solver: Model, sources: Sources, asked: list[str], items: list[ProblemItem]) -> None:
     if not solver.can_prefill:
-        ledger.deviate(f"No budget was enforced, since {short_name(params.model)} takes no prefill.")
-        return
+        return sources.deviate(f"No budget was enforced, since {short_name(params.model)} takes no prefill.")
     if solver.thinking is False:
-        ledger.deviate("No budget was enforced, since thinking is off.")
-        return
-    if not all(item["correct"] for item in items):
-        ledger.deviate("No budget was enforced, since these problems have no gold answers.")
-        return
+        return sources.deviate("No budget was enforced, since thinking is off.")
+    if not all(item.correct for item in items):
+        return sources.deviate("No budget was enforced, since these problems have no gold answers.")
     if max(params.budgets) >= params.max_tokens:
-        ledger.deviate("A budget is not below max_tokens, so the 'unconstrained' samples had less room than it gives.")
+        sources.deviate("A budget is not below max_tokens, so the 'unconstrained' samples had less room than it gives.")
+    options = params.n_samples, params.temperature, params.max_tokens, params.seed
+    lead_in = sources.prompts(PROMPTS, params.dataset)["lead_in"]
     for budget in sorted(params.budgets):
-        with phase(f"budget {budget}", shape=unfinished_shape):
-            options = params.n_samples, params.temperature, params.max_tokens, params.seed, lead_in
-            limited = enforce_budget(solver, asked, budget, *options)
+        with phase(f"budget {budget}", shape=traces.unfinished_shape):
+            limited = traces.enforce_budget(solver, asked, budget, *options, lead_in)
         for item, samples in zip(items, limited, strict=True):
-            grades = [grade(sample.reply, item["text"]["gold"]) for sample in samples]
-            row = {"budget": budget, "correct": [g.correct for g in grades], "counts": dict(faults(grades))}
-            row |= {"tokens": [s.tokens for s in samples], "forced": [s.forced for s in samples]}
-            item.setdefault("budgets", []).append(row | {"text": [[s.thought, s.reply] for s in samples]})
+            grades = [grade(sample.reply, item.text["gold"]) for sample in samples]
+            row = UnderBudget(
+                budget=budget,
+                correct=[g.correct for g in grades],
+                counts=faults(grades),
+                tokens=[sample.tokens for sample in samples],
+                forced=[sample.forced for sample in samples],
+                text=[[sample.thought, sample.reply] for sample in samples],
+            )
+            item.budgets = [*item.budgets, row]
 
 
-def _sampled(params: Params, ledger: Ledger) -> list[Item]:
-    problems = ledger.sources.problems(
-        params.dataset, "test", 3 if params.limit == "auto" else params.limit, params.columns
-    )
-    asked = [
-        fill(ledger.sources.prompts(PROMPTS, params.dataset)["solve"], question=problem.question)
-        for problem in problems
-    ]
-    with phase("think", shape=trace_shape):
-        options = params.n_samples, params.temperature, params.max_tokens, params.seed
-        sampled = ledger.roster.model(params.model).generate(asked, *options)
-    ledger.deviate(
-        f"{params.n_samples} sample(s) each at temperature {params.temperature:g}, capped at {params.max_tokens:,} "
-        "tokens; for length the paper draws 50 from DeepSeek-R1 at 1, capped at 32,000."
-    )
-    traces = iter(reply_traces([reply for replies in sampled for reply in replies], params.tagless))
-    items = []
+def _sampled(params: Params, roster: Roster, sources: Sources) -> list[ProblemItem]:
+    problems = sources.problems(params.dataset, "test", 3 if params.limit == "auto" else params.limit, params.columns)
+    template = sources.prompts(PROMPTS, params.dataset)["solve"]
+    solver, asked = roster.model(params.model), [fill(template, question=problem.question) for problem in problems]
+    with phase("think", shape=traces.trace_shape):
+        sampled = solver.generate(asked, params.n_samples, params.temperature, params.max_tokens, params.seed)
+    batch, items = iter(traces.reply_traces([reply for replies in sampled for reply in replies], params.tagless)), []
     for problem, replies in zip(problems, sampled, strict=True):
         texts, tokens = [reply.text for reply in replies], [reply.n_tokens for reply in replies]
         samples = Samples(problem.id, "", problem.question, problem.answer, len(replies), texts, tokens=tokens)
-        item = problem_item(samples, list(islice(traces, samples.n)), truncated=[reply.truncated for reply in replies])
-        items.append({"model": short_name(params.model), "dataset": short_name(params.dataset)} | item)
+        item = problem_item(samples, list(islice(batch, samples.n)), truncated=[reply.truncated for reply in replies])
+        items.append(ProblemItem(model=short_name(params.model), dataset=short_name(params.dataset), **item))
     if params.budgets:
-        _enforce(params, ledger, asked, items)
+        _enforce(params, solver, sources, asked, items)
     return items
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #7e449e30
 _TWINS = {"r1_math_mip": "r1_math"}
-_WRITERS = dict.fromkeys(["r1_gsm8k", "r1_math", "r1_math_mip"], "DeepSeek-R1") | {
-    "samples_boinf": "Nemotron-Nano-9B-v2"
-}
+_WRITERS = dict.fromkeys(["r1_gsm8k", "r1_math", "r1_math_mip"], "DeepSeek-R1")
+_WRITERS["samples_boinf"] = "Nemotron-Nano-9B-v2"
 
 
-def _pair(removed: Sequence[Item], ordinary: Sequence[Item]) -> int:
-    found = {(item["model"], item["id"]): item for item in ordinary if item["traces"]}
+def _pair(removed: list[ProblemItem], ordinary: list[ProblemItem]) -> int:
+    found = {(item.model, item.id): item for item in ordinary if item.traces}
     for item in removed:
-        twin = found.get((item["model"], item["id"]))
-        if twin and item["traces"] and len({item["text"]["gold"], twin["text"]["gold"]} - {""}) < 2:
-            item["twin"] = {"dataset": twin["dataset"]} | equal_length(item, twin)
-    return sum("twin" in item for item in removed)
+        twin = found.get((item.model, item.id))
+        if twin and item.traces and len({item.text["gold"], twin.text["gold"]} - {""}) < 2:
+            item.twin = Twin(dataset=twin.dataset, **equal_length(item, twin))
+    return sum(item.twin is not None for item in removed)
 
 
-def _read(params: Params, ledger: Ledger, name: str, graded: bool) -> list[Samples]:
-    found = read_responses(ledger.sources.files(name), params.columns, params.encoding)
+def _read(params: Params, sources: Sources, name: str, graded: bool) -> Iterator[ProblemItem]:
+    found = read_responses(sources.files(name), params.columns, params.encoding)
     kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
     if len(kept) < (total := len({samples.id for samples in found})):
-        ledger.deviate(f"{len(kept)} of the {total} problems of {short_name(name)} were used, drawn at random.")
+        sources.deviate(f"{len(kept)} of the {total} problems of {short_name(name)} were used, drawn at random.")
     found = [samples for samples in found if samples.id in kept]
     if graded and params.dataset != "bundled" and not all(samples.gold or samples.correct for samples in found):
-        found = [
-            samples for _, samples in match_problems(found, ledger.sources.originals(params.dataset), params.dataset)
-        ]
-    gone = ledger.sources.skips.skipped([samples.problem for samples in found], f"problems of {short_name(name)}")
-    return [samples for samples in found if samples.id not in gone]
+        found = [samples for _, samples in match_problems(found, sources.originals(params.dataset), params.dataset)]
+    gone = sources.skips.skipped([samples.problem for samples in found], f"problems of {short_name(name)}")
+    found = [samples for samples in found if samples.id not in gone]
+    for writer in dict.fromkeys(samples.model for samples in found):
+        for item in imported_items([samples for samples in found if samples.model == writer], graded, params.tagless):
+            yield ProblemItem(model=writer or _WRITERS.get(name, "imported"), dataset=short_name(name), **item)
 
 
-def _imported(params: Params, ledger: Ledger) -> list[Item]:
-    twins, files = _TWINS | params.premise_removed, dict[str, list[Item]]()
+def _imported(params: Params, sources: Sources) -> list[ProblemItem]:
     if len(set(map(short_name, params.responses))) < len(params.responses):
         raise MetacogError("Two of the responses have the same folder and file name. Rename one.")
-    for name in params.responses:
-        problems, files[name] = _read(params, ledger, name, name not in twins), []
-        for writer in dict.fromkeys(problem.model for problem in problems):
-            who = {"model": writer or _WRITERS.get(name, "imported"), "dataset": short_name(name)}
-            own = [problem for problem in problems if problem.model == writer]
-            files[name] += [who | item for item in imported_items(own, name not in twins, params.tagless)]
+    twins = _TWINS | params.premise_removed
+    files = {name: list(_read(params, sources, name, name not in twins)) for name in params.responses}
     for name in filter(twins.__contains__, files):
         paired = _pair(files[name], files.get(twins[name], []))
-        ledger.deviate(
+        sources.deviate(
             f"The problems of {short_name(name)} lack a premise, so are not graded; {paired} of {len(files[name])} "
             "were paired with an ordinary twin. This comparison is not in the paper."
         )
-    ledger.deviate(
+    sources.deviate(
         "The samples were made elsewhere, with their makers' prompts and settings, so no budget was enforced."
     )
     return [item for items in files.values() for item in items]
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #a08860c6
-def _judge(params: Params, ledger: Ledger, name: str, items: Sequence[Item]) -> None:
-    traces = [(item["text"]["question"], trace) for item in items for trace in item["traces"] if trace["words"]]
-    drawn = subset(traces, params.judge_limit, params.seed)
+def _judge(params: Params, name: str, splitter: Model, sources: Sources, items: list[ProblemItem]) -> None:
+    every = [(item.text["question"], trace) for item in items for trace in item.traces if trace.words]
+    drawn = subset(every, params.judge_limit, params.seed)
     for _, trace in drawn:
-        trace["judged"] = {"outcome": "too_long", "split": None}
-    drawn = [(question, trace) for question, trace in drawn if trace["words"] <= params.judge_words]
-    questions, parts = [question for question, _ in drawn], [sentences(thought_of(trace)) for _, trace in drawn]
-    templates = ledger.sources.prompts(PROMPTS, params.dataset)
+        trace.judged = Judged(outcome="too_long", split=None)
+    drawn = [(question, trace) for question, trace in drawn if trace.words <= params.judge_words]
+    questions, parts = [question for question, _ in drawn], [traces.sentences(thought_of(trace)) for _, trace in drawn]
+    templates = sources.prompts(PROMPTS, params.dataset)
     with phase("split"):
-        splits = split_by_model(
-            ledger.roster.judge(name), questions, parts, templates, params.judge_tokens, params.seed
-        )
+        splits = split_by_model(splitter, questions, parts, templates, params.judge_tokens, params.seed)
     for (_, trace), (split, outcome) in zip(drawn, splits, strict=True):
-        trace["judged"] = {"outcome": outcome, "split": split and list(split)}
-    ledger.deviate(f"{short_name(name)} was asked to split {len(drawn)} of the {len(traces)} traces, with no examples.")
+        trace.judged = Judged(outcome=outcome, split=split)
+    sources.deviate(f"{short_name(name)} was asked to split {len(drawn)} of the {len(every)} traces, with no examples.")
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
@@ -188,27 +190,28 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     splitter = "" if params.judge_limit == 0 else params.judge or ("" if params.responses else params.model)
     if splitter:
         ledger.roster.judge(splitter)  # a wrong name should fail before the sampling, not after it
-    items = _imported(params, ledger) if params.responses else _sampled(params, ledger)
-    if untagged := sum(item["counts"].get("untagged", 0) for item in items):
+    items = _imported(params, ledger.sources) if params.responses else _sampled(params, ledger.roster, ledger.sources)
+    if untagged := sum(item.counts.get("untagged", 0) for item in items):
         ledger.deviate(
             f"{untagged} response(s) had no thinking, as is usual when a model is not a reasoning model. Their replies "
             "were analysed in its place."
         )
-    if not any(item["traces"] for item in items):
+    if not any(item.traces for item in items):
         ledger.deviate("There is no text of any trace, so phases and repetition were not measured.")
-        return items
+        return [item.stored() for item in items]
     ledger.deviate("Phases were found by cue words, not by GPT-4o, and the thresholds for kinds of cycle are ours.")
     if splitter:
-        _judge(params, ledger, splitter, items)
+        _judge(params, splitter, ledger.roster.judge(splitter), ledger.sources, items)
     else:
         ledger.deviate("No judge split these traces, so the cue words' agreement with a model was not measured.")
-    return items
+    return [item.stored() for item in items]
 
 
 def analyse(items: list[Item], params: Params) -> Findings:
     """Phases, cycles, repetition, and accuracy against length and budget, as far as the items allow."""
-    results = tabulate(items, params.bins, params.long_cycle, params.novelty)
-    return Findings(results, sections(results, items, params.show, params.long_cycle, params.novelty))
+    problems = ProblemItem.parse(items)
+    results = tabulate(problems, params.bins, params.long_cycle, params.novelty)
+    return Findings(results, sections(results, problems, params.show, params.long_cycle, params.novelty))
 
 
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
