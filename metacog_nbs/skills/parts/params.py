@@ -66,7 +66,7 @@ class PickingParams(RepositoryParams):
     )
     test_labels: str = Field(default="", description="The test questions' skills, made elsewhere, in place of picking")
 
-
+# %% ../../../nbs/skills/parts/01_params.ipynb #76ca3312
 class DataParams(LabelParams):
     """Where problems come from."""
 
