@@ -4,12 +4,7 @@ BIN := .venv/bin
 .PHONY: demo reports check test lint notebooks export docs lab lock
 
 demo: .venv/installed
-	$(BIN)/metacog steps --model smol-360m --out runs/demo/heat_map.html \
-		--question "Ana has 3 boxes of 4 pens, and 2 more pens. How many pens has she?" \
-		--step "Step 1: The boxes hold 3 * 4 = 12 pens." --step "Step 2: With 2 more, 12 + 2 = 19." \
-		--step "Step 3: So she has 19 pens."
 	$(BIN)/metacog run inference --preset demo
-	$(BIN)/metacog run diagnosis --preset demo
 
 # Analyses the reference runs' items again. It needs no store, weights, data set or network.
 reports: .venv/installed
