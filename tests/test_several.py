@@ -4,7 +4,9 @@ import pandas as pd
 import pytest
 from teaching import teach
 
+from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.evidence.rebuild import reanalyse
+from metacog_nbs.instruct import finetuning
 from metacog_nbs.launch.dry_run import rehearse
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling import coverage
@@ -41,3 +43,8 @@ def test_each_models_files_have_a_folder(tmp_path):
 def test_a_dry_run_counts_every_model():
     lines = rehearse("inference", inference.Params(model="openai:a, openai:b", methods="cot", shots=0)).lines
     assert [(model, line.calls) for (_, model), line in lines.items()] == [("openai:a", 3), ("openai:b", 3)]
+
+
+def test_a_fine_tune_takes_one_model():
+    with pytest.raises(MetacogError, match="Parameter model"):
+        finetuning.Params(model=["a", "b"])

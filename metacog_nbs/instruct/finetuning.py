@@ -40,6 +40,7 @@ from ..stats.intervals import Estimate, paired_difference
 class Params(StageParams):
     """The parameters of `finetuning`."""
 
+    _several = ()  # a run has one folder of weights
     model: str = Field(default="HuggingFaceTB/SmolLM2-135M", description="The model to fine-tune")
     dataset: str = Field(default="bundled", description="Examples: a catalogue name, hf:NAME, a file or a folder")
     heldout: str = Field(default="", description="Held-out examples; by default another split of `dataset`, or a part")

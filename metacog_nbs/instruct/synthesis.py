@@ -36,6 +36,7 @@ from ..stats.intervals import mean_estimate
 class Params(ExtractionParams):
     """The parameters of `synthesis`."""
 
+    _several = ()  # a run writes one data set
     k: Annotated[PositiveInt, Paper(2)] = Field(default=2, description="Skills in one example")
     n_examples: Annotated[PositiveInt, Paper(words="1,000 to 4,000")] = Field(
         default=1, description="Training examples to attempt"
