@@ -21,6 +21,7 @@ from hypothesis.extra import numpy as arrays
 from metacog_nbs.answers.extraction import Found, find_answer
 from metacog_nbs.answers.steps import join_steps, split_steps
 from metacog_nbs.core.errors import MetacogError
+from metacog_nbs.data.gold import _ABSENT
 from metacog_nbs.data.problems import load_problems
 from metacog_nbs.store.shelves import Shelf
 
@@ -254,7 +255,7 @@ def read_saved(read, name, content):
 
 @seeded(150)
 @given(
-    st.lists(st.tuples(cells, cells), min_size=1, max_size=4),
+    st.lists(st.tuples(cells, cells.filter(lambda answer: answer not in _ABSENT)), min_size=1, max_size=4),
     st.sampled_from(FORMATS),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
     st.sampled_from(["\n", "\r\n", "\r"]),

@@ -7,6 +7,7 @@ __all__ = ['MAX_BYTES', 'MAX_SMALL', 'MAX_LINE', 'MAX_DEPTH', 'check_size', 'che
            'check_brackets', 'read_bytes', 'decode', 'WrittenNumber', 'json_values', 'json_records']
 
 # %% ../../nbs/core/02_decoding.ipynb #8579f162
+import ast
 import gzip
 import io
 import json
@@ -175,3 +176,20 @@ def json_records(text: str, name: str) -> Iterator[tuple[int, Any]]:
     """The values of a JSONL file, or the items of a JSON list. Each has the line on which it, or its list, starts."""
     for line, value in json_values(text, name):
         yield from ((line, record) for record in (value if isinstance(value, list) else [value]))
+
+# %% ../../nbs/core/02_decoding.ipynb #57250c6a
+_ITEM = re.compile(r"""("(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?|[\w.+-]++)(\s++(?=['"\w-]))?""", re.DOTALL)
+
+
+def read_cell(cell: str, where: str) -> Any:
+    """The list or dictionary that is written in `cell`, or None."""
+    check_brackets(cell, where)
+    try:
+        ((_, value),) = json_values(cell, where)
+    except ValueError:
+        try:
+            python = _ITEM.sub(lambda item: item[1] + "," * bool(item[2]), cell.strip())
+            ((_, value),) = json_values(json.dumps(ast.literal_eval(python)), where)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return None
+    return value if isinstance(value, list | dict) else None

@@ -26,6 +26,7 @@ class Problem:
     solution: str = ""
     topic: str = ""
     extra: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    options: tuple[str, ...] = ()  # of a multiple-choice question, which also shows them
 
 # %% ../../nbs/core/01_records.ipynb #b24b3059
 def question_key(question: str) -> str:

@@ -17,6 +17,7 @@ from ..core.errors import MetacogError, unknown
 from ..core.records import Problem
 from ..core.settings import resource
 from .catalogue import is_public
+from .gold import GOLD
 from .problems import row_ids, source_rows, splits
 from .tables import Columns, Row, lacking, read_rows
 
@@ -52,7 +53,7 @@ _COLUMNS = {
     "id": [["id"]],
     "question": [["instruction", "instructions"], ["prompt"], ["question"], ["query"], ["request"], ["input"]],
     "input": [["input"], ["context"]],
-    "solution": [["output"], ["response"], ["completion"], ["answer"], ["solution"]],
+    "solution": [["output"], ["response"], ["completion"], *GOLD, ["answer"], ["solution"]],
     "topic": [["category"], ["topic"]],
     "messages": [["messages"], ["conversations", "conversation"], ["transcript"], ["chosen"]],
 }
@@ -69,12 +70,17 @@ def _exchange(row: Row, roles: Mapping[str, str]) -> tuple[str, str]:
 
 # %% ../../nbs/data/04_instructions.ipynb #a712ccb1
 def load_instructions(
-    source: str | os.PathLike[str], split: str = "train", columns: Mapping[str, str] | None = None, encoding: str = ""
+    source: str | os.PathLike[str],
+    split: str = "train",
+    columns: Mapping[str, str] | None = None,
+    encoding: str = "",
+    taken: dict[str, str] | None = None,
 ) -> list[Problem]:
     """The instructions of a catalogue name, `bundled`, `hf:NAME[:CONFIG]`, a file or a folder.
 
     A source with one split gives that one.
     `columns` maps a role (id, question, input, solution, topic, messages) to its column, or to "" for none.
+    `taken` is filled with the columns that were used.
     """
     name, sought = os.fspath(source), Columns(_COLUMNS, columns)
     if name != "bundled":
@@ -88,6 +94,8 @@ def load_instructions(
         roles.pop("messages", None)
     if not roles.keys() & {"question", "messages"}:
         raise lacking(rows, "instruction or conversation", "Name the column: columns={'question': 'NAME'}.")
+    if taken is not None:
+        taken |= roles
     exchanges = [_exchange(row, roles) for row in rows]
     ids = row_ids(rows, None if is_public(name) else roles.get("id"), [request for request, _ in exchanges])
     return [

@@ -6,7 +6,6 @@
 __all__ = ['USUAL_COLUMNS', 'row_ids', 'hub_rows', 'splits', 'load_problems']
 
 # %% ../../nbs/data/02_problems.ipynb #c429e4ff
-import logging
 import os
 import re
 from collections import Counter
@@ -16,65 +15,24 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from ..answers.extraction import last_boxed
 from ..core.decoding import read_bytes
 from ..core.errors import MetacogError
 from ..core.records import Problem, digest
 from ..core.settings import user_path
 from .catalogue import catalogue, file_splits, is_public, locate
+from .gold import GOLD, INDEX, pose
 from .tables import Columns, Row, find_column, lacking, read_rows
 
 # %% ../../nbs/data/02_problems.ipynb #49eec099
 USUAL_COLUMNS = {
     "id": [["id"], ["unique_id"], ["problem_id"], ["question_id"], ["task_id"], ["uid"], ["idx"]],
     "question": [["question", "problem", "question_text", "questions"], ["prompt", "input", "query", "en", "q"]],
-    "answer": [
-        ["answer", "final_answer", "gold", "gold_answer", "correct_answer", "ground_truth", "answers"],
-        ["target", "expected_answer", "answer_key", "expected"],
-    ],
+    "answer": [*GOLD, ["answer", "final_answer", "answers"]],
     "solution": [["solution", "worked_solution", "solutions"], ["rationale"], ["explanation"], ["reasoning"]],
     "topic": [["topic"], ["subject"], ["type"], ["category"]],
+    "options": [],
+    "index": INDEX,
 }
-
-# %% ../../nbs/data/02_problems.ipynb #ba4043e6
-def _answer_and_solution(answer: str, solution: str) -> tuple[str, str]:
-    def parts(text: str) -> tuple[str, str]:
-        working, mark, final = text.rpartition("####")
-        if not mark or "\n" in final or working.endswith("#"):
-            return "", text
-        return final.strip(), re.sub(r"<<[^<>\n]*>>", "", working).strip()
-
-    marked, solution = parts(solution)
-    final, working = parts(answer)
-    if final:
-        return final, solution or working
-    if boxed := "\\boxed" in answer and last_boxed(answer):
-        return boxed.strip(), solution or (answer if len(answer) > len(boxed) + len("$$\\boxed{}$$.") else "")
-    if "####" in answer:
-        return "", solution
-    if not answer and not marked and len(solution.split()) == 1 and "\\boxed" not in solution:
-        return solution, ""
-    return answer or marked or (last_boxed(solution) or "").strip(), solution
-
-# %% ../../nbs/data/02_problems.ipynb #1b1156d7
-_COMMA_NUMBER = re.compile(r"-?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d+ ?%?")
-_EITHER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3} ?%?")
-
-
-def _decimal_points(answers: list[str], rows: list[Row]) -> list[str]:
-    """The answers of a file with semicolons, with points for decimal commas."""
-    clear = [answer for answer in answers if not _EITHER.fullmatch(answer)]
-    commas = any(map(_COMMA_NUMBER.fullmatch, clear))
-    points = any(re.fullmatch(r"-?[\d,]+\.\d+ ?%?|-?\d+(,\d{3}){2,}", answer) for answer in clear)
-    for answer, row in zip(answers, rows, strict=True):
-        if (commas == points and _COMMA_NUMBER.fullmatch(answer)) or (
-            commas and "." in answer and _EITHER.fullmatch(answer)
-        ):
-            raise MetacogError(
-                f"{row.where}: the mark in the answer {answer!r} may or may not be a decimal one. "
-                "Write decimals with a point and no thousands mark, or save the file with commas or as xlsx."
-            )
-    return [re.sub(r"[.\s]", "", a).replace(",", ".") if commas and _COMMA_NUMBER.fullmatch(a) else a for a in answers]
 
 # %% ../../nbs/data/02_problems.ipynb #17ba3c16
 def row_ids(rows: list[Row], column: str | None, questions: list[str]) -> list[str]:
@@ -94,30 +52,27 @@ def row_ids(rows: list[Row], column: str | None, questions: list[str]) -> list[s
     return list(places)
 
 
-def _problems(rows: list[Row], columns: Columns) -> list[Problem]:
+def _problems(rows: list[Row], columns: Columns, taken: dict[str, str] | None = None) -> list[Problem]:
     roles = columns.find(rows)
-    for role in ["question"] if "solution" in roles else ["question", "answer"]:
-        if role not in roles:
+    if "question" not in columns.named and (body := find_column(rows, "body", ["body"], required=False)):
+        roles["body"] = body
+    if "solution" not in {*roles, *columns.named} and all("####" in str(row.get("answer")) for row in rows):
+        roles["solution"] = "answer"  # GSM8K's working, though another column may give the gold
+    problems = pose(rows, roles, columns.named, "answer")
+    source = roles.get("answer") or roles.get("index") or roles.get("solution")
+    for role, column in [("question", roles.get("question")), ("answer", source)]:
+        if not column:
             remedy = f"Give the table a header with {role!r} in it, or name the column: columns={{{role!r}: 'NAME'}}."
             raise lacking(rows, f"{role} column", remedy)
-    body = None if "question" in columns.named else find_column(rows, "body", ["body"], required=False)
-    if options := [column for column in rows[0] if column.lower() in ("choices", "options")]:
-        logging.getLogger(__name__).warning("%s: models see the question alone, not %r.", rows[0].where, options[0])
-    questions, answers, solutions = [], [], []
-    for row in rows:
-        answer, solution = _answer_and_solution(row.text(roles.get("answer")), row.text(roles.get("solution")))
-        if not (question := row.text(roles["question"])):
+    for row, problem in zip(rows, problems, strict=True):
+        if not row.text(roles["question"]):
             raise MetacogError(f"{row.where}: the question is missing from {roles['question']!r}.")
-        if not answer or re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", answer):
-            column = roles.get("answer") or roles["solution"]
-            raise MetacogError(f"{row.where}: no answer in {column!r}, nor in a closing #### line or a \\boxed{{}}.")
-        questions.append(f"{row.text(body)} {question}".strip() if body else question)
-        answers.append(answer)
-        solutions.append(solution)
-    if rows[0].delimiter == ";":
-        answers = _decimal_points(answers, rows)
-    topics = [row.text(roles.get("topic")) for row in rows]
-    return list(map(Problem, row_ids(rows, roles.get("id"), questions), questions, answers, solutions, topics))
+        if not problem.answer:
+            raise MetacogError(f"{row.where}: no answer in {source!r}, nor in a closing #### line or a \\boxed{{}}.")
+    if taken is not None:
+        taken |= roles
+    ids = row_ids(rows, roles.get("id"), [problem.question for problem in problems])
+    return [replace(problem, id=name) for problem, name in zip(problems, ids, strict=True)]
 
 # %% ../../nbs/data/02_problems.ipynb #745d59d2
 def _asdiv_rows(path: Path) -> list[Row]:
@@ -203,12 +158,18 @@ def splits(source: str | os.PathLike[str]) -> list[str]:
 
 
 def load_problems(
-    source: str | os.PathLike[str], split: str = "test", *, columns: Mapping[str, str] | None = None, encoding: str = ""
+    source: str | os.PathLike[str],
+    split: str = "test",
+    *,
+    columns: Mapping[str, str] | None = None,
+    encoding: str = "",
+    taken: dict[str, str] | None = None,
 ) -> list[Problem]:
     """The problems of a catalogue name, `bundled`, `hf:NAME[:CONFIG]`, a file, or a folder of splits.
 
-    `columns` maps a role (id, question, answer, solution, topic) to its column, or to "" for none.
-    `encoding` names the code page of a file that is not Unicode.
+    `columns` maps a role (id, question, answer, solution, topic, options, index) to its column or dotted path, or to ""
+    for none. `taken` is filled with the columns that were used. `encoding` names the code page of a file that is not
+    Unicode.
     """
     name = str(user_path(source)) if isinstance(source, os.PathLike) else source
     sought = Columns(USUAL_COLUMNS, columns)
@@ -219,7 +180,7 @@ def load_problems(
         if columns:
             raise MetacogError(f"The columns of {name} are fixed. Name columns only for your own data.")
         return _public(name, split)
-    problems = _problems(source_rows(name, split, sought, encoding), sought)
+    problems = _problems(source_rows(name, split, sought, encoding), sought, taken)
     if name.startswith("hf:") or (name != "bundled" and file_splits(name)):
         return [replace(problem, id=f"{split}-{problem.id}") for problem in problems]
     return problems

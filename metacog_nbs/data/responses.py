@@ -6,20 +6,23 @@
 __all__ = ['Samples', 'read_responses', 'match_problems', 'drawn_ids']
 
 # %% ../../nbs/data/03_responses.ipynb #ff4cd9c7
-import ast
-import json
+import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
-from ..core.decoding import check_brackets
+from ..core.decoding import read_cell
 from ..core.errors import MetacogError
 from ..core.records import Problem, digest, subset
-from .tables import Columns, Row, lacking
+from .gold import GOLD, INDEX, pose
+from .logs import LOGS, is_one_reply, open_log, replies
+from .options import stem
+from .tables import Columns, Row, as_text, dig, lacking, reach
 
 # %% ../../nbs/data/03_responses.ipynb #f13fd9a6
 @dataclass
@@ -38,18 +41,22 @@ class Samples:
     tokens: list[int] | None = None
     rewards: list[float] | None = None
     n_correct: int | None = None
+    options: tuple[str, ...] = ()
+    missing: int = 0
+    truncated: int = 0
+    gold_in_doubt: bool = field(default=False, compare=False, repr=False)  # it may be the model's own `answer`
 
     @property
     def problem(self) -> Problem:
         """The problem, as far as the file gives it."""
-        return Problem(self.id, self.question, self.gold)
+        return Problem(self.id, self.question, self.gold, options=self.options)
 
 # %% ../../nbs/data/03_responses.ipynb #626727f1
 _USUAL = {
-    "id": "problem_id question_id task_id unique_id problem_num problem_idx id uid idx",
+    "id": "problem_id question_id task_id unique_id problem_num problem_idx id uid idx custom_id",
     "model": "model model_name model_id generator",
     "question": "question problem prompt query input",
-    "gold": "gold gold_answer gt ground_truth gt_answer correct_answer expected_answer target reference",
+    "gold": "reference answer",  # after those of GOLD
     "text": "response responses completion completions output outputs generation generations "
     "samples text texts content trace",
     "reasoning": "reasoning reasoning_content reasonings thinking",
@@ -59,13 +66,33 @@ _USUAL = {
     "reward": "reward rewards pred_score rm_score reward_score",
     "n": "n n_samples num_samples total total_answers",
     "n_correct": "n_correct num_correct correct_count c",
+    "finish": "finish_reason finish_reasons stop_reason stop_reasons",
+    "error": "error",
+    "options": "",
 }
 _NAMES = {role: [[name] for name in names.split()] for role, names in _USUAL.items()}
-_NAMES["gold"].append(["answer"])
+_NAMES |= {"gold": GOLD + _NAMES["gold"], "index": INDEX}
 
 # %% ../../nbs/data/03_responses.ipynb #568f04df
-_VERDICTS = dict.fromkeys(["true", "1", "1.0", "yes", "correct", "pass", "passed"], True)
-_VERDICTS |= dict.fromkeys(["false", "0", "0.0", "no", "wrong", "incorrect", "fail", "failed"], False)
+_VERDICTS = dict.fromkeys(["true", "1", "1.0", "yes", "correct", "pass", "passed", "c"], True)
+_VERDICTS |= dict.fromkeys(["false", "0", "0.0", "no", "wrong", "incorrect", "fail", "failed", "i", "n"], False)
+
+
+def _cells(row: Row, column: str) -> list[Any]:
+    return cell if isinstance(cell := row.get(column), list) else [cell]
+
+
+def _is_prose(cell: str, gold: Any) -> bool:
+    own, golds = (len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}\b", str(text or ""))) for text in (cell, gold))
+    return own > golds + 1 or bool(re.search(r"(?i)\banswer\b|答案|\\boxed|####|</\w+>|\w\s*\n\s*\w", cell))
+
+
+def _holds_prose(rows: list[Row], roles: Mapping[str, str]) -> bool:
+    rows, gold = rows[:: len(rows) // 200 + 1], roles.get("gold", "")
+    cells = [(cell, row.get(gold)) for row in rows for cell in _cells(row, roles["answer"]) if cell]
+    return 20 * sum(
+        is_one_reply([cell]) or isinstance(cell, str) and _is_prose(cell, gold) for cell, gold in cells
+    ) > len(cells)
 
 
 def _roles(rows: list[Row], columns: Columns) -> dict[str, str]:
@@ -74,13 +101,17 @@ def _roles(rows: list[Row], columns: Columns) -> dict[str, str]:
         if trace := re.fullmatch(r"deepseek-reasoner \((\w+)\)", column):  # the brackets name the question asked
             usual |= {"text": [[column]], "question": [[trace[1]], *_NAMES["question"]]}
         if column in ("score", "scores"):
-            cells = chain.from_iterable(cell if isinstance(cell := row.get(column), list) else [cell] for row in rows)
+            cells = (cell for row in rows for cell in _cells(row, column) if cell is not None)
             role = "correct" if all(str(cell).lower() in _VERDICTS for cell in cells) else "reward"
             usual[role] = [*usual[role], [column]]
+    if "choices" in header and reach(rows, "choices.0.message"):
+        usual["text"] = [*usual["text"], ["choices"]]
     if listed := isinstance(rows[0].get("answer"), list):
         usual["gold"] = usual["gold"][:-1]
     if "text" not in (roles := columns.find(rows, usual)) or listed:
         roles = columns.find(rows, usual | {"answer": [*usual["answer"], ["answer"], ["final_answer"]]})
+    if "answer" in roles and not columns.named.keys() & {"answer", "text"} and _holds_prose(rows, roles):
+        roles.setdefault("text", roles.pop("answer"))
     bare = {"n", "correct"} <= roles.keys() and not roles.keys() & {"text", "reasoning", "answer", "n_correct"}
     if bare and not isinstance(rows[0].get(roles["correct"]), list | bool):
         roles["n_correct"] = roles.pop("correct")
@@ -88,7 +119,7 @@ def _roles(rows: list[Row], columns: Columns) -> dict[str, str]:
 
 # %% ../../nbs/data/03_responses.ipynb #e50b976f
 def _words(value: Any) -> str:
-    return value if isinstance(value, str) else Row({"sample": value}, "the cell").text("sample")
+    return value if isinstance(value, str) else as_text(value, "the cell", "sample")
 
 
 def _reward(value: Any) -> float:
@@ -105,12 +136,13 @@ def _count(value: Any) -> int:
 
 
 _FIELDS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
-    "text": ("texts", _words, "text"),
+    "text": ("texts", lambda value: value if isinstance(value, str) else _words(value) or None, "text"),
     "reasoning": ("reasonings", _words, "text"),
     "answer": ("answers", lambda value: _words(value).strip(), "text or a number"),
     "correct": ("correct", lambda value: _VERDICTS[str(value).strip().lower()], "true or false"),
     "tokens": ("tokens", _count, "a whole number"),
     "reward": ("rewards", _reward, "a finite number"),
+    "finish": ("finishes", lambda value: str(value or "").lower(), "text"),
 }
 
 
@@ -123,43 +155,55 @@ def _read(row: Row, column: str, value: Any, reader: Callable[[Any], Any], kind:
         raise MetacogError(f"{row.where}: {column!r} must hold {kind}, not {value!r:.60}.") from None
 
 # %% ../../nbs/data/03_responses.ipynb #c341d871
-def _listed(row: Row, column: str) -> list[Any] | None:
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return cell if isinstance(cell := parse(row[column]), list) else None
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-    return None
-
-
 def _csv_lists(rows: list[Row], columns: Columns) -> None:
     roles = _roles(rows, columns)
-    for column in {roles[role] for role in _FIELDS if role in roles and str(rows[0][roles[role]]).startswith("[")}:
-        if column.lower().endswith("s"):
-            for row in rows:
-                check_brackets(str(row[column]), row.where)
-                if (cell := _listed(row, column)) is None:
+    for column in {roles[role] for role in _FIELDS if role in roles}:
+        cells = [
+            read_cell(cell, row.where) if (cell := str(row[column])).startswith(("[", "{")) else None for row in rows
+        ]
+        if any(is_one_reply(cell) or isinstance(cell, dict) and cell.keys() & {"role", "choices"} for cell in cells):
+            for row, parsed in zip(rows, cells, strict=True):
+                row[column] = parsed or row[column] or None
+        elif column.lower().endswith("s") and str(rows[0][column]).startswith("["):
+            for row, parsed in zip(rows, cells, strict=True):
+                if not isinstance(parsed, list):
                     raise MetacogError(f'{row.where}: {column!r} must hold a list, such as ["4", "5"].')
-                row[column] = cell
-        elif column not in columns.named.values() and all(
-            re.match(r"""\[\s*['"]""", str(row[column])) and _listed(row, column) for row in rows
-        ):
+                row[column] = parsed
+        elif column not in columns.named.values() and all(isinstance(dig(parsed, "0"), str) for parsed in cells):
             raise MetacogError(
                 f"{rows[0].where}: {column!r} holds lists. If they list samples, give each such column a plural "
                 "name, such as responses or answers. If each is one sample, name the column in `columns`."
             )
 
 # %% ../../nbs/data/03_responses.ipynb #6c91113e
-def _unpack(rows: list[Row]) -> None:
-    for column in rows[0].keys() & f"{_USUAL['text']} {_USUAL['answer']}".split():
+def _unpack(rows: list[Row], named: Iterable[str]) -> None:
+    """Give each field of a list of objects a column."""
+    for column in (rows[0].keys() - named) & {*_USUAL["text"].split(), *_USUAL["answer"].split()}:
         for row in rows:
-            if isinstance(cell := row.get(column), list) and cell and all(isinstance(part, dict) for part in cell):
+            cell = row.get(column)
+            plain = isinstance(cell, list) and all(isinstance(part, dict) and "message" not in part for part in cell)
+            if cell and plain and not is_one_reply(cell):
                 del row[column]
-                row.update(
-                    {key: [part.get(key) for part in cell] for key in set(chain.from_iterable(cell)) - row.keys()}
-                )
+                row |= {key: [part.get(key) for part in cell] for key in set(chain.from_iterable(cell)) - row.keys()}
 
 
+def _unwrap(rows: list[Row], roles: dict[str, str], named: Mapping[str, str]) -> None:
+    """Take replies out of a server's wrapping, and give columns to what came with them."""
+    column = roles["text"]
+    if not any(isinstance(cell, dict | list) for row in rows for cell in _cells(row, column)):
+        return
+    found = [replies(row.get(column), row.where, column) for row in rows]
+    every = [reply for own in found for reply in own]
+    counted = all(reply.tokens is not None for reply in every if reply.text is not None)
+    present = {"reasoning": any(r.reasoning for r in every), "finish": any(r.finish for r in every)}
+    present["tokens"] = counted and any(reply.tokens for reply in every)
+    roles |= {role: f"{column} ({role})" for role in present if present[role] and role not in {*roles, *named}}
+    for row, own in zip(rows, found, strict=True):
+        row[column] = [reply.text for reply in own]
+        row |= {f"{column} ({role})": [getattr(reply, role) for reply in own] for role in present}
+        row[f"{column} (tokens)"] = [reply.tokens or 0 for reply in own]
+
+# %% ../../nbs/data/03_responses.ipynb #23a0508a
 def _lists(row: Row, roles: Mapping[str, str]) -> dict[str, list[Any]]:
     """The row's samples, as a list for each role."""
     cells = {role: row.get(roles[role]) for role in _FIELDS if role in roles}
@@ -169,109 +213,202 @@ def _lists(row: Row, roles: Mapping[str, str]) -> dict[str, list[Any]]:
     several = any(isinstance(cell, list) and len(cell) != 1 for cell in cells.values())
     lists = {}
     for role, cell in cells.items():
-        field, reader, kind = _FIELDS[role]
-        if cell in (None, "") and (several or reader is not _words and role != "answer"):
+        name, reader, kind = _FIELDS[role]
+        if cell in (None, "") and (several or role not in ("text", "reasoning", "answer")):
             continue
-        if several and role in ("reasoning", "tokens") and not isinstance(cell, list):
+        if several and role in ("reasoning", "tokens", "finish") and not isinstance(cell, list):
             continue  # a fact about the whole problem, not about a sample
         column = roles.get(role) or roles["answer"]
-        lists[field] = [_read(row, column, part, reader, kind) for part in (cell if isinstance(cell, list) else [cell])]
+        lists[name] = [_read(row, column, part, reader, kind) for part in (cell if isinstance(cell, list) else [cell])]
     if len({len(values) for values in lists.values()}) > 1:
-        sizes = ", ".join(f"{len(values)} {field}" for field, values in lists.items())
+        sizes = ", ".join(f"{len(values)} {name}" for name, values in lists.items())
         raise MetacogError(f"{row.where}: the lists must have one entry a sample, but there are {sizes}.")
     return lists
 
+# %% ../../nbs/data/03_responses.ipynb #9f10ed53
+_FAILED = re.compile("filter|error|abort|fail|insufficient|refusal|safety|recitation|prohibited|timeout")
+_CUT = re.compile("length|max_.*tokens")
+_ERROR = re.compile(r"[^\n]{0,40}Error code: \d{3} - \{[^\n]*\}\s*")
+_Sample = dict[str, Any]
+
+
+def _samples(row: Row, roles: Mapping[str, str], gold: str) -> list[_Sample]:
+    """The row's samples, one by one. An answer is written as the gold is, if it was so in the file."""
+    lists, written = _lists(row, roles), row.text(roles.get("gold"))
+    samples = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+    for sample in samples:
+        if answer := sample.get("answers"):
+            pointed = re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", answer) if row.delimiter == ";" else answer
+            sample["answers"] = gold if gold and answer == written else pointed
+        if row.flat and sample.get("texts") == "":
+            sample["texts"] = None
+        said = [sample[name] for name in ("texts", "answers") if name in sample]
+        if said and not any(said) and row.get(roles.get("error", "")) or _ERROR.fullmatch(sample.get("texts") or ""):
+            sample["finishes"] = "error"
+    return samples
+
+
+def _is_missing(sample: _Sample, unsaved: bool) -> bool:
+    if _FAILED.search(finish := sample.get("finishes", "")):
+        return True
+    thinking = _CUT.search(finish) if finish else sample.get("reasonings")
+    return sample.get("texts", "") is None and not thinking and not unsaved
+
+
+def _text_is_unsaved(samples: list[list[_Sample]], problems: list[Problem]) -> bool:
+    pairs = [(s, problem.answer) for own, problem in zip(samples, problems, strict=True) for s in own]
+    blank = [(s, gold) for s, gold in pairs if s.get("texts", "") is None]
+    judged = len(blank) == len(pairs) and any(s.get("answers") for s, _ in blank)
+    return judged or any(s.get("correct") or gold and s.get("answers") == gold for s, gold in blank)
+
 # %% ../../nbs/data/03_responses.ipynb #9143cc47
-def _add(samples: Samples, row: Row, roles: Mapping[str, str]) -> None:
-    gold = row.text(roles.get("gold"))
-    gold = gold.rpartition("####")[2].strip() or gold
+def _agree(samples: Samples, row: Row, roles: Mapping[str, str], problem: Problem) -> None:
+    gold, question = problem.answer, problem.question
     if gold and samples.gold and gold != samples.gold:
         raise MetacogError(
             f"{row.where}: problem {samples.id!r} has the gold answers {samples.gold!r:.40} and {gold!r:.40}. If "
-            f"{roles['gold']!r} holds the model's answers, or ids are reused, name the columns, "
+            f"{roles.get('gold')!r} holds the model's answers, or ids are reused, name the columns, "
             "as answer=NAME,gold=NAME,id=NAME."
         )
-    if (question := row.text(roles.get("question"))) and samples.question not in ("", question):
+    if question and samples.question not in ("", question):
         raise MetacogError(
             f"{row.where}: problem {samples.id!r} has two different questions. If ids are reused, ignore them "
             "with the columns setting 'id='. If only the prompt varies, use 'question='."
         )
-    samples.gold, lists = samples.gold or gold, _lists(row, roles)
-    size = len(next(iter(lists.values()), []))
-    if "n_correct" in roles and "n" in roles and not roles.keys() & {"text", "reasoning", "answer", "correct"}:
-        size, right = (
-            _read(row, roles[role], row.get(roles[role]), _count, "a whole number") for role in ("n", "n_correct")
-        )
+    samples.gold, samples.question = samples.gold or gold, samples.question or question
+    samples.options = samples.options or problem.options
+
+
+def _add(samples: Samples, row: Row, roles: Mapping[str, str], own: list[_Sample], unsaved: bool) -> None:
+    came = [sample for sample in own if not _is_missing(sample, unsaved)]
+    size, missing = len(came), len(own) - len(came)
+    if not roles.keys() & {"text", "reasoning", "answer", "correct"}:
+        size, right = (_read(row, roles[r], row.get(roles[r]), _count, "a whole number") for r in ("n", "n_correct"))
         if right > size:
             raise MetacogError(f"{row.where}: {right} samples cannot be right out of {size}.")
-        samples.n_correct, lists = (samples.n_correct or 0) + right, {}
-    if not size:
+        samples.n_correct, came, missing = (samples.n_correct or 0) + right, [], 0
+    if not size + missing:
         raise MetacogError(f"{row.where}: problem {samples.id!r} has no samples in this row.")
-    samples.n += size
-    for field, values in lists.items():
-        if (earlier := getattr(samples, field)) is None:
-            setattr(samples, field, values)
-        else:
-            earlier.extend(values)
+    samples.n, samples.missing = samples.n + size, samples.missing + missing
+    for sample in came:
+        samples.truncated += bool(_CUT.search(sample.pop("finishes", "")))
+        for name, value in sample.items():
+            if getattr(samples, name) is None:
+                setattr(samples, name, [])
+            getattr(samples, name).append("" if value is None else value)
 
-
-def _gather(rows: list[Row], columns: Columns, found: dict[tuple[str, str], Samples]) -> None:
-    if rows[0].flat:
-        _csv_lists(rows, columns)
-    _unpack(rows)
-    roles = _roles(rows, columns)
-    if not (roles.keys() & {"text", "reasoning", "answer", "correct"} or {"n", "n_correct"} <= roles.keys()):
-        remedy = "Name a column of text, answers or verdicts (columns: text=NAME, answer=NAME or correct=NAME)"
-        raise lacking(rows, "samples", f"{remedy}, or give n and n_correct.")
-    questions = [row.text(roles.get("question")) for row in rows]
+# %% ../../nbs/data/03_responses.ipynb #74ea0a39
+def _ids(rows: list[Row], roles: Mapping[str, str], named: Mapping[str, str], questions: list[str]) -> list[str]:
     ids = [row.text(roles.get("id")) for row in rows]
     if re.fullmatch(r"(?i)(grand )?totals?:?", last := ids[-1] or questions[-1]):
         raise MetacogError(f"{rows[-1].where}: {last!r} is a summary, not a problem. Delete the row.")
-    plain = "id" not in columns.named and roles.get("id", "").lower() in ("id", "uid", "idx")
+    plain = "id" not in named and roles.get("id", "").lower() in ("id", "uid", "idx")
     if plain and len(set(ids)) == len(ids) and all(questions) and 2 * len(set(questions)) <= len(rows):
         ids = [""] * len(rows)
-    whole = "n_correct" in roles or any(isinstance(rows[0].get(roles[role]), list) for role in _FIELDS if role in roles)
     digests = {question: "q" + digest(question)[:15] for question in set(questions) if question}
-    for row, name, question in zip(rows, ids, questions, strict=True):
-        if not (name := name or digests.get(question, "")) and not whole:
+    return [name or digests.get(question, "") for name, question in zip(ids, questions, strict=True)]
+
+
+def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, str], Samples]) -> dict[str, str]:
+    """Add a file's rows to `found`, and return its columns."""
+    rows, usual = open_log(rows)
+    columns = Columns(_NAMES, named := {**usual, **named})
+    if rows[0].flat:
+        _csv_lists(rows, columns)
+    _unpack(rows, [path for path in named.values() if reach(rows, path)])
+    roles = _roles(rows, columns)
+    problems = pose(rows, roles, named, "gold")
+    if not (roles.keys() & {"text", "reasoning", "answer", "correct"} or {"n", "n_correct"} <= roles.keys()):
+        remedy = "Name a column of text, answers or verdicts (columns: text=NAME, answer=NAME or correct=NAME)"
+        raise lacking(rows, "samples", f"{remedy}, or give n and n_correct.")
+    cells = [rows[0].get(roles[role]) for role in _FIELDS if role in roles]
+    whole = "n_correct" in roles or any(isinstance(cell, list) for cell in cells)
+    if "text" in roles:
+        _unwrap(rows, roles, named)
+    samples = [_samples(row, roles, problem.answer) for row, problem in zip(rows, problems, strict=True)]
+    unsaved, doubt = (
+        _text_is_unsaved(samples, problems),
+        "gold" not in named and roles.get("gold", "").lower() == "answer",
+    )
+    ids = _ids(rows, roles, named, [problem.question for problem in problems])
+    for row, name, problem, own in zip(rows, ids, problems, samples, strict=True):
+        if not name and not whole:
             raise MetacogError(f"{row.where}: a sample needs an id or a question, to say which problem it belongs to.")
         key = row.text(roles.get("model")), name or f"row-{len(found) + 1}"
-        _add(found.get(key) or found.setdefault(key, Samples(key[1], key[0], question)), row, roles)
+        _agree(found.setdefault(key, Samples(key[1], key[0], gold_in_doubt=doubt)), row, roles, problem)
+        _add(found[key], row, roles, own, unsaved)
+    return roles
 
-# %% ../../nbs/data/03_responses.ipynb #12494394
+# %% ../../nbs/data/03_responses.ipynb #78a7807a
+def every_response(
+    paths: Iterable[Path], columns: Mapping[str, str] | None, encoding: str, taken: dict[str, str]
+) -> list[Samples]:
+    """As `read_responses`, but with the problems that have no reply. `taken` is filled with the columns used."""
+    sought, found = Columns(_NAMES, columns), dict[tuple[str, str], Samples]()
+    for path in paths:
+        taken |= _gather(sought.read(Path(path), encoding, " ".join(LOGS).split()), sought.named, found)
+    for samples, (name, _, _) in product(found.values(), _FIELDS.values()):
+        if (values := getattr(samples, name, None)) is not None and len(values) != samples.n:
+            raise MetacogError(f"Problem {samples.id!r} has {samples.n} samples, but {name} for only {len(values)}.")
+    if found and not any(samples.n for samples in found.values()):
+        raise MetacogError(f"{path}: every reply is null, filtered or an error, so there is nothing to score.")
+    return list(found.values())
+
+
+def about_missing(found: Sequence[Samples]) -> str:
+    """A sentence that counts the missing replies, if there are any, and is logged as a warning."""
+    if not (missing := sum(samples.missing for samples in found)):
+        return ""
+    gone = [samples.id for samples in found if not samples.n]
+    text = f"{missing} of the {missing + sum(samples.n for samples in found)} replies are missing (null, filtered or "
+    text += "an error), and were not scored."
+    text += f" {len(gone)} problem(s) have no reply and are left out, such as {', '.join(gone[:3])}." * bool(gone)
+    logging.getLogger(__name__).warning(text)
+    return text
+
+# %% ../../nbs/data/03_responses.ipynb #0ceaf5d6
 def read_responses(
     paths: Iterable[Path], columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Samples]:
-    """The samples in `paths`, by problem and model, in order of first appearance.
+    """The samples in `paths`, by problem and model, in order of first appearance. Missing replies earn a warning.
 
-    `columns` maps a role (id, model, question, gold, text, reasoning, answer, correct, tokens, reward, n, n_correct)
-    to its column, or to "" for none.
+    `columns` maps a role (id, model, question, gold, options, index, text, reasoning, answer, correct, tokens, reward,
+    finish, error, n, n_correct) to its column or dotted path, or to "" for none.
     """
-    sought, found = Columns(_NAMES, columns), dict[tuple[str, str], Samples]()
-    for path in [paths] if isinstance(paths, str | Path) else paths:
-        _gather(sought.read(Path(path), encoding), sought, found)
-    for samples, (field, _, _) in product(found.values(), _FIELDS.values()):
-        if (values := getattr(samples, field)) is not None and len(values) != samples.n:
-            raise MetacogError(f"Problem {samples.id!r} has {samples.n} samples, but {field} for only {len(values)}.")
-    return list(found.values())
+    about_missing(found := every_response([paths] if isinstance(paths, str | Path) else paths, columns, encoding, {}))
+    return [samples for samples in found if samples.n]
 
 # %% ../../nbs/data/03_responses.ipynb #aa5ce7db
+def _spaced(text: str) -> str:
+    return " ".join(text.split())
+
+
 def match_problems(
     found: Sequence[Samples], problems: Sequence[Problem], dataset: str = ""
 ) -> list[tuple[Problem, Samples]]:
     """Each of `found`, filled in from its problem. If `dataset` names the problems, one with no match is an error."""
-    by_id, by_question = {p.id: p for p in problems}, {" ".join(p.question.split()): p for p in problems}
+    by_id, by_question = {p.id: p for p in problems}, {_spaced(p.question): p for p in problems}
+    stems = Counter(_spaced(stem(p)) for p in problems)
+    by_question |= {text: p for p in problems if stems[text := _spaced(stem(p))] == 1}
     pairs = []
     for samples in found:
-        asked = " ".join(samples.question.split())
+        asked = _spaced(samples.question)
         problem = by_question.get(asked) or by_id.get(samples.id) or by_id.get(f"{dataset}/{samples.id}")
-        if not problem or asked and " ".join(problem.question.split()) not in asked:
+        if not problem or asked and _spaced(stem(problem)) not in asked:
             if dataset:
                 hint = " Its id is, with another question: to trust ids, set columns to 'question='." if problem else ""
                 raise MetacogError(f"Problem {samples.id!r} of the responses is not in {dataset}.{hint}")
             problem = samples.problem
-        filled = replace(samples, question=samples.question or problem.question, gold=samples.gold or problem.answer)
-        pairs.append((problem, filled))
+        if samples.options and samples.gold and samples.options != problem.options:  # the file has shuffled them
+            problem = replace(problem, question=samples.question, answer=samples.gold, options=samples.options)
+        yields = samples.gold_in_doubt or problem.options and not samples.options
+        gold = problem.answer if yields and problem.answer else samples.gold or problem.answer
+        pairs.append(
+            (
+                problem,
+                replace(samples, question=samples.question or problem.question, gold=gold, options=problem.options),
+            )
+        )
     return pairs
 
 

@@ -37,6 +37,25 @@ from metacog_nbs.core.decoding import (
 from ..core.errors import MetacogError, unknown
 from ..core.registry import Registry
 
+# %% ../../nbs/data/00_tables.ipynb #bd627450
+def as_text(value: Any, where: str, column: str) -> str:
+    """A single value as stripped text; empty if there is none."""
+    if isinstance(value, list) and len(value) <= 1:
+        value = value[0] if value else None
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n").replace("\r", "\n").strip()
+    if isinstance(value, int | Decimal | WrittenNumber):
+        return str(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float):
+        return format(Decimal(repr(value)), "f").removesuffix(".0")
+    hint = " Spreadsheets turn 1/2 and 3:45 into dates: format the column as text and type it again."
+    hint = hint if isinstance(value, date | time | timedelta) else ""
+    if isinstance(value, dict) and value:
+        hint = f" Name one of its fields in `columns`, such as {column}.{next(iter(value)):.40}."
+    raise MetacogError(f"{where}: {column!r} holds a {type(value).__name__}, not text or a number.{hint}")
+
 # %% ../../nbs/data/00_tables.ipynb #469f0925
 class Row(dict[str, Any]):
     """One record of a table. `delimiter` is empty unless the file was delimited text.
@@ -58,20 +77,7 @@ class Row(dict[str, Any]):
 
     def text(self, column: str | None) -> str:
         """The single value in `column` as stripped text; empty if there is none."""
-        value = self.get(column) if column is not None else None
-        if isinstance(value, list) and len(value) <= 1:
-            value = value[0] if value else None
-        if isinstance(value, str):
-            return value.replace("\r\n", "\n").replace("\r", "\n").strip()
-        if isinstance(value, int | Decimal | WrittenNumber):
-            return str(value)
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            return ""
-        if isinstance(value, float):
-            return format(Decimal(repr(value)), "f").removesuffix(".0")
-        dated = " Spreadsheets turn 1/2 and 3:45 into dates: format the column as text and type it again."
-        dated = dated if isinstance(value, date | time | timedelta) else ""
-        raise MetacogError(f"{self.where}: {column!r} holds a {type(value).__name__}, not text or a number.{dated}")
+        return "" if column is None else as_text(self.get(column), self.where, column)
 
 # %% ../../nbs/data/00_tables.ipynb #22f396e1
 @dataclass
@@ -354,6 +360,32 @@ def read_rows(path: Path, expect: Iterable[str] = (), encoding: str = "", reader
         raise MetacogError(f"{name} has no rows of data. A table needs a header with at least one row under it.")
     return rows
 
+# %% ../../nbs/data/00_tables.ipynb #682e9faf
+def dig(value: Any, path: str) -> Any:
+    """What lies at a dotted `path` in `value`, or None."""
+    for step in re.findall(r"[^.\[\]]+", path):
+        if isinstance(value, dict):
+            value = value[step] if step in value else next((value[k] for k in value if _key(k) == _key(step)), None)
+        elif not isinstance(value, list):
+            return None
+        elif re.fullmatch(r"-?[0-9]{1,9}", step):
+            value = value[int(step)] if -len(value) <= int(step) < len(value) else None
+        else:
+            value = found if (found := [dig(part, step) for part in value]).count(None) < len(value) else None
+    return value
+
+
+def reach(rows: Sequence[Row], path: str) -> bool:
+    """Whether `path` names a column. A dotted path that leads somewhere becomes one."""
+    if any(path in row for row in rows):
+        return True
+    if not (head := re.match(r"(.+?)[.\[]", path)) or not any(head[1] in row for row in rows):
+        return False
+    values = [dig(row, path) for row in rows]
+    for row, value in zip(rows, values, strict=True) if values.count(None) < len(rows) else []:
+        row[path] = value
+    return path in rows[0]
+
 # %% ../../nbs/data/00_tables.ipynb #3f7ac561
 def lacking(rows: Sequence[Row], what: str, remedy: str) -> MetacogError:
     """The error for a table without `what`."""
@@ -365,9 +397,9 @@ def find_column(
     rows: Sequence[Row], role: str, usual_names: Iterable[str], named: str | None = None, required: bool = True
 ) -> str | None:
     """The column that plays `role`: the one `named` by the user, or else the one with a usual name."""
-    columns = list(dict.fromkeys(chain.from_iterable(rows)))
-    if named in columns:
+    if named and reach(rows, named):
         return named
+    columns = list(dict.fromkeys(chain.from_iterable(rows)))
     wanted = [named] if named else list(usual_names)
     keys = set(map(_key, wanted))
     found = [column for column in columns if _key(column) in keys]
@@ -395,10 +427,11 @@ class Columns:
         for role in self.named.keys() - usual.keys():
             raise unknown("column role", role, usual)
 
-    def read(self, path: Path, encoding: str = "") -> list[Row]:
-        """The rows of a file in which these columns are expected."""
+    def read(self, path: Path, encoding: str = "", more: Iterable[str] = ()) -> list[Row]:
+        """The rows of a file in which these columns, and `more`, are expected."""
         expect = [name for groups in self.usual.values() for group in groups for name in group]
-        return read_rows(path, [*expect, *filter(None, self.named.values())], encoding, self.reader)
+        expect += [part for name in [*self.named.values(), *more] if name for part in (name, name.split(".")[0])]
+        return read_rows(path, expect, encoding, self.reader)
 
     def find(self, rows: Sequence[Row], usual: Usual | None = None) -> dict[str, str]:
         """The column for each role that has one. `usual` replaces the names of some roles."""

@@ -152,7 +152,7 @@ _PAGE = _TEMPLATES.from_string("""\
 {% endfor %}
 </main>
 <footer>
-{% for name in ["parameters", "models", "data", "versions"] if record.get(name) %}
+{% for name in ["parameters", "models", "data", "columns", "versions"] if record.get(name) %}
 {% if loop.first %}<h2>How this run was made</h2>{% endif %}
 <details><summary>{{ name | capitalize }}</summary><div>{{ show(record[name]) }}</div></details>
 {% endfor %}
