@@ -155,7 +155,7 @@ def test_public_sets(public_data, name):
     if name in ("svamp", "addsub", "multiarith", "singleeq", "singleop"):
         assert not any(p.answer.endswith(".0") for p in problems)
     if name == "asdiv":
-        assert not any("(" in p.answer for p in problems)
+        assert [p.answer for p in problems if "(" in p.answer or p.answer == "-"] == ["-(1/3)"]
 
 
 def test_mgsm_languages(public_data):

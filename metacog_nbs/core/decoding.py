@@ -100,7 +100,15 @@ def read_bytes(path: Path, small: bool = False, lines: bool = True) -> bytes:
 
 # %% ../../nbs/core/02_decoding.ipynb #8836bd8f
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-_CODE_PAGES = [*(f"cp{page}" for page in range(1250, 1258)), "cp874", "cp932", "cp949", "gb18030", "big5hkscs"]
+_CODE_PAGES = [
+    *(f"cp{page}" for page in range(1250, 1258)),
+    "iso8859-2",
+    "cp874",
+    "cp932",
+    "cp949",
+    "gb18030",
+    "big5hkscs",
+]
 
 
 def decode(data: bytes, name: str, encoding: str = "") -> str:

@@ -82,7 +82,7 @@ def _asdiv_rows(path: Path) -> list[Row]:
         raise MetacogError(f"{path} is not sound XML: {error}.") from None
     rows = [Row({part.tag: part.text for part in node}, f"{path}, problem {node.get('ID')}") for node in nodes]
     for row in rows:
-        row.update(Answer=re.sub(r"\s*\([^()]*\)", "", row.text("Answer")), topic=row.text("Solution-Type"))
+        row.update(Answer=re.sub(r"(?<!-)\s*\([^()]*\)", "", row.text("Answer")), topic=row.text("Solution-Type"))
     return rows
 
 

@@ -76,6 +76,7 @@ def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
         "deviations": ledger.deviations + notes,
         "models": {spec: account(model) for spec, model in ledger.roster.models.items()},
         "data": ledger.sources.data,
+        "columns": ledger.sources.columns,
         "versions": {"metacog-nbs": __version__, "python": platform.python_version()}
         | {name: metadata.version(name) for name in libraries},
         "seconds": round(seconds, 1),
