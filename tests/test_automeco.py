@@ -161,7 +161,7 @@ def test_best_of_n_with_a_scripted_writer(reader, tmp_path):
     "row, cause",
     [
         ({"steps": ["a"], "label": 1}, "line 1: label must be -1 or a step's index from 0 to 0"),
-        ({"steps": ["a"], "label": None}, "label must be"),
+        ({"steps": ["a"], "label": "first"}, "label must be"),
         ({"steps": ["a", " "], "label": -1}, "Step 2 is empty"),
         ({"steps": [], "label": -1}, "must be a list of steps"),
     ],

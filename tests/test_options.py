@@ -184,7 +184,7 @@ def test_step_labels(save, column, cells, labels):
     assert [solution.labels for solution in read_solutions(path)] == labels
 
 
-@pytest.mark.parametrize("cells", [[None, -1], [[1, 1, 1]], [[1]], [[0.9, 0.2]]])
+@pytest.mark.parametrize("cells", [[None, -1], [None, [1, 0]], [[1, 1, 1]], [[1]], [[0.9, 0.2]]])
 def test_step_labels_in_doubt(save, cells):
     with pytest.raises(MetacogError, match="line 1: label must"):
         read_solutions(save([{"problem": "Q?", "steps": ["One.", "Two."], "label": cell} for cell in cells]))

@@ -78,7 +78,7 @@ def test_encodings(tmp_path, encoding):
 WINDOWS = {
     "cp1250": "Małgosia miała pięć jabłek i zjadła dwa. Ile jabłek jej zostało?",
     "windows-1250": "Kolik měsíců má půl roku a čtyři týdny?",
-    "iso8859-2": "Kolik je šest a čtyři, řekněte žáci?",
+    "iso8859-2": "Kolik je šest a čtyři? Řekněte to žákům.",
     "cp1251": "У Маши было пять яблок. Сколько яблок у неё осталось?",
     "cp1252": "What is ½ of £3 × 4?",
     "cp1254": "Üç kardeşin kaç ayakkabısı olduğunu bulun.",

@@ -23,6 +23,11 @@ GOLD = [
 ]
 INDEX = [["answer_index"], ["answer_idx"], ["gold_index"], ["correct_index"], ["cop"]]
 
+
+def gold_column(rows: list[Row]) -> str | None:
+    """The column that is the gold beyond doubt, if there is one."""
+    return next(filter(None, (find_column(rows, "answer", names, required=False) for names in GOLD)), None)
+
 # %% ../../nbs/data/06_gold.ipynb #ba4043e6
 def _answer_and_solution(answer: str, solution: str) -> tuple[str, str]:
     def parts(text: str) -> tuple[str, str]:

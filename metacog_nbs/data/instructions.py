@@ -14,12 +14,12 @@ from typing import Any
 
 from ..core.decoding import check_brackets
 from ..core.errors import MetacogError, unknown
-from ..core.records import Problem
+from ..core.records import Problem, short_name
 from ..core.settings import resource
 from .catalogue import is_public
 from .gold import GOLD
 from .problems import row_ids, source_rows, splits
-from .tables import Columns, Row, lacking, read_rows
+from .tables import Columns, Row, lacking, read_rows, state
 
 # %% ../../nbs/data/04_instructions.ipynb #23d45940
 def _turn(turn: Any, place: int, where: str) -> tuple[str, str]:
@@ -70,17 +70,12 @@ def _exchange(row: Row, roles: Mapping[str, str]) -> tuple[str, str]:
 
 # %% ../../nbs/data/04_instructions.ipynb #a712ccb1
 def load_instructions(
-    source: str | os.PathLike[str],
-    split: str = "train",
-    columns: Mapping[str, str] | None = None,
-    encoding: str = "",
-    taken: dict[str, str] | None = None,
+    source: str | os.PathLike[str], split: str = "train", columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Problem]:
     """The instructions of a catalogue name, `bundled`, `hf:NAME[:CONFIG]`, a file or a folder.
 
     A source with one split gives that one.
     `columns` maps a role (id, question, input, solution, topic, messages) to its column, or to "" for none.
-    `taken` is filled with the columns that were used.
     """
     name, sought = os.fspath(source), Columns(_COLUMNS, columns)
     if name != "bundled":
@@ -94,8 +89,8 @@ def load_instructions(
         roles.pop("messages", None)
     if not roles.keys() & {"question", "messages"}:
         raise lacking(rows, "instruction or conversation", "Name the column: columns={'question': 'NAME'}.")
-    if taken is not None:
-        taken |= roles
+    if name != "bundled":
+        state(short_name(name), roles)
     exchanges = [_exchange(row, roles) for row in rows]
     ids = row_ids(rows, None if is_public(name) else roles.get("id"), [request for request, _ in exchanges])
     return [

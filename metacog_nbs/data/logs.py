@@ -83,7 +83,7 @@ def replies(cell: Any, where: str, column: str) -> list[Reply]:
         return [_joined(cell)]
     if isinstance(cell, list) and not any(isinstance(p, list) and p[1:] and not is_one_reply(p) for p in cell):
         return [reply for part in cell for reply in replies(part, where, column)] or [Reply(None)]
-    if isinstance(cell, dict) and (cell.get("error") or cell.get("status_code") not in (None, 200)):
+    if isinstance(cell, dict) and (cell.get("error") or str(cell.get("status_code") or 200)[0] != "2"):
         return [Reply(None, finish="error")]
     inside = next((key for key in _INSIDE if key in cell), "") if isinstance(cell, dict) else ""
     if not inside and not (isinstance(cell, dict) and cell.keys() & {"role", *_BESIDE["finish"]}):
@@ -91,7 +91,7 @@ def replies(cell: Any, where: str, column: str) -> list[Reply]:
     chunked = inside in ("content", "parts") and isinstance(cell[inside], list)
     found = [_joined(cell[inside])] if chunked else replies(cell.get(inside), where, column)
     for field, paths in _BESIDE.items() if len(found) == 1 else []:
-        values: list[Any] = [value for path in paths if isinstance(value := dig(cell, path), str | int)]
+        values: list[Any] = [value for path in paths if isinstance(value := dig(cell, path), str | int | float)]
         if values and not getattr(found[0], field):
             found[0] = found[0]._replace(**{field: values[0]})
     return found

@@ -145,7 +145,7 @@ def _by_label(gold: str, options: Options) -> int | None:
 def _by_text(gold: str, options: Options) -> int | None:
     texts = list(options.values())
     places = [i for i, text in enumerate(texts) if text == gold] or [
-        i for i, text in enumerate(texts) if len({re.sub(r"\.0?$", "", t.casefold()) for t in (text, gold)}) == 1
+        i for i, text in enumerate(texts) if len({re.sub(r"\s|\.0?$", "", t.casefold()) for t in (text, gold)}) == 1
     ]
     return places[0] if len(places) == 1 else None
 
@@ -182,6 +182,8 @@ def gold_letters(
     if len(set(map(tuple, fits.values()))) == 1:
         return next(iter(fits.items()))
     remedy = "Write the gold answers as letters, or name a column that counts from 0, as index=NAME."
+    if fits and any(golds) and "" in golds:
+        raise MetacogError(f"{rows[golds.index('')].where}: the gold answer is missing.")
     if fits:
         raise MetacogError(f"{rows[0].where}: the gold may be an option's {', or its '.join(fits)}. {remedy}")
     for row, gold, own in zip(rows, golds, options, strict=True):

@@ -17,11 +17,11 @@ from xml.etree import ElementTree
 
 from ..core.decoding import read_bytes
 from ..core.errors import MetacogError
-from ..core.records import Problem, digest
+from ..core.records import Problem, digest, short_name
 from ..core.settings import user_path
 from .catalogue import catalogue, file_splits, is_public, locate
 from .gold import GOLD, INDEX, pose
-from .tables import Columns, Row, find_column, lacking, read_rows
+from .tables import Columns, Row, find_column, lacking, read_rows, state
 
 # %% ../../nbs/data/02_problems.ipynb #49eec099
 USUAL_COLUMNS = {
@@ -52,7 +52,7 @@ def row_ids(rows: list[Row], column: str | None, questions: list[str]) -> list[s
     return list(places)
 
 
-def _problems(rows: list[Row], columns: Columns, taken: dict[str, str] | None = None) -> list[Problem]:
+def _problems(rows: list[Row], columns: Columns, name: str = "") -> list[Problem]:
     roles = columns.find(rows)
     if "question" not in columns.named and (body := find_column(rows, "body", ["body"], required=False)):
         roles["body"] = body
@@ -69,10 +69,10 @@ def _problems(rows: list[Row], columns: Columns, taken: dict[str, str] | None = 
             raise MetacogError(f"{row.where}: the question is missing from {roles['question']!r}.")
         if not problem.answer:
             raise MetacogError(f"{row.where}: no answer in {source!r}, nor in a closing #### line or a \\boxed{{}}.")
-    if taken is not None:
-        taken |= roles
+    if name:
+        state(short_name(name), roles)
     ids = row_ids(rows, roles.get("id"), [problem.question for problem in problems])
-    return [replace(problem, id=name) for problem, name in zip(problems, ids, strict=True)]
+    return [replace(problem, id=id_) for problem, id_ in zip(problems, ids, strict=True)]
 
 # %% ../../nbs/data/02_problems.ipynb #745d59d2
 def _asdiv_rows(path: Path) -> list[Row]:
@@ -158,18 +158,12 @@ def splits(source: str | os.PathLike[str]) -> list[str]:
 
 
 def load_problems(
-    source: str | os.PathLike[str],
-    split: str = "test",
-    *,
-    columns: Mapping[str, str] | None = None,
-    encoding: str = "",
-    taken: dict[str, str] | None = None,
+    source: str | os.PathLike[str], split: str = "test", *, columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Problem]:
     """The problems of a catalogue name, `bundled`, `hf:NAME[:CONFIG]`, a file, or a folder of splits.
 
     `columns` maps a role (id, question, answer, solution, topic, options, index) to its column or dotted path, or to ""
-    for none. `taken` is filled with the columns that were used. `encoding` names the code page of a file that is not
-    Unicode.
+    for none. `encoding` names the code page of a file that is not Unicode.
     """
     name = str(user_path(source)) if isinstance(source, os.PathLike) else source
     sought = Columns(USUAL_COLUMNS, columns)
@@ -180,7 +174,7 @@ def load_problems(
         if columns:
             raise MetacogError(f"The columns of {name} are fixed. Name columns only for your own data.")
         return _public(name, split)
-    problems = _problems(source_rows(name, split, sought, encoding), sought, taken)
+    problems = _problems(source_rows(name, split, sought, encoding), sought, "" if name == "bundled" else name)
     if name.startswith("hf:") or (name != "bundled" and file_splits(name)):
         return [replace(problem, id=f"{split}-{problem.id}") for problem in problems]
     return problems

@@ -6,7 +6,6 @@
 __all__ = ['Samples', 'read_responses', 'match_problems', 'drawn_ids']
 
 # %% ../../nbs/data/03_responses.ipynb #ff4cd9c7
-import logging
 import math
 import re
 from collections import Counter
@@ -18,11 +17,11 @@ from typing import Any
 
 from ..core.decoding import read_cell
 from ..core.errors import MetacogError
-from ..core.records import Problem, digest, subset
+from ..core.records import Problem, digest, short_name, subset
 from .gold import GOLD, INDEX, pose
 from .logs import LOGS, is_one_reply, open_log, replies
 from .options import stem
-from .tables import Columns, Row, as_text, dig, lacking, reach
+from .tables import Columns, Row, as_text, dig, lacking, reach, state
 
 # %% ../../nbs/data/03_responses.ipynb #f13fd9a6
 @dataclass
@@ -228,7 +227,6 @@ def _lists(row: Row, roles: Mapping[str, str]) -> dict[str, list[Any]]:
 # %% ../../nbs/data/03_responses.ipynb #9f10ed53
 _FAILED = re.compile("filter|error|abort|fail|insufficient|refusal|safety|recitation|prohibited|timeout")
 _CUT = re.compile("length|max_.*tokens")
-_ERROR = re.compile(r"[^\n]{0,40}Error code: \d{3} - \{[^\n]*\}\s*")
 _Sample = dict[str, Any]
 
 
@@ -243,7 +241,7 @@ def _samples(row: Row, roles: Mapping[str, str], gold: str) -> list[_Sample]:
         if row.flat and sample.get("texts") == "":
             sample["texts"] = None
         said = [sample[name] for name in ("texts", "answers") if name in sample]
-        if said and not any(said) and row.get(roles.get("error", "")) or _ERROR.fullmatch(sample.get("texts") or ""):
+        if said and not any(said) and row.get(roles.get("error", "")):
             sample["finishes"] = "error"
     return samples
 
@@ -340,33 +338,16 @@ def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, st
     return roles
 
 # %% ../../nbs/data/03_responses.ipynb #78a7807a
-def every_response(
-    paths: Iterable[Path], columns: Mapping[str, str] | None, encoding: str, taken: dict[str, str]
-) -> list[Samples]:
-    """As `read_responses`, but with the problems that have no reply. `taken` is filled with the columns used."""
-    sought, found = Columns(_NAMES, columns), dict[tuple[str, str], Samples]()
-    for path in paths:
-        taken |= _gather(sought.read(Path(path), encoding, " ".join(LOGS).split()), sought.named, found)
-    for samples, (name, _, _) in product(found.values(), _FIELDS.values()):
-        if (values := getattr(samples, name, None)) is not None and len(values) != samples.n:
-            raise MetacogError(f"Problem {samples.id!r} has {samples.n} samples, but {name} for only {len(values)}.")
-    if found and not any(samples.n for samples in found.values()):
-        raise MetacogError(f"{path}: every reply is null, filtered or an error, so there is nothing to score.")
-    return list(found.values())
+def _about_missing(found: Sequence[Samples], name: str) -> str:
+    missing, gone = sum(samples.missing for samples in found), [samples.id for samples in found if not samples.n]
+    total = missing + sum(samples.n for samples in found)
+    if missing == total > 0:
+        raise MetacogError(f"{name}: every reply is null, filtered or an error, so there is nothing to score.")
+    text = f"In {name}, {missing} of the {total} replies are missing (null, filtered or an error), and were not scored."
+    text += f" {len(gone)} problem(s) have no reply and are left out, such as {', '.join(gone[:3])}." if gone else ""
+    return text if missing else ""
 
 
-def about_missing(found: Sequence[Samples]) -> str:
-    """A sentence that counts the missing replies, if there are any, and is logged as a warning."""
-    if not (missing := sum(samples.missing for samples in found)):
-        return ""
-    gone = [samples.id for samples in found if not samples.n]
-    text = f"{missing} of the {missing + sum(samples.n for samples in found)} replies are missing (null, filtered or "
-    text += "an error), and were not scored."
-    text += f" {len(gone)} problem(s) have no reply and are left out, such as {', '.join(gone[:3])}." * bool(gone)
-    logging.getLogger(__name__).warning(text)
-    return text
-
-# %% ../../nbs/data/03_responses.ipynb #0ceaf5d6
 def read_responses(
     paths: Iterable[Path], columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Samples]:
@@ -375,7 +356,15 @@ def read_responses(
     `columns` maps a role (id, model, question, gold, options, index, text, reasoning, answer, correct, tokens, reward,
     finish, error, n, n_correct) to its column or dotted path, or to "" for none.
     """
-    about_missing(found := every_response([paths] if isinstance(paths, str | Path) else paths, columns, encoding, {}))
+    files = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    sought, gathered, roles = Columns(_NAMES, columns), dict[tuple[str, str], Samples](), dict[str, str]()
+    for path in files:
+        roles |= _gather(sought.read(path, encoding, " ".join(LOGS).split()), sought.named, gathered)
+    found, source = list(gathered.values()), ", ".join(short_name(str(path)) for path in files)
+    for samples, (name, _, _) in product(found, _FIELDS.values()):
+        if (values := getattr(samples, name, None)) is not None and len(values) != samples.n:
+            raise MetacogError(f"Problem {samples.id!r} has {samples.n} samples, but {name} for only {len(values)}.")
+    state(f"{source} (responses)", roles, _about_missing(found, source))
     return [samples for samples in found if samples.n]
 
 # %% ../../nbs/data/03_responses.ipynb #aa5ce7db

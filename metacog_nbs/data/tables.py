@@ -8,12 +8,14 @@ __all__ = ['READERS', 'Row', 'DataFile', 'read_json', 'read_rows', 'find_column'
 # %% ../../nbs/data/00_tables.ipynb #a8c8cbf5
 import csv
 import io
+import logging
 import math
 import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -442,3 +444,25 @@ class Columns:
             if role not in self.named and (hits := [keys for group in groups if (keys := free & {*map(_key, group)})]):
                 found[role] = find_column(rows, role, hits[0]) or ""
         return found
+
+# %% ../../nbs/data/00_tables.ipynb #5c3d7c55
+_LISTENER = ContextVar[tuple[dict[str, dict[str, str]], Callable[[str], None]]]("listener")
+
+
+@contextmanager
+def listening(columns: dict[str, dict[str, str]], note: Callable[[str], None]) -> Iterator[None]:
+    """Fill `columns` with the roles found in each source that is read meanwhile, and `note` what was left out."""
+    token = _LISTENER.set((columns, note))
+    try:
+        yield
+    finally:
+        _LISTENER.reset(token)
+
+
+def state(source: str, roles: Mapping[str, str], left_out: str = "") -> None:
+    """Say how a source was read. Its first reading is the one recorded."""
+    columns, note = _LISTENER.get(({}, lambda sentence: None))
+    columns.setdefault(source, dict(roles))
+    if left_out:
+        logging.getLogger(__name__).warning("%s", left_out)
+        note(left_out)

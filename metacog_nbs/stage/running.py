@@ -21,6 +21,7 @@ from .. import __version__
 from ..core.errors import MetacogError
 from ..core.records import short_name
 from ..core.settings import file_sha256, settings, write_whole
+from ..data.tables import listening
 from ..models.interface import Model
 from ..models.records import Refused
 from ..report.page import Findings, Section, write_report
@@ -38,7 +39,7 @@ def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list
     for variant in variants(ledger.params):
         ledger.outputs, ledger.supersedes = {}, []
         try:
-            with ledger.roster.at_work():
+            with ledger.roster.at_work(), listening(ledger.sources.columns, ledger.deviate):
                 made = collect(ledger.params.model_copy(update=variant), ledger)
         except Refused as error:
             raise MetacogError(f"{error}{ledger.sources.skips.advice(error.texts)}") from None

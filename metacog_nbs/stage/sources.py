@@ -10,16 +10,14 @@ import shlex
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..core.errors import MetacogError
 from ..core.prompts import load_prompts
 from ..core.records import Problem, digest, short_name, subset
 from ..core.settings import file_sha256
-from ..data.catalogue import is_public, locate
+from ..data.catalogue import locate
 from ..data.instructions import load_instructions
 from ..data.problems import load_problems
-from ..data.responses import Samples, about_missing, every_response
 from .params import StageParams
 
 # %% ../../nbs/stage/03_sources.ipynb #28b2c8dc
@@ -67,13 +65,12 @@ _Columns = Mapping[str, str] | None
 
 
 class Sources:
-    """Reads questions, files and prompts. `data` holds a checksum of each source that was read, and `columns`
-    says which columns of a user's file were taken for what.
-    """
+    """Reads questions, files and prompts. `data` holds a checksum of each source that was read."""
 
     def __init__(self, params: StageParams, deviate: Deviate) -> None:
         self.params, self.deviate, self.data = params, deviate, dict[str, str]()
-        self.skips, self.columns = Skips(params.skip, deviate), dict[str, dict[str, str]]()
+        self.skips = Skips(params.skip, deviate)
+        self.columns: dict[str, dict[str, str]] = {}  # of each table, by the role that they were taken for
 
     def problems(
         self,
@@ -113,9 +110,7 @@ class Sources:
         load: Callable[..., list[Problem]] = load_problems,
     ) -> list[Problem]:
         """A whole split, for a stage that makes its own draw and then asks what is `skipped`."""
-        named: dict[str, Any] = {"encoding": self.params.encoding} if self.params.encoding else {}
-        if load in (load_problems, load_instructions) and dataset != "bundled" and not is_public(dataset):
-            named["taken"] = self.columns.setdefault(short_name(dataset), {})  # a caller's `load` may take neither
+        named = {"encoding": self.params.encoding} if self.params.encoding else {}  # a caller's `load` may take none
         problems = load(dataset, split, columns=columns or None, **named)
         rows = [(p.id, p.question, p.answer, p.solution) for p in problems]
         self.data[f"{short_name(dataset)}/{split}"] = digest(rows)
@@ -126,14 +121,6 @@ class Sources:
         paths = locate(name, split)
         self.data |= {path.name: file_sha256(path) for path in paths}
         return paths
-
-    def responses(self, name: str, columns: _Columns = None) -> list[Samples]:
-        """Samples made elsewhere. Replies that never came are counted, and a problem with no other is left out."""
-        taken = self.columns.setdefault(f"{short_name(name)} (responses)", {})
-        found = every_response(self.files(name), columns, self.params.encoding, taken)
-        if sentence := about_missing(found):
-            self.deviate(f"In {short_name(name)}, {sentence}")
-        return [samples for samples in found if samples.n]
 
     def prompts(self, defaults: Mapping[str, str], dataset: str = "") -> dict[str, str]:
         """A study's templates, with the user's overrides."""

@@ -20,6 +20,8 @@ from ...core.decoding import check_brackets
 from ...core.errors import CapabilityError, MetacogError, unknown
 from ...core.prompts import fill
 from ...core.records import Problem
+from ...data.gold import gold_column
+from ...data.labels import LABEL_COLUMNS, StepLabels
 from ...data.tables import Row, find_column, read_rows
 from ...models.interface import Model
 
@@ -109,15 +111,6 @@ def _steps(row: Row, column: str) -> Steps:
     except MetacogError as error:
         raise MetacogError(f"{row.where}: {error}") from None
 
-
-def _labels(row: Row, column: str, count: int) -> list[int | None]:
-    found = re.fullmatch(r"(-?\d{1,9})(?:\.0+)?", row.text(column).replace("−", "-"))
-    if not found or not -1 <= (first := int(found[1])) < count:
-        raise MetacogError(
-            f"{row.where}: {column} must be -1 or a step's index from 0 to {count - 1}, not {row.get(column)!r:.60}."
-        )
-    return [1 if first < 0 or i < first else 0 if i == first else None for i in range(count)]
-
 # %% ../../../nbs/automeco/parts/04_solutions.ipynb #3bdeaf75
 def read_solutions(
     path: Path, prompts: Mapping[str, str] = PROMPTS, columns: Mapping[str, str] | None = None, encoding: str = ""
@@ -126,8 +119,8 @@ def read_solutions(
     usual = {
         "question": ["problem", "question"],
         "steps": ["steps", "response"],
-        "label": ["label"],
-        "answer": ["answer", "gold"],
+        "label": LABEL_COLUMNS,
+        "answer": ["answer"],
         "id": ["id"],
     }
     named = dict(columns or {})
@@ -138,13 +131,14 @@ def read_solutions(
         role: find_column(rows, role, usual[role], named.get(role), role in ("question", "steps")) or ""
         for role in usual
     }
-    solutions = []
+    found["answer"] = found["answer"] if "answer" in named else gold_column(rows) or found["answer"]
+    solutions, given = [], StepLabels(rows, found["label"])
     for number, row in enumerate(rows):
         question, answer, name = (row.text(found[role]) if found[role] else "" for role in ("question", "answer", "id"))
         if not question:
             raise MetacogError(f"{row.where}: the problem is empty.")
         steps = _steps(row, found["steps"])
-        labels = _labels(row, found["label"], len(steps.spans)) if found["label"] else None
+        labels = given.of(row, len(steps.spans)) if found["label"] else None
         problem = Problem(name or str(number), question, answer)
         solutions.append(Solution(problem, fill(prompts["read"], question=question), steps, labels=labels))
     return solutions
