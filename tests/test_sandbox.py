@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from metacog_nbs import MetacogError
+from metacog_nbs.answers import sandbox
+from metacog_nbs.answers.blocks import with_helpers
 from metacog_nbs.answers.sandbox import Limits, run_tests, sandbox_fault
 
 pytestmark = pytest.mark.slow
@@ -98,3 +100,29 @@ def test_refusal_unless_allowed(tmp_path, monkeypatch, broken):
 def test_limits_are_checked():
     with pytest.raises(MetacogError, match="above zero"):
         Limits(seconds=0)
+
+
+@pytest.mark.parametrize("launch", [(None, "", b""), (1, "", b"no more namespaces"), (0, "", b"")])
+def test_a_runner_that_never_starts_is_no_failure_of_the_code(monkeypatch, launch):
+    sandbox_fault()
+    monkeypatch.setattr(sandbox, "_launch", lambda *job: launch)
+    assert run_tests("x = 1", "assert x == 1", allow_unsandboxed=True).status == "unstarted"
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        ["from operator import mul\nTWO = 2", "def twice(x):\n    return mul(TWO, x)"],
+        [
+            "pip install it",
+            "    def twice(x):\n        return 2 * x",
+            "def f(x): return 0",
+            "assert f(1) == 0\nx = f(9)",
+        ],
+        ["TABLE = {}\nfor i in range(9):\n    TABLE[i] = 2 * i\ntwice = TABLE.get\nprint(input())"],
+        ["def twice(x): return x", "import absent as x\ndef twice(x): return x + x\nwhile True: pass"],
+    ],
+)
+def test_code_may_use_what_other_blocks_define(earlier):
+    code = "def f(x):\n    return twice(x) + 1\n"
+    assert run_tests(with_helpers(code, [*earlier, code]), "assert f(4) == 9", SMALL, allow_unsandboxed=True).passed

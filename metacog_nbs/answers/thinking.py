@@ -6,8 +6,80 @@
 __all__ = ['Thinking', 'split_thinking', 'find_stop']
 
 # %% ../../nbs/answers/00_thinking.ipynb #f67f9a3e
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
+
+# %% ../../nbs/answers/00_thinking.ipynb #aa813854
+_THINK = r"(?i:(?:\w{1,8}[:_])?think(?:ing)?|thoughts?)"
+_ASKED = r"(?i:reasoning|reflection|scratch_?pad|analysis|inner_monologue|(?:thought|thinking)_process)"
+_PAIRS = [
+    (rf"<think>|<{_THINK}>(?!`| tag)", rf"</{_THINK}>"),
+    (r"\[(?i:think(?:ing)?|thought)\]", r"\[/(?i:think(?:ing)?|thought)\]"),  # Magistral
+    (r"◁think▷|<\|think(?:ing)?\|>", r"◁/think▷|<\|/think(?:ing)?\|>"),  # Kimi
+    (r"<\|(?i:(?:begin|start)_(?:of_)?th(?:ought|inking))\|>", r"<\|(?i:end_(?:of_)?th(?:ought|inking))\|>"),
+    (r"<\|channel>thought|<unused94>thought|<\|inner_prefix\|>", r"<channel\|>|<unused95>|<\|inner_suffix\|>"),
+    (r"<\|im_start\|>think", r"<\|im_start\|>answer"),  # s1
+    (  # gpt-oss, and then the same without its special tokens
+        r"<\|channel\|> ?(?:analysis|commentary)(?:.{0,80}?<\|message\|>)?",
+        r"<\|channel\|> ?final(?:.{0,30}?<\|message\|>)?",
+    ),
+    (
+        r"\A\s*(?:assistant)?analysis(?=[A-Z\d]|(?s:.*)assistant\s?final)|assistant(?:analysis|commentary)",
+        r"assistantfinal|assistant\sfinal\b|\Afinal(?=[A-Z\d])",
+    ),
+    (
+        r"\AHere (?:is my thought process|are my reasoning steps):",
+        r"(?<=\n)Here is my response:|\[BEGIN FINAL RESPONSE\]",
+    ),
+    (r"\AThinking\.\.\.$", r"^\.\.\.done thinking\."),  # Ollama's terminal
+    (rf"^ ?<{_ASKED}>", rf"</{_ASKED}>"),
+]
+_MARKS = [re.compile(f"{opening}|(?P<closing>{closing})", re.MULTILINE) for opening, closing in _PAIRS]
+_TAG = re.compile(r"[<\[◁][/|]?[\w:]{5,24}[|>\]▷]")
+_CUES = "assistant", "Here is my", "Here are my", "FINAL RESPONSE", "hinking."
+
+
+def _marks(text: str) -> list[re.Match[str]]:
+    if not (_TAG.search(text) or any(cue in text for cue in _CUES) or text.startswith(("analysis", "final"))):
+        return []  # most replies, at a small part of the cost
+    return next(filter(None, (list(pair.finditer(text)) for pair in _MARKS)), [])
+
+# %% ../../nbs/answers/00_thinking.ipynb #18dc1577
+_HEADER = r"<\|(?:im_)?start\|>assistant|<\|start_header_id\|>assistant<\|end_header_id\|>|<\|message\|>"
+_END = (
+    r"(?:<[|｜](?i:(?:im_)?end|return|call|eo[mst](?:_id)?|end.?of.?(?:text|sentence|turn)(?:_token)?|user|im_start)[|｜]>"
+    r"|<(?:end_of_turn|(?:seed:)?eos|pad|turn\|)>|\[\|endofturn\|\]|</s>(?=\s*(?:<|\Z)))(?![`'\"])"
+)
+_WRAPPER = r"<(?i:response|output)>|<\|(?:begin_of_solution|START_RESPONSE)\|>"
+_WRAPPER_END = r"</(?i:response|output)>|<\|(?:end_of_solution|END_RESPONSE)\|>|\[END FINAL RESPONSE\]"
+
+
+def _trimmed(text: str, start: int, end: int, wrapped: bool) -> tuple[int, int]:
+    opening, ending = (f"{_HEADER}|{_WRAPPER}", f"{_END}|{_WRAPPER_END}") if wrapped else (_HEADER, _END)
+    if found := re.compile(rf"(?:\s*(?:{opening}))+").match(text, start, end):
+        start = found.end()
+    if found := re.compile(ending).search(text, start, end):
+        end = found.start()
+    return start, end
+
+# %% ../../nbs/answers/00_thinking.ipynb #f6565055
+def has_thinking(text: str) -> bool:
+    """Whether `text` has any mark of a trace, even an empty one."""
+    return bool(_marks(text))
+
+
+def reply_span(text: str) -> tuple[int, int]:
+    """Where the reply starts and ends in `text`."""
+    marks, stretches = _marks(text), list[tuple[int, int]]()
+    start: int | None = 0
+    for mark in marks:
+        if start is not None:
+            stretches = [] if mark["closing"] else [*stretches[-9:], (start, mark.start())]
+        start = mark.end() if mark["closing"] else None
+    stretches += [] if start is None else [(start, len(text))]
+    spans = (_trimmed(text, *stretch, wrapped=bool(marks)) for stretch in reversed(stretches))
+    return next((span for span in spans if not marks or text[slice(*span)].strip()), (len(text), len(text)))
 
 # %% ../../nbs/answers/00_thinking.ipynb #3f10b67e
 class Thinking(NamedTuple):
@@ -18,19 +90,20 @@ class Thinking(NamedTuple):
 
 
 def split_thinking(text: str) -> Thinking:
-    """Cut `text` at its think tags. Without any tag, all of it is the reply."""
-    thought, closed, rest = text.rpartition("</think>")
-    reply, opened, unfinished = rest.partition("<think>")
-    if not (closed or opened):
-        return Thinking("", text)
-    parts = [part.replace("<think>", "").replace("</think>", "\n").strip() for part in (thought, unfinished)]
-    reply = reply.strip().removeprefix("<response>").removesuffix("</response>")  # as Granite wraps it
-    return Thinking("\n".join(filter(None, parts)), reply.strip())
+    """Cut `text` at its marks of thinking. Without any, all of it is the reply, up to an end token."""
+    start, end = reply_span(text)
+    if not (marks := _marks(text)):
+        return Thinking("", text[start:end])
+    later = next((mark.start() for mark in marks if mark.start() >= end), len(text))
+    parts = [marks[0].re.sub(lambda mark: "\n" * bool(mark["closing"]), part) for part in (text[:start], text[later:])]
+    parts = [re.sub(f"{_HEADER}|{_END}|{_WRAPPER}|{_WRAPPER_END}", "", part).strip() for part in parts]
+    return Thinking("\n".join(filter(None, parts)), text[start:end].strip())
 
 # %% ../../nbs/answers/00_thinking.ipynb #e04de273
 def find_stop(text: str, stops: Sequence[str], start: int = 0) -> int | None:
     """Where the first of `stops` stands in the reply, looking from `start`. None if there is none."""
-    _, closed, rest = text.partition("</think>")
-    begins = len(text) - len(rest.lstrip()) if closed else 0
+    marks = _marks(text) if any(stop in text for stop in stops) else []
+    begins = next((len(text) - len(text[mark.end() :].lstrip()) for mark in marks if mark["closing"]), 0)
     first = min((place for stop in stops if (place := text.find(stop, max(start, begins))) >= 0), default=None)
-    return None if first is None or "<think>" in text[begins:first] else first
+    reopened = first is not None and any(begins <= mark.start() < first and not mark["closing"] for mark in marks)
+    return None if reopened else first

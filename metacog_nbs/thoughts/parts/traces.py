@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from ...answers.thinking import split_thinking
+from ...answers.thinking import has_thinking, split_thinking
 from ...core.errors import CapabilityError
 from ...models.interface import Model
 from ...models.records import Reply
@@ -33,11 +33,11 @@ class Trace(NamedTuple):
 def _trace(text: str, reasoning: str, tagless: str) -> Trace:
     thought, reply = split_thinking(text)
     thought = reasoning.strip() or thought
-    if thought or reply != text:
+    if thought or has_thinking(text):
         return Trace(thought, reply, "closed" if reply.strip() else "unclosed")
     if _ERROR.fullmatch(text):
         return Trace("", "", "error")
-    return Trace(text.strip(), "" if tagless == "unclosed" else text, tagless)
+    return Trace(reply.strip(), "" if tagless == "unclosed" else reply, tagless)
 
 
 def read_traces(
@@ -46,7 +46,7 @@ def read_traces(
     """The traces in one model's responses. `tagless` overrides the guess about texts with no tag."""
     pairs = list(zip(texts, reasonings or [""] * len(texts), strict=True))
     if tagless == "auto":
-        thinking = sum(bool(reasoning.strip()) or "think>" in text for text, reasoning in pairs)
+        thinking = sum(bool(reasoning.strip()) or has_thinking(text) for text, reasoning in pairs)
         tagless = "unclosed" if 2 * thinking >= len(pairs) else "untagged"
     return [_trace(text, reasoning, tagless) for text, reasoning in pairs]
 
