@@ -267,7 +267,7 @@ def test_a_batch_whose_traces_were_stopped_is_ordered_again():
 
 
 def test_a_trace_that_ends_by_itself_is_not_asked_for_without_end():
-    with fake_server(lambda call: completion(None, reasoning="hm")) as server, pytest.warns(UserWarning):
+    with fake_server(lambda call: "<think>hm") as server, pytest.warns(UserWarning):
         assert served(server).generate("?", stop=["\nQ:"])[0][0].text == ""
     assert len(server.calls) == 2
 

@@ -114,7 +114,7 @@ class Shard(Scheduler):
 
     def meet(self, demand: Demand) -> None:
         def missing(jobs: list[Job]) -> list[Job]:
-            demand.values.update(demand.model._shelf.get(job.key for job in jobs if job.key not in demand.values))
+            demand.values.update(demand.model._stored({j.key: j.request for j in jobs if j.key not in demand.values}))
             return [job for job in jobs if job.key not in demand.values]
 
         call, waiting = digest(demand.model.identity, demand.keys), _shares(demand, self.count)
@@ -126,7 +126,7 @@ class Shard(Scheduler):
                         demand.make(jobs)
             time.sleep((pause := min(2 * pause, 2.0)) if waiting else 0)
         if refused := missing(demand.jobs):
-            demand.make(refused)  # so that the error names the prompts of every share
+            demand.make(refused)  # failed calls once more, and an error names the refused prompts of every share
 
 # %% ../../nbs/launch/03_shards.ipynb #67599806
 def work_shard(

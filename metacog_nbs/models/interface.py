@@ -33,6 +33,7 @@ from metacog_nbs.models.records import (
     Prompt,
     Question,
     Reading,
+    Refused,
     Reply,
     Request,
     as_messages,
@@ -133,7 +134,7 @@ class _Shelved:
         self.notes: Counter[str] = Counter()
         self.runtime: dict[str, str] = {}
         self.budget: Budget | None = None
-        self._counted: Counter[str] = Counter()
+        self._counted, self._spoilt = Counter[str](), set[str]()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -155,44 +156,74 @@ class _Shelved:
     def release(self) -> None:
         """Free the model's memory or connections. It loads again when next needed."""
 
+    def _failed(self, value: Mapping[str, Any], request: Any) -> bool:
+        """Whether a record is of a failed call, as an earlier release may have stored."""
+        return False
+
+    def _stored(self, requests: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        def accept(key: str, value: dict[str, Any]) -> bool:
+            if failed := self._failed(value, requests[key]):
+                self._spoilt.add(key)
+            return not failed
+
+        return self._shelf.get(requests, accept)
+
     def _count(self, prefix: str, values: Collection[Mapping[str, Any]]) -> None:
         for part, own in [("", values), ("batch_", [value for value in values if "batch" in value])]:
             for name, field in [("prompt_tokens", "prompt_tokens"), ("tokens", "n_tokens")] if own else []:
                 self.usage[prefix + part + name] += sum(value.get(field, 0) for value in own)
+
+# %% ../../nbs/models/05_interface.ipynb #0d786bef
+def _no_reply(model: _Shelved, failures: Mapping[Job, str], advice: str) -> Refused:
+    items = sorted({job.item + 1 for job in failures})
+    listed = ", ".join(map(str, items[:20])) + ", …" * (len(items) > 20)
+    said = f"{model.name} gave no reply to {len(failures):,} call(s), of prompt(s) {listed}."
+    return Refused(f"{said} {next(iter(failures.values()))} {advice}", failures)
 
 # %% ../../nbs/models/05_interface.ipynb #81bf4ba0
 class Stored(_Shelved):
     """A model whose every result goes through the store."""
 
     def _make(self, kind: str, work: Work, values: dict[str, dict[str, Any]], jobs: list[Job]) -> None:
-        title = _PHASE.get().name or kind
+        title, failures, prompts = _PHASE.get().name or kind, dict[Job, str](), set[int]()
         with watching(title, len(jobs), getattr(jobs[0].request, "max_tokens", 0) if jobs else 0):
 
             def keep(job: Job, value: dict[str, Any]) -> None:
-                self._shelf.put(job.key, value)
-                values[job.key] = value
-                self.usage["new"] += 1
-                self._count("new_", [value])
+                if "failed" in value:
+                    failures[job] = value["failed"]
+                    prompts.add(job.item)
+                    if len(prompts) >= 100 and len(failures) > 9 * len(values):
+                        raise MetacogError(str(_no_reply(self, failures, "Nearly all fail. Check the server.")))
+                else:
+                    self._shelf.put(job.key, value)
+                    values[job.key] = value
+                    self.usage["new"] += 1
+                    self._count("new_", [value])
                 count_job(value.get("prompt_tokens", 0), value.get("n_tokens", 0))
 
             work(jobs, keep)
+        if failures:
+            raise _no_reply(self, failures, "The others are stored; run again to ask for these.")
 
     def _fulfil(
         self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, options: Sequence[str] = ()
     ) -> list[dict[str, Any]]:
         stems = [digest(kind, request if isinstance(request, str) else vars(request)) for request in requests]
         keys = [f"{stem}:{index}" for stem in stems for index in range(n)]
-        values = self._shelf.get(keys)
-        jobs = {key: Job(key, i // n, requests[i // n]) for i, key in enumerate(keys) if key not in values}
+        values = self._stored({key: requests[i // n] for i, key in enumerate(keys)})
+        items = {key: i // n for i, key in enumerate(keys) if key not in values}
+        jobs = [Job(key, item, requests[item]) for key, item in items.items()]
         self.usage["replayed"] += len(values)
         if jobs and self.offline:
+            if all(job.key in self._spoilt for job in jobs):
+                raise _no_reply(self, dict.fromkeys(jobs, "The store holds only a failure."), "Turn offline off.")
             raise MetacogError(
                 f"Offline, and the store {self.store} lacks {len(jobs)} of the {len(keys)} results asked of "
                 f"{self.name}. Check the store and the parameters, or turn offline off."
             )
         if jobs:
             make = partial(self._make, kind, work, values)
-            _SCHEDULER.get().meet(Demand(self, kind, _PHASE.get(), keys, values, list(jobs.values()), make, options))
+            _SCHEDULER.get().meet(Demand(self, kind, _PHASE.get(), keys, values, jobs, make, options))
         fresh = [stem for stem in dict.fromkeys(stems) if self._counted[stem] < n]  # a result used twice was paid once
         self._count("", [values[f"{stem}:{index}"] for stem in fresh for index in range(self._counted[stem], n)])
         for stem in fresh:
@@ -296,20 +327,21 @@ class Writer(Stored):
     def _sample(self, jobs: list[Job], keep: Keep) -> None:
         raise CapabilityError(f"{self.name} cannot write text.")
 
-    def _choose_by_writing(self, questions: Sequence[Question], max_tokens: int, attempts: int = 3) -> list[Choice]:
-        choices, waiting = [Choice(None, attempts=attempts)] * len(questions), dict(enumerate(questions))
-        for attempt in range(1, attempts + 1):
-            if not waiting:
-                break
-            replies = self.generate([q.messages for q in waiting.values()], 1, 0, max_tokens, questions[0].seed)
-            for i, [reply] in zip(list(waiting), replies, strict=True):
-                option, repaired = match_option(reply.text, questions[i].options)
-                if option is None or (repaired and reply.truncated):  # a passing mention is not yet a verdict
-                    waiting[i] = reminded(waiting[i], reply.text or "…")
-                else:
-                    choices[i] = Choice(option, attempts=attempt, repaired=repaired)
-                    del waiting[i]
-        return choices
+# %% ../../nbs/models/05_interface.ipynb #3d161803
+def choose_by_writing(model: Writer, questions: Sequence[Question], max_tokens: int, attempts: int = 3) -> list[Choice]:
+    choices, waiting = [Choice(None, attempts=attempts)] * len(questions), dict(enumerate(questions))
+    for attempt in range(1, attempts + 1):
+        if not waiting:
+            break
+        replies = model.generate([q.messages for q in waiting.values()], 1, 0, max_tokens, questions[0].seed)
+        for i, [reply] in zip(list(waiting), replies, strict=True):
+            option, repaired = match_option(reply.text, questions[i].options)
+            if option and not (repaired and reply.truncated):  # a passing mention is no verdict
+                choices[i] = Choice(option, None, attempt, repaired)
+                del waiting[i]
+            else:
+                waiting[i] = reminded(waiting[i], reply.text or "…")
+    return choices
 
 # %% ../../nbs/models/05_interface.ipynb #bbeb7865
 class Model(Writer):
@@ -354,7 +386,7 @@ class Model(Writer):
         return [Reading(**{name: value[name] for name in Reading.__dataclass_fields__}) for value in values]
 
     def _choose(self, questions: list[Question]) -> list[Choice]:
-        return self._choose_by_writing(questions, max_tokens=64)
+        return choose_by_writing(self, questions, max_tokens=64)
 
     def _embed(self, jobs: list[Job], keep: Keep) -> None:
         raise CapabilityError(f"{self.name} is not an embedding model.")

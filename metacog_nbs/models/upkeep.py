@@ -18,6 +18,7 @@ from ..core.errors import MetacogError
 from ..core.records import digest
 from ..core.settings import write_whole
 from .remote.batches import receipts
+from .remote.dialects import fault_of
 from .spending import dollars, price
 from ..store.shelves import FORMAT, _card, _check_store, _scan, _with_arrays, _Writer
 
@@ -77,21 +78,29 @@ def _gist(value: dict[str, Any]) -> str:
     return digest(value.get("text"), value.get("reasoning"))
 
 
+def _settles(value: dict[str, Any]) -> bool:
+    """Whether a record is a result, and not a failed call that an earlier release stored."""
+    return "finish_reason" not in value or bool(value["n_tokens"] or value.get("notes")) and not fault_of(value)
+
+
 def _merge_shelf(source: Path, target: Path, counts: Counter[str]) -> None:
     homes = sorted(target.glob(f"*-{source.name[-16:]}"))
-    held: dict[str, str] = {}
+    held, settled = set[tuple[str, str]](), set[str]()
     for key, value in (record for home in homes for record in _records(home, [], arrays=True)):
-        held.setdefault(key, _gist(value))
+        held.add((key, _gist(value)))
+        settled.update([key] if _settles(value) else [])
     home, faults = homes[0] if homes else target / source.name, list[tuple[str, str]]()
     home.mkdir(exist_ok=True)
     if _card(source) and not _card(home):
         write_whole(home / "model.json", (source / "model.json").read_bytes())
     writer = _Writer(home)
     for key, value in _records(source, faults, arrays=True):
-        counts["copied" if key not in held else "same" if held[key] == _gist(value) else "differing"] += 1
-        if key not in held:
+        fate = "same" if (key, _gist(value)) in held else "differing" if key in settled else "copied"
+        counts[fate] += 1
+        if fate == "copied":
             writer.write(key, value)
-            held[key] = _gist(value)
+            held.add((key, _gist(value)))
+            settled.update([key] if _settles(value) else [])
     counts["damaged"] += sum(kind == "damaged" for kind, _ in faults)
     for receipt in receipts(source):
         if not receipt.path(home).exists():

@@ -15,7 +15,7 @@ import uuid
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -132,10 +132,11 @@ def _with_arrays(value: dict[str, Any], path: Path) -> dict[str, Any] | None:
 
 # %% ../../nbs/store/00_shelves.ipynb #ca595cb1
 _Places = dict[str, list[tuple[Path, int, int]]]  # the file, offset and size of each record of a key
+_Test = Callable[[str, dict[str, Any]], bool]
 
 
-def _load(places: _Places, keys: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The first record of each key. One that has changed since it was indexed is struck from `places`."""
+def _load(places: _Places, keys: list[str], accept: _Test) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The first record of each key. One that has changed since, or is not accepted, is struck from `places`."""
     by_file = defaultdict(list)
     for key in keys:
         path, offset, size = places[key][0]
@@ -146,7 +147,7 @@ def _load(places: _Places, keys: list[str]) -> Iterator[tuple[str, dict[str, Any
                 file.seek(offset)
                 head = _sound(line := file.read(size), path)
                 value = json.loads(line[head.end() :].rstrip()[:-1]) if head and head[4].decode() == key else None
-                if value is None or (value := _with_arrays(value, path)) is None:
+                if value is None or (value := _with_arrays(value, path)) is None or not accept(key, value):
                     del places[key][0]
                 else:
                     yield key, value
@@ -185,15 +186,15 @@ class Shelf:
                     f"Cannot write to the store {self.store}: {error.strerror}. Finished samples are kept."
                 ) from None
 
-    def get(self, keys: Iterable[str]) -> dict[str, dict[str, Any]]:
-        """The stored values of those `keys` that have one."""
+    def get(self, keys: Iterable[str], accept: _Test = lambda key, value: True) -> dict[str, dict[str, Any]]:
+        """The stored values of those `keys` that have one. A record that `accept` refuses is passed over for good."""
         with self._lock:
             for path in sorted(self.store.glob(f"*-{self.folder.name[-16:]}/*.jsonl")):
                 self._index(path)
             found: dict[str, dict[str, Any]] = {}
             wanted = list(dict.fromkeys(keys))  # not a set, whose scattered order is slow at millions of keys
             while wanted := [key for key in wanted if key not in found and self._places.get(key)]:
-                found |= _load(self._places, wanted)
+                found |= _load(self._places, wanted, accept)
             return found
 
     def _index(self, path: Path) -> None:

@@ -22,11 +22,11 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ...answers.thinking import split_thinking
 from ...core.errors import MetacogError
-from ..interface import Keep, Model, Work
+from ..interface import Keep, Model, Work, choose_by_writing
 from ..loading import BACK_ENDS, checked_options
 from ..records import Choice, Job, Question, Request, match_option, reminded
 from .batches import PAID_TWICE, ordered_keys, run_batches
-from .dialects import Caller, Dialect, option_probabilities, too_long
+from .dialects import Caller, Dialect, fault_of, option_probabilities, too_long
 from .metering import Meter, Pace, Size
 from .transport import Endpoint, ServerError, run_concurrently
 from ..spending import Budget, known_price
@@ -42,6 +42,8 @@ def _complete(endpoint: Endpoint, caller: Caller, meter: Meter, job: Job, halt: 
             if not caller.repeats(job, value):
                 return caller.finish(job, value, notes)
         except ServerError as error:
+            if result := caller.outcome(job, error, notes):
+                return result
             if not (caller.excuses(job, error) or caller.mends(job, error, body)):
                 raise
     return None
@@ -172,6 +174,9 @@ class _ApiWriter(_Served):
             warnings.warn(f"{self.name}: {_ALL_ALIKE}", stacklevel=3)
         return values
 
+    def _failed(self, value: Mapping[str, Any], request: Any) -> bool:
+        return isinstance(request, Request) and fault_of(value, request) is not None
+
     def _sample(self, jobs: list[Job], keep: Keep, alternatives: int = 0) -> None:
         fields = {"model": self._served, **self._extra}
         with self._calling(Caller(fields, self._dialect, alternatives, thinking=self.thinking)) as caller:
@@ -200,6 +205,10 @@ _SHORT = 64
 
 def _said(value: Mapping[str, Any], question: Question) -> str:
     return split_thinking(value["text"].removeprefix(question.prefill)).reply
+
+
+def _thought(value: Mapping[str, Any]) -> bool:
+    return bool(value.get("reasoning") or value.get("reasoning_tokens") or "</think>" in value["text"])
 
 
 def _choice(value: Mapping[str, Any], question: Question) -> Choice:
@@ -232,12 +241,12 @@ class ApiModel(_ApiWriter):
         cut = [i for i, value in enumerate(values) if value["finish_reason"] == "length" and choices[i].option is None]
         for i, value in zip(cut, self._ask([questions[i] for i in cut], self.thinking_tokens), strict=True):
             values[i], choices[i] = value, _choice(value, questions[i])
-        thinking = {*cut, *(i for i, v in enumerate(values) if v.get("reasoning") or "</think>" in v["text"])}
+        thinking = {*cut, *(i for i, value in enumerate(values) if _thought(value))}
         unsettled = [i for i, choice in enumerate(choices) if choice.option is None]
         for thinks, cap in [(False, _SHORT), (True, self.thinking_tokens)]:
             group = [i for i in unsettled if (i in thinking) == thinks]
             # Some servers refuse an empty turn.
             again = [reminded(questions[i], _said(values[i], questions[i]) or "...") for i in group]
-            for i, choice in zip(group, self._choose_by_writing(again, cap, attempts=2), strict=True):
+            for i, choice in zip(group, choose_by_writing(self, again, cap, attempts=2), strict=True):
                 choices[i] = replace(choice, attempts=choice.attempts + 1)
         return choices

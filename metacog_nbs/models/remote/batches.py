@@ -14,7 +14,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -24,6 +24,7 @@ import numpy as np
 
 from ...core.errors import MetacogError
 from ...core.settings import write_whole
+from ..interface import Keep
 from ..records import Job
 from .dialects import Caller
 from .metering import Meter, Size
@@ -196,17 +197,20 @@ class _Orders:
         return True
 
 # %% ../../../nbs/models/remote/03_batches.ipynb #9d0e38ee
-class _Run(_Orders):
+class _Rows(_Orders):
     def _value(self, batch: Mapping[str, Any], row: Mapping[str, Any], job: Job) -> dict[str, Any]:
-        fault = None
-        with suppress(*UNREADABLE):
-            if (fault := self.desk.fault(batch, row)) is None:
-                return self.caller.parse(job, row["response"]["body"])
-        raise fault or ServerError(f"The batch {batch['id']} has no usable reply to a request.")
+        def parse(_: bytes) -> dict[str, Any]:
+            if fault := self.desk.fault(batch, row):
+                raise fault
+            return self.caller.parse(job, row["response"]["body"])
 
-    def _retry(self, job: Job, error: ServerError, alone: bool) -> None:
-        crowded = "token_limit_exceeded" in error.labels
-        if self.caller.excuses(job, error):
+        return self.desk.endpoint._parsed(json.dumps(row.get("response")).encode(), parse)
+
+    def _retry(self, job: Job, error: ServerError, keep: Keep, notes: list[str], alone: bool) -> None:
+        crowded, last = "token_limit_exceeded" in error.labels, self.failures[job.key] >= self.desk.endpoint.max_retries
+        if value := self.caller.outcome(job, error, notes, last):
+            keep(self.open.pop(job.key), value | {"batch": True})
+        elif self.caller.excuses(job, error):
             del self.open[job.key]
         elif not (crowded and not alone):
             mended = not (crowded or error.transient) and self.caller.mends(job, error)
@@ -216,7 +220,9 @@ class _Run(_Orders):
             if self.failures[job.key] > self.desk.endpoint.max_retries + 7 * mended:  # seven fields may be refused
                 raise ServerError(f"{error} Gave up after {self.failures[job.key]} attempt(s).")
 
-    def collect(self, receipt: Receipt, batch: Mapping[str, Any], keep: Callable[[Job, dict[str, Any]], None]) -> None:
+# %% ../../../nbs/models/remote/03_batches.ipynb #b06a6691
+class _Run(_Rows):
+    def collect(self, receipt: Receipt, batch: Mapping[str, Any], keep: Keep) -> None:
         rows, paid, faults = self.desk.rows(batch), 0.0, []
         due = [self.open[key] for key in receipt.keys if key in self.open]
         for job in due:
@@ -225,7 +231,8 @@ class _Run(_Orders):
                 value = self._value(batch, rows.get(job.key, {}), job)
             except ServerError as error:
                 faults.append((job, error))
-                paid += size.most(self.meter.rates, True) * (not error.status and batch["status"] == "completed")
+                unseen = not error.status and batch["status"] == "completed"
+                paid += size.most(self.meter.rates, True) * (unseen or error.status == 200 or error.out_of_tokens)
                 continue
             paid += size.charge(self.meter.rates, [value], True)
             if not self.caller.repeats(job, value):
@@ -246,7 +253,7 @@ class _Run(_Orders):
         if faults and batch["status"] == "cancelled":
             raise ServerError(f"The batch {receipt.id} was cancelled.")
         for job, fault in faults:
-            self._retry(job, fault, alone=len(due) == 1 and not self.flying)
+            self._retry(job, fault, keep, receipt.notes, alone=len(due) == 1 and not self.flying)
 
 # %% ../../../nbs/models/remote/03_batches.ipynb #b0c6cf7d
 _MISSED_POLLS = 30
@@ -258,7 +265,7 @@ _LOST = (
 
 def run_batches(
     endpoint: Endpoint, caller: Caller, meter: Meter, shelf: Path, jobs: Sequence[Job],
-    keep: Callable[[Job, dict[str, Any]], None], queue: int | None, poll: float,
+    keep: Keep, queue: int | None, poll: float,
 ) -> None:  # fmt: skip
     """Have `jobs` answered in batches, with at most `queue` prompt tokens waiting, and look every `poll` seconds."""
     run, missed = _Run(_Desk(endpoint), caller, meter, shelf, jobs, queue or math.inf), 0

@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -44,6 +45,7 @@ _UNSUPPORTED = re.compile(
     r"|only the default|cannot both|max_completion_tokens\W* instead",
     re.I,
 )
+_FIVE = re.compile(r"(?<![\w.-])5(?![\w-]|\.\d)")  # the number, and not a part of a model's name
 _SWITCH_WORDS = {
     "chat_template_kwargs": "chat_template_kwargs",
     "reasoning_effort": "reasoning.?effort|support thinking",
@@ -60,8 +62,9 @@ def refused_field(error: ServerError, body: Mapping[str, Any]) -> str | None:
     said = f"{str(error).partition(' answered ')[2] or error} {error.labels}"
     if error.status not in (400, 403, 422) or too_long(error):
         return None
-    if "logprobs" in body and "logprobs" in said:
-        return "logprobs"
+    if "logprobs" in body and re.search("log.?prob", said, re.I):
+        fewer = _FIVE.search(said) or "top_logprobs" in said and not _UNSUPPORTED.search(said)
+        return "top_logprobs" if fewer and body.get("top_logprobs", 0) > 5 else "logprobs"
     for name, words in _SWITCH_WORDS.items():
         if name in body and re.search(words, said, re.I):
             return name
@@ -97,11 +100,36 @@ class Dialect:
                 adapted["max_completion_tokens"] = body[name]
             elif name == "logprobs":
                 adapted.pop("top_logprobs", None)
+            elif name == "top_logprobs" and "logprobs" not in refused:
+                adapted[name] = 5
             elif name == "seed":
                 notes.append("The server refused a seed, so a fresh run would give other samples.")
             elif name in ("temperature", "top_p") and body[name] != 1:
                 notes.append(f"The server refused {name} {body[name]:g} and sampled with its own default.")
         return adapted, notes
+
+# %% ../../../nbs/models/remote/01_dialects.ipynb #053e96ad
+_CAPPED = {"length", "max_tokens", "max_output_tokens", "max_length", "model_length", "token_limit"}
+_ENDED = {"stop", "stop_sequence", "eos", "eos_token", "end", "end_turn", "complete", "completed", "normal", "refusal"}
+_ENDED |= {"tool_calls", "function_call", "tool_use"}
+_EMPTY = "The server's reply was empty."
+
+
+@lru_cache(64)
+def _least_tokens(text: str) -> float:
+    return 0.9 * len(re.findall(r"\S{1,24}", text))
+
+
+def fault_of(value: Mapping[str, Any], request: Request | None = None) -> ServerError | None:
+    """Why a record is no sample."""
+    request, finish, read = request or Request([]), value["finish_reason"].lower(), value.get("prompt_tokens", 0)
+    if finish not in _ENDED and finish not in _CAPPED:
+        return ServerError(f"The server ended a reply with {finish!r:.40}.", 200)
+    if 128 <= read < _least_tokens(request_text(request)):
+        advice = "Give the server a longer context (for Ollama, OLLAMA_CONTEXT_LENGTH)."
+        return ServerError(f"The server cut it to {read:,} tokens. {advice}", 413)
+    excused = finish in _CAPPED or value.get("stopped") or (value["n_tokens"] and (request.prefill or not request.chat))
+    return None if excused or value["text"].removeprefix(request.prefill).strip() else ServerError(_EMPTY, 200)
 
 # %% ../../../nbs/models/remote/01_dialects.ipynb #c8690d15
 def _tokens(logprobs: Mapping[str, Any] | None) -> list[dict[str, Any]]:
@@ -127,39 +155,53 @@ def _first_alternatives(tokens: Sequence[Mapping[str, Any]], text: str) -> list[
 def _bare(text: str) -> str:
     return text.strip(" \t\n\r*`'\"").casefold()
 
+# %% ../../../nbs/models/remote/01_dialects.ipynb #02bf9e6c
+def _usage(answer: Mapping[str, Any], request: Request, text: str, seen: int) -> dict[str, Any]:
+    """The counts of tokens, with a note on each that is amiss. `seen` tokens came with log-probabilities."""
+    usage, notes = answer.get("usage") or {}, []
+    read, count = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or seen)
+    if count > request.max_tokens:
+        notes.append(f"The server wrote more than the cap of {request.max_tokens} tokens.")
+    unlisted = max(int(usage.get("total_tokens") or 0) - read - count, 0) if read and (count or not text) else 0
+    if text and not count:
+        notes.append("The server did not count tokens, so token totals are too low.")
+    if answer.get("system_fingerprint") == "fp_ollama" and any(0 <= 2**power - read <= 1 for power in range(11, 19)):
+        notes.append(f"Ollama read just {read:,} tokens of a prompt. If that is its context, it cut the prompt.")
+    hidden = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or unlisted
+    counts = {"n_tokens": count + unlisted, "prompt_tokens": read, "notes": notes}
+    return counts | ({"reasoning_tokens": hidden} if hidden else {})
+
 # %% ../../../nbs/models/remote/01_dialects.ipynb #9f24c607
 def parse_answer(
     answer: Mapping[str, Any], request: Request, alternatives: bool = False, thinks: bool = False
 ) -> dict[str, Any]:
     """The record to store. It lacks `logprobs` if the server sent none. An answer that holds no sample raises."""
-    choice, usage = answer["choices"][0], answer.get("usage") or {}
-    message = choice["message"] if request.chat else {"content": choice["text"]}
+    choice = answer["choices"][0]
+    if answer.get("error") or choice.get("error"):
+        raise ValueError("an error in place of a reply")
+    message = (choice.get("message") or {}) if request.chat else {"content": choice["text"]}
     text, finish = message.get("content") or message.get("refusal") or "", choice.get("finish_reason") or "stop"
-    if finish in ("error", "abort"):
-        raise ValueError(finish)
     if isinstance(text, list):
         text = "".join(part["text"] for part in text if part["type"] == "text")
-    tokens, notes = _tokens(choice.get("logprobs")), []
-    count = int(usage.get("completion_tokens") or len(tokens))
-    if count > request.max_tokens:
-        notes.append(f"The server wrote more than the cap of {request.max_tokens} tokens.")
-    if text and not count:
-        notes.append("The server did not count tokens, so token totals are too low.")
-    if finish == "content_filter":
-        notes.append("The server's content filter cut a reply.")
+    usage = _usage(answer, request, text, len(tokens := _tokens(choice.get("logprobs"))))
+    if fault := fault_of(usage | {"text": "", "stopped": True, "finish_reason": finish}, request):
+        raise fault
+    spent = not text and usage["n_tokens"] >= request.max_tokens
+    finish = "length" if spent or finish.lower() in _CAPPED else finish
     reasoning = message.get("reasoning") or message.get("reasoning_content")
-    hidden = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-    bare = text and request.chat and not (reasoning or hidden or request.prefill or "think>" in text)
-    if thinks and bare and finish in ("length", "max_tokens"):
+    if not (text or reasoning or finish == "length") and message.get("content") is None:
+        raise ServerError(_EMPTY, 200)
+    traced = reasoning or "reasoning_tokens" in usage or "think>" in text
+    if thinks and text and request.chat and not (traced or request.prefill) and finish == "length":
         text = "<think>" + text
     begins = len(text) - len(text.lstrip()) if reasoning else 0
     if (cut := find_stop(request.prefill + text, request.stop, len(request.prefill) + begins)) is not None:
+        usage |= {"stopped": True} if text.strip() else {}
         text, finish = text[: cut - len(request.prefill)], "stop"
         starts = accumulate((len(token["token"]) for token in tokens), initial=0)
         tokens = [token for token, start in zip(tokens, starts, strict=False) if start < len(text)]
-    value = {"text": request.prefill + text, "finish_reason": "length" if finish == "max_tokens" else finish}
-    value |= {"n_tokens": count, "prompt_tokens": int(usage.get("prompt_tokens") or 0), "notes": notes}
-    value |= ({"reasoning": str(reasoning)} if reasoning else {}) | ({"reasoning_tokens": hidden} if hidden else {})
+    value = {"text": request.prefill + text, "finish_reason": finish, **usage}
+    value |= {"reasoning": str(reasoning)} if reasoning else {}
     if alternatives:
         value["alternatives"] = _first_alternatives(tokens, text)
     elif request.logprobs and (tokens or not text):
@@ -195,7 +237,8 @@ class _Asker:
         self._unaware, self._repeated = not self.dialect.thinks, set[str]()
 
     def _wanted(self, job: Job) -> dict[str, Any]:
-        request = replace(job.request, stop=()) if self.dialect.thinks and job.request.chat else job.request
+        withheld = (self.dialect.thinks and job.request.chat) or job.key in self._repeated
+        request = replace(job.request, stop=()) if withheld else job.request
         switches = _switches(self.thinking if request.chat else None)
         ours = {name: value for name, value in switches.items() if name not in self.fields}
         return request_body(request, job.seed, self.alternatives) | ours
@@ -208,15 +251,18 @@ class _Asker:
         return "/chat/completions" if job.request.chat else "/completions", {**self.fields, **body}, notes
 
     def parse(self, job: Job, answer: Mapping[str, Any]) -> dict[str, Any]:
-        return parse_answer(answer, job.request, self.alternatives > 0, self.dialect.thinks)
+        value = parse_answer(answer, job.request, self.alternatives > 0, self.dialect.thinks)
+        if (fault := fault_of(value, job.request)) and (not job.request.stop or job.key in self._repeated):
+            raise fault
+        return value
 
     def repeats(self, job: Job, value: Mapping[str, Any]) -> bool:
-        """Whether to ask again, since a stop string may have ended the thinking."""
-        if job.request.prefill or not job.request.chat:
-            return False
-        self.dialect.thinks |= (traced := _shows_trace(value) or "think>" in value["text"])
+        """Whether to ask again, since a stop string may have ended the thinking, or the reply before it began."""
+        plain = job.request.chat and not job.request.prefill
+        self.dialect.thinks |= (traced := plain and (_shows_trace(value) or "think>" in value["text"]))
         cut = traced and value["finish_reason"] == "stop" and not split_thinking(value["text"]).reply.strip()
-        if again := bool(cut and job.request.stop and self._unaware and job.key not in self._repeated):
+        doubtful = job.request.stop and ((cut and self._unaware) or fault_of(value, job.request))
+        if again := bool(doubtful and job.key not in self._repeated):
             self._repeated.add(job.key)
         return again
 
@@ -249,6 +295,16 @@ class Caller(_Asker):
             raise CapabilityError(f"{self.fields['model']} {_NO_LOGPROBS}") from None
         self.dialect.learn(name, wanted)
         return True
+
+    def outcome(self, job: Job, error: ServerError, notes: Sequence[str], last: bool = True) -> dict[str, Any] | None:
+        """The result that `error` amounts to, if it concerns this one reply. It may be the `last` attempt's."""
+        if error.out_of_tokens:
+            cap = job.request.max_tokens
+            usage = {"completion_tokens": cap, "completion_tokens_details": {"reasoning_tokens": cap}}
+            answer = {"choices": [{"text": "", "finish_reason": "length"}], "usage": usage}
+            return self.finish(job, self.parse(job, answer), notes)
+        lost = "moderated" in error.labels or (last and error.status == 200 and error.transient)
+        return {"failed": str(error)} if lost else None
 
     def excuses(self, job: Job, error: ServerError) -> bool:
         """Whether the fault lies in this one prompt, which is then set aside."""

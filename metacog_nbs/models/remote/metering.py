@@ -96,7 +96,7 @@ class Meter(NamedTuple):
             try:
                 result = attempt()
             except ServerError as error:
-                paid = 0.0 if 400 <= error.status < 500 else most
+                paid = 0.0 if 400 <= error.status < 500 and not error.out_of_tokens else most
                 raise
             paid = size.charge(self.rates, result if isinstance(result, list) else [result])
             return result

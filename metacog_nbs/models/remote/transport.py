@@ -9,11 +9,13 @@ __all__ = ['UNREADABLE', 'Guard', 'run_concurrently', 'ServerError', 'Endpoint']
 import json
 import os
 import random
+import re
 import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from email.utils import mktime_tz, parsedate_tz
 from itertools import takewhile
 from operator import call, methodcaller
@@ -47,7 +49,7 @@ def run_concurrently(
             failures.append(error)
             halt.set()
 
-    threads = [threading.Thread(target=worker, daemon=True) for _ in range(min(concurrency, len(items)))]
+    threads = [threading.Thread(target=copy_context().run, args=[worker], daemon=True) for _ in items[:concurrency]]
     try:
         for thread in threads:
             thread.start()
@@ -62,11 +64,17 @@ def run_concurrently(
         raise failures[0]
 
 # %% ../../../nbs/models/remote/00_transport.ipynb #8b088b8e
-_NO_CREDIT = {"insufficient_quota", "credit_balance_exhausted", "billing_hard_limit_reached", "billing_not_active"}
+_NO_CREDIT = {
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "billing_hard_limit_reached",
+    "billing_not_active",
+    "402",
+}
 
 
 class ServerError(MetacogError):
-    """A failed call. `status` is 0 if no usable answer came, and `wait` is the pause that the server asked for."""
+    """A failed call. `status` is 0 if no answer came, and 200 if it was of no use. `wait` is the pause asked for."""
 
     def __init__(self, message: str, status: int = 0, labels: Sequence[str] = (), wait: float | None = None) -> None:
         super().__init__(message)
@@ -77,8 +85,13 @@ class ServerError(MetacogError):
         return self.status == 402 or not _NO_CREDIT.isdisjoint(self.labels)
 
     @property
+    def out_of_tokens(self) -> bool:
+        """Whether the model's thinking used the whole cap, which OpenAI may report as a bad request."""
+        return self.status == 400 and bool(re.search("could not finish the message|output limit", str(self), re.I))
+
+    @property
     def transient(self) -> bool:
-        passing = self.status in (0, 408, 409, 429) or (self.status >= 500 and self.status != 501)
+        passing = self.status in (0, 200, 408, 409, 429) or (self.status >= 500 and self.status != 501)
         return passing and not self.out_of_credit
 
 # %% ../../../nbs/models/remote/00_transport.ipynb #6cc0ed7d
@@ -138,7 +151,11 @@ class _Account:
         return " ".join(text.split())[:400]
 
 # %% ../../../nbs/models/remote/00_transport.ipynb #ebcd6c11
+_RETIRED = re.compile(r"model_not_found|decommissioned|\bmodel \S+ (has been|is|was) (deprecated|retired)", re.I)
+
+
 def _refusal(account: _Account, status: int, body: Any, headers: Mapping[str, str]) -> ServerError:
+    body = body[0] if isinstance(body, list) and body else body  # as Gemini wraps it
     fields = body if isinstance(body, dict) else {}
     if isinstance(fields.get("error"), dict):
         body = fields = fields["error"]
@@ -146,8 +163,13 @@ def _refusal(account: _Account, status: int, body: Any, headers: Mapping[str, st
     said = account.hide(fields.get("message") or fields.get("detail") or body or "no reason given").rstrip(".") + "."
     if status == 401:
         said = f"it needs a valid key in {account.api_key_env}."
-    elif status == 404:
-        said += " Check the model's name, and the address, which usually ends in /v1."
+    elif status == 403 and re.search("moderat|flagged|content.(filter|policy)", str(body), re.I):
+        labels.append("moderated")
+    elif status in (404, 410) or (status == 400 and _RETIRED.search(f"{said} {labels}")):
+        said += (
+            " Check the model's name, and the address, which usually ends in /v1. The paper presets name models that"
+            " may have been retired: name another with `-p model openai:NAME`, and likewise for `teacher` or `judge`."
+        )
     elif ServerError("", status, labels).out_of_credit:
         said = f"the account is out of credit or quota. {said}"
     return ServerError(f"{account.address} answered {status}: {said}", status, labels, _retry_after(headers))
@@ -185,6 +207,17 @@ class _Connection:
         """The error for a refusal's status and body."""
         return _refusal(self._account, status, body, headers or {})
 
+    def _parsed(self, data: bytes, parse: Callable[[bytes], _R]) -> _R:
+        try:
+            return parse(data)
+        except ServerError:
+            raise
+        except UNREADABLE:
+            said, labels = self._account.hide(data.decode(errors="replace")), tuple[str, ...]()
+        with suppress(*UNREADABLE):
+            labels = self.refusal(200, json.loads(data)).labels
+        raise ServerError(f"{self.address} sent no usable reply: {said!r}.", 200, labels)
+
     def _send(self, send: Callable[["OpenAI"], bytes]) -> bytes:
         from openai import APIConnectionError, APIStatusError, APITimeoutError
 
@@ -213,17 +246,10 @@ class Endpoint(_Connection):
         halt: threading.Event | None = None,
         guard: Guard = call,
     ) -> _R:
-        def attempt() -> _R:
-            data = self._send(send)
-            with suppress(*UNREADABLE):
-                return parse(data)
-            said = self._account.hide(data.decode(errors="replace"))
-            raise ServerError(f"{self.address} sent no usable reply: {said!r}.")
-
         number, halt = 0, halt or threading.Event()
         while True:
             try:
-                return cast(_R, guard(attempt))
+                return cast(_R, guard(lambda: self._parsed(self._send(send), parse)))
             except ServerError as error:
                 if not error.transient or halt.wait(_pause(error, number := number + 1, self.max_retries)):
                     raise
@@ -258,7 +284,7 @@ def _pause(error: ServerError, attempt: int, max_retries: int) -> float:
         ending = f"Gave up after {attempt} attempt(s)." if attempt > max_retries else ending
         raise ServerError(f"{error} {ending}", error.status, error.labels) from None
     if error.wait is None:
-        return min(60.0, 0.5 * 2.0 ** min(attempt - 1, 8)) * random.uniform(0.75, 1)
+        return min(60.0, (0.1 if error.status == 200 else 0.5) * 2.0 ** min(attempt - 1, 8)) * random.uniform(0.75, 1)
     if error.wait > 60:
         warnings.warn("The server asked for a pause of more than a minute. Waiting.", stacklevel=1)
     return error.wait
