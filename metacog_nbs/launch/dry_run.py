@@ -83,7 +83,7 @@ class Step(NamedTuple):
 
 MANY = 100_000
 
-
+# %% ../../nbs/launch/02_dry_run.ipynb #6e0a1b87
 class Rehearsal(Scheduler):
     """Counts what the store lacks. `fault` says why the walk ended early, if it did."""
 

@@ -63,7 +63,7 @@ class Skips:
 # %% ../../nbs/stage/03_sources.ipynb #701c9895
 _Columns = Mapping[str, str] | None
 
-
+# %% ../../nbs/stage/03_sources.ipynb #aa0e5c79
 class Sources:
     """Reads questions, files and prompts. `data` holds a checksum of each source that was read."""
 

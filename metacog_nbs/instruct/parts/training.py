@@ -210,7 +210,7 @@ def _arguments(folder: Path, recipe: Recipe) -> Any:
     arguments._n_gpu = min(arguments.n_gpu, 1)  # else one process that sees several GPUs would multiply the batch
     return arguments
 
-
+# %% ../../../nbs/instruct/parts/07_training.ipynb #61c77203
 def _trainer(folder: Path) -> Any:
     from datasets import Dataset
     from peft import LoraConfig

@@ -174,8 +174,7 @@ Query: {question}""",
 
 # %% ../../../nbs/skills/parts/00_prompts.ipynb #287e5c76
 def label_shape(prompt: str, seed: int, tokens: int) -> str:
-    name = f"stand_in_skill_{seed % 500}"
-    return json.dumps({"skill": name, "skills": [name], "reason": "It stands in."})
+    return f'stand_in_skill_{seed % 500}" It stands in.'  # the quote closes a lead-in
 
 
 def group_shape(prompt: str, seed: int, tokens: int) -> str:
