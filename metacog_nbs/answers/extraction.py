@@ -105,7 +105,9 @@ def read_reply(response: str, kind: Kind) -> tuple[str | None, bool]:
     if claim and said and (place := withdrawal(reply, claim, said)):
         said, fallback = _guessed(reply[place:], kind)
     elif claim and claim.form == "box" and not kind.fits(claim.text):
-        said, fallback = guess if (guess := _guessed(reply[claim.end + 1 :], kind))[0] else (said, False)
+        rest = reply[claim.end + 1 :]
+        if re.search(r"(?i)\b(?:is|option|choice|yes|no)\b", rest) and (guess := _guessed(rest, kind))[0]:
+            said, fallback = guess
     elif not any(each.form == "field" for each in found) and not claim:  # an empty field declines to answer
         said, fallback = _guessed(reply, kind)
     if said and isinstance(kind, Number | Unknown) and len(said) < WINDOW:

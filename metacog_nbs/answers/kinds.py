@@ -87,8 +87,8 @@ class Kind:
         """Whether a sentence is an answer and nothing else."""
         return len(_formulas(said)) < 2 and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}|≈|approx", MATHS.sub("", said))
 
-    def fits(self, boxed: str) -> bool:
-        """Whether a box can hold an answer of this kind, and is not mere working."""
+    def fits(self, said: str) -> bool:
+        """Whether what a box says can be an answer of this kind, and is not mere working."""
         return True
 
     def core(self, said: str) -> str:
@@ -149,8 +149,8 @@ class Number(Kind):
         value = re.split("=| is ", re.split(r", | \(", said)[0])[-1]
         return super().plain(said) or bool(read_quantity(in_digits(untext(value))))
 
-    def fits(self, boxed: str) -> bool:
-        return "=" not in boxed or bool(read_quantity(boxed.rpartition("=")[2]))
+    def fits(self, said: str) -> bool:
+        return "=" not in said or bool(read_quantity(said.rpartition("=")[2]))
 
 # %% ../../nbs/answers/05_kinds.ipynb #782dd49b
 class Verdict(Kind):
@@ -231,7 +231,7 @@ def _phrase(said: str) -> str:
         and subject[-1].strip()
         and not re.match(r"(?i:the|an?|its|his|her|their) [a-z]|(?i:it|this|that)\b", text)
     ):
-        return rest.strip() if " by " in text else subject[0].strip()
+        return text if re.search(_NOT, text) else rest.strip() if " by " in text else subject[0].strip()
     return (rest if re.search(r"\b(?:or|and)\b|,.*,", rest) else rest.partition(",")[0]).strip()
 
 # %% ../../nbs/answers/05_kinds.ipynb #ec5a05e0
@@ -257,7 +257,9 @@ def _names(said: str, gold: str) -> bool:
         return False
     if re.search(_LANDMARK, before) or before and re.search(_COPULA, near):
         return False
-    prose = text[0].isupper() and "," not in found[0] and not re.search(_COPULA, text)  # its verb could be any word
+    prose = (
+        text[0].isupper() and "," not in found[0] and not re.search(f"{_COPULA}|:", text)
+    )  # its verb could be any word
     follows = re.search(r"\b[a-z]+$", before) and (found[0][0].isupper() or prose and " " in before)
     leads = prose and not before and re.match(r"(?!of |and )[a-z]+ \S", near)
     return bool((re.search(_BEFORE, before) or follows) and (re.match(_AFTER, near) or leads))

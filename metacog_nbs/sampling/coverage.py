@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import Field, PositiveInt, model_validator
 
+from ..answers.grading import grade_all
 from ..answers.sandbox import Limits, run_tests, sandbox_fault
 from ..answers.steps import split_steps
 from ..core.errors import MetacogError, unknown
@@ -125,6 +126,7 @@ class Tried(Tally):
     timeout: int = Field(default=0, description="the check ran out of time")
     memory: int = Field(default=0, description="the code ran out of memory")
     output: int = Field(default=0, description="the code printed too much")
+    unstarted: int = Field(default=0, description="the sandbox did not start, so the code never ran")
     exited: int = Field(default=0, description="the code quit before its tests ended")
     text: dict[str, Any] = {}
 
@@ -198,8 +200,10 @@ def _statuses(
     if rule == "tests" and samples.texts is not None:
         limits = Limits(params.test_seconds, params.test_memory_mb)
         return checkers.check_code(problem, samples.texts, limits, params.allow_unsandboxed)
+    if rule == "maths" and samples.texts and samples.answers is None and samples.gold:
+        return [each.status for each in grade_all(samples.texts, [samples.gold] * samples.n, options=problem.options)]
     if rule in ("maths", "exact") and answers is not None and samples.gold:
-        return checkers.check_answers(answers, samples.gold, exact=rule == "exact")
+        return checkers.check_answers(answers, samples.gold, rule == "exact", problem.options)
     if callable(rule) and (replies := samples.texts or answers):
         return checkers.check_own(rule, problem, replies)
     needs = {"given": "verdicts", "tests": "full text"}.get(
@@ -218,7 +222,9 @@ def _item(params: Params, rule: str | checkers.Checker, problem: Problem, sample
     if rule == "auto":
         rule = "tests" if checkers.has_tests(problem) and samples.texts else "given" if samples.correct else "maths"
     answerless = checkers.has_tests(problem) or not (samples.gold or samples.answers)
-    answers, fallbacks = (None, 0) if answerless and rule not in ("maths", "exact") else checkers.final_answers(samples)
+    answers, fallbacks = (
+        (None, 0) if answerless and rule not in ("maths", "exact") else checkers.final_answers(samples, problem.options)
+    )
     statuses = _statuses(params, rule, problem, samples, answers)
     counts: dict[str, Any] = Counter(statuses)
     lists = {name: values for name in ("rewards", "tokens") if (values := getattr(samples, name))}

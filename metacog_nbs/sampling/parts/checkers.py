@@ -14,6 +14,7 @@ from textwrap import dedent
 
 import numpy as np
 
+from ...answers.blocks import with_helpers
 from ...answers.extraction import find_answer
 from ...answers.grading import grade_answer
 from ...answers.sandbox import Limits, run_tests
@@ -41,7 +42,8 @@ def _program(problem: Problem, reply: str) -> tuple[str, str]:
     ]
     before = reply.partition("```")[0]
     continues = re.search(r"^ +return\b", before, re.MULTILINE)  # the fence after it closes a block, and opens none
-    code = defining[-1] if defining else blocks[0] if blocks and blocks[0].strip() and not continues else before
+    code = blocks[0] if blocks and blocks[0].strip() and not continues else before
+    code = with_helpers(defining[-1], blocks, tests) if defining else code
     if opening and not re.search(rf"^def {extra['entry_point']}\b", code, re.MULTILINE):
         code = re.sub(r"\A\n*(?=\S)", "    ", code)
     futures = re.compile(r"^from __future__ .*\n", re.MULTILINE)  # these must stay at the top
@@ -65,19 +67,19 @@ def check_code(problem: Problem, replies: Sequence[str], limits: Limits, allow_u
     return [statuses[program] for program in programs]
 
 # %% ../../../nbs/sampling/parts/04_checkers.ipynb #67650536
-def final_answers(samples: Samples) -> tuple[list[str] | None, int]:
+def final_answers(samples: Samples, options: Sequence[str] = ()) -> tuple[list[str] | None, int]:
     """Each sample's answer, if there is text to find it in, and how many were an unannounced last number."""
     if samples.answers is not None or samples.texts is None:
         return samples.answers, 0
-    found = {text: find_answer(text, samples.gold or None) for text in set(samples.texts)}
+    found = {text: find_answer(text, samples.gold or None, options) for text in set(samples.texts)}
     return [found[text].answer or "" for text in samples.texts], sum(found[text].fallback for text in samples.texts)
 
 
-def check_answers(answers: Sequence[str], gold: str, exact: bool = False) -> list[str]:
+def check_answers(answers: Sequence[str], gold: str, exact: bool = False, options: Sequence[str] = ()) -> list[str]:
     """`correct`, `wrong`, `unparsed` or `timeout` for each answer."""
     if exact:
         return ["unparsed" if not answer else "correct" if answer == gold else "wrong" for answer in answers]
-    statuses = {answer: grade_answer(answer, gold).status for answer in set(answers)}
+    statuses = {answer: grade_answer(answer, gold, options=options).status for answer in set(answers)}
     return [statuses[answer] for answer in answers]
 
 # %% ../../../nbs/sampling/parts/04_checkers.ipynb #36938dce
