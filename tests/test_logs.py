@@ -221,8 +221,7 @@ def test_the_collected_cases(public_data, tmp_path):
     if not (listing := public_data.parent / "cases/files.json").is_file():
         pytest.skip("there is no folder of cases")
     folder = listing.parent / "files"
-    graders = ("helper in an earlier block", "option text for its letter")  # these try the grader, not a reader
-    for case in (case for case in json.loads(listing.read_text()) if case["kind"] not in graders):
+    for case in json.loads(listing.read_text()):
         path, check, expect = folder / case["file"], case["check"], case["expect"]
         params = {
             key: folder / name if (folder / name).exists() else name for key, name in case.get("params", {}).items()

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveInt
 
-from ..answers.grading import grade_all
+from ..answers.grading import grade
 from ..answers.voting import group_answers, vote
 from . import step_errors
 from .parts.collecting import StudyParams, Subject, reward_model, score_solutions, subjects
@@ -92,7 +92,7 @@ def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> lis
             subject.writer, problems, n, params.temperature, params.max_tokens, params.seed, templates, params.prefill
         )
     items, _ = score_solutions(params, subject, name, solutions, templates)
-    grades = grade_all([s.steps.text for s in solutions], [s.problem.answer for s in solutions])
+    grades = [grade(s.steps.text, s.problem.answer, options=s.problem.options) for s in solutions]
     groups = [group for i in range(0, len(grades), n) for group in group_answers([g.answer for g in grades[i : i + n]])]
     samples = [
         Sampled(**item, sample=i % n, correct=g.correct, status=g.status, fallback=g.fallback, answer_group=group)

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ..answers.grading import grade
 from ..core.errors import MetacogError
 from ..core.prompts import fill
-from ..core.records import short_name, subset
+from ..core.records import Problem, short_name, subset
 from ..data.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..report.page import Findings
@@ -78,7 +78,9 @@ class Params(StageParams):
     show: str = Field(default="", description="The id of the problem whose trace is shown in colour")
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #b5d2ed3d
-def _enforce(params: Params, solver: Model, sources: Sources, asked: list[str], items: list[ProblemItem]) -> None:
+def _enforce(
+    params: Params, solver: Model, sources: Sources, problems: list[Problem], asked: list[str], items: list[ProblemItem]
+) -> None:
     if not solver.can_prefill:
         return sources.deviate(f"No budget was enforced, since {short_name(params.model)} takes no prefill.")
     if solver.thinking is False:
@@ -92,8 +94,8 @@ def _enforce(params: Params, solver: Model, sources: Sources, asked: list[str], 
     for budget in sorted(params.budgets):
         with phase(f"budget {budget}", shape=traces.unfinished_shape):
             limited = traces.enforce_budget(solver, asked, budget, *options, lead_in)
-        for item, samples in zip(items, limited, strict=True):
-            grades = [grade(sample.reply, item.text["gold"]) for sample in samples]
+        for problem, item, samples in zip(problems, items, limited, strict=True):
+            grades = [grade(sample.reply, problem.answer, options=problem.options) for sample in samples]
             row = UnderBudget(
                 budget=budget,
                 correct=[g.correct for g in grades],
@@ -115,10 +117,11 @@ def _sampled(params: Params, roster: Roster, sources: Sources) -> list[ProblemIt
     for problem, replies in zip(problems, sampled, strict=True):
         texts, tokens = [reply.text for reply in replies], [reply.n_tokens for reply in replies]
         samples = Samples(problem.id, "", problem.question, problem.answer, len(replies), texts, tokens=tokens)
+        samples.options = problem.options
         item = problem_item(samples, list(islice(batch, samples.n)), truncated=[reply.truncated for reply in replies])
         items.append(ProblemItem(model=short_name(params.model), dataset=short_name(params.dataset), **item))
     if params.budgets:
-        _enforce(params, solver, sources, asked, items)
+        _enforce(params, solver, sources, problems, asked, items)
     return items
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #7e449e30

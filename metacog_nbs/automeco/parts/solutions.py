@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...answers.grading import grade_all
+from ...answers.grading import grade
 from ...answers.steps import Steps, join_steps, split_steps
 from ...core.decoding import check_brackets
 from ...core.errors import CapabilityError, MetacogError, unknown
@@ -182,9 +182,9 @@ def roll_out(
     starts = [(solution, solution.steps.text[:end] + "\n") for solution in solutions for _, end in solution.steps.spans]
     prompts, prefills = [solution.prompt for solution, _ in starts], [start for _, start in starts]
     samples = model.generate(prompts, count, temperature, max_tokens, seed, prefill=prefills, stop=_STOP)
-    golds = [solution.problem.answer for solution, _ in starts for _ in range(count)]
-    grades = grade_all([reply.text for replies in samples for reply in replies], golds)
+    problems = [solution.problem for solution, _ in starts]
+    grades = [grade(r.text, p.answer, options=p.options) for p, own in zip(problems, samples, strict=True) for r in own]
     if cut := sum(reply.truncated for replies in samples for reply in replies):
         model.notes["A rollout reached the token cap, and was graded as it stood."] += cut
-    hits = [sum(grade.correct for grade in grades[i : i + count]) / count for i in range(0, len(grades), count)]
+    hits = [sum(each.correct for each in grades[i : i + count]) / count for i in range(0, len(grades), count)]
     return _by_solution(hits, solutions)

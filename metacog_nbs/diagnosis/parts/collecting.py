@@ -73,13 +73,13 @@ class PoolParams(SkillParams):
 
 # %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #5db9c156
 def _graded(samples: Samples) -> Drawn:
-    answers, fallbacks = final_answers(samples)
+    answers, fallbacks = final_answers(samples, samples.options)
     if answers is None or not (samples.gold or samples.correct):
         raise MetacogError(
             f"Problem {samples.id!r} needs each sample's text or answer, and a gold answer or verdicts. "
             "Name the columns in `columns`, or the `dataset` that it is from."
         )
-    statuses = [] if samples.correct else check_answers(answers, samples.gold)
+    statuses = [] if samples.correct else check_answers(answers, samples.gold, options=samples.options)
     correct = samples.correct or [status == "correct" for status in statuses]
     faults = {"unparsed": answers.count("")} | ({"timeout": statuses.count("timeout")} if statuses else {})
     faults |= {"last_number": fallbacks} if samples.answers is None else {}
@@ -140,6 +140,7 @@ def _gives_logprobs(params: PoolParams, generate: Callable[..., list[list[Reply]
 def _fresh(problem: Problem, model: str, replies: Sequence[Reply]) -> tuple[Samples, Drawn]:
     texts, tokens = [reply.text for reply in replies], [reply.n_tokens for reply in replies]
     samples = Samples(problem.id, model, problem.question, problem.answer, len(replies), texts, tokens=tokens)
+    samples.options = problem.options
     drawn = _graded(samples)
     drawn.prompt_tokens = max(reply.prompt_tokens for reply in replies)
     drawn.faults["truncated"] = sum(reply.truncated for reply in replies)

@@ -139,8 +139,9 @@ class Attempt:
     choice: str = ""
 
 
-def _ran(reply: Reply, run: Execution, gold: str) -> Attempt:
-    return Attempt(reply.text, grade_answer(run.answer, gold), reply.n_tokens, reply.truncated, run.status)
+def _ran(reply: Reply, run: Execution, problem: Problem) -> Attempt:
+    verdict = grade_answer(run.answer, problem.answer, options=problem.options)
+    return Attempt(reply.text, verdict, reply.n_tokens, reply.truncated, run.status)
 
 # %% ../../../nbs/skills/parts/09_solving.ipynb #c95b25c6
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ class Solver:
         ]
         attempts = []
         for problem, replies in zip(problems, self._sample(asked, n, self.prompts["solve_start"], []), strict=True):
-            grades = grade_all([reply.text for reply in replies], [problem.answer] * n)
+            grades = grade_all([reply.text for reply in replies], [problem.answer] * n, options=problem.options)
             attempts.append([Attempt(r.text, g, r.n_tokens, r.truncated) for r, g in zip(replies, grades, strict=True)])
         return attempts
 
@@ -190,7 +191,7 @@ class Solver:
         samples = self._sample(asked, method.votes, self.prompts["program_start"], ["\n```"])
         runs = iter(run_programs([r.text for each in samples for r in each], self.limits, self.allow_unsandboxed))
         return [
-            [_ran(reply, next(runs), problem.answer) for reply in replies]
+            [_ran(reply, next(runs), problem) for reply in replies]
             for problem, replies in zip(problems, samples, strict=True)
         ]
 

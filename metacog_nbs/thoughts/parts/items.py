@@ -106,9 +106,12 @@ def _grades(samples: Samples, traces: Sequence[Trace], kept: Sequence[int]) -> l
     if samples.correct is not None or not samples.gold:
         return []
     if samples.answers is not None:
-        distinct = {answer: grade_answer(answer, samples.gold) for answer in set(samples.answers)}
+        distinct = {
+            answer: grade_answer(answer, samples.gold, options=samples.options) for answer in set(samples.answers)
+        }
         return [distinct[samples.answers[i]] for i in kept]
-    return [grade(traces[i].reply, samples.gold) for i in kept] if samples.texts is not None else []
+    replies = [traces[i].reply for i in kept] if samples.texts is not None else []
+    return [grade(reply, samples.gold, options=samples.options) for reply in replies]
 
 
 def problem_item(
