@@ -272,7 +272,7 @@ def test_noise_seldom_shows_a_lead_or_names_a_skill():
 
 
 def test_published_samples_give_their_own_accuracy_and_tokens(public_data, tmp_path):
-    [path] = (public_data / "samples_boinf").glob("*.jsonl")
+    [path] = (public_data / "samples_boinf").glob("*Nemotron*.jsonl")
     rows = {str(row["problem_num"]): row for row in map(json.loads, path.read_text().splitlines())}
     report = diagnosis.run(stage_params("diagnosis", "published:boinf", {"limit": 30, "out": tmp_path}))
     own = [rows[item["id"]] for item in report.items]

@@ -44,6 +44,7 @@ def test_a_kernel_that_somebody_watches_gets_a_bar():
 
 
 def test_papermills_log_gets_whole_lines(tmp_path, caplog):
+    caplog.set_level("INFO", "papermill")  # a run of the command in this process turns it down
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(WORK)])
     nbformat.write(notebook, tmp_path / "in.ipynb")
     options = {"kernel_name": "python3", "language": "python", "progress_bar": False, "log_output": True}
