@@ -128,7 +128,8 @@ def fault_of(value: Mapping[str, Any], request: Request | None = None) -> Server
     if 128 <= read < _least_tokens(request_text(request)):
         advice = "Give the server a longer context (for Ollama, OLLAMA_CONTEXT_LENGTH)."
         return ServerError(f"The server cut it to {read:,} tokens. {advice}", 413)
-    excused = finish in _CAPPED or value.get("stopped") or (value["n_tokens"] and (request.prefill or not request.chat))
+    continued = (request.prefill or not request.chat) and (value["n_tokens"] or value.get("reasoning"))
+    excused = finish in _CAPPED or value.get("stopped") or continued
     return None if excused or value["text"].removeprefix(request.prefill).strip() else ServerError(_EMPTY, 200)
 
 # %% ../../../nbs/models/remote/01_dialects.ipynb #c8690d15
