@@ -2539,6 +2539,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'metacog_nbs/skills/inference.py'),
                                               'metacog_nbs.skills.inference.Solved': ( 'skills/inference.html#solved',
                                                                                        'metacog_nbs/skills/inference.py'),
+                                              'metacog_nbs.skills.inference._check_picks': ( 'skills/inference.html#_check_picks',
+                                                                                             'metacog_nbs/skills/inference.py'),
                                               'metacog_nbs.skills.inference._skill_sections': ( 'skills/inference.html#_skill_sections',
                                                                                                 'metacog_nbs/skills/inference.py'),
                                               'metacog_nbs.skills.inference._solve_set': ( 'skills/inference.html#_solve_set',

@@ -83,6 +83,9 @@ def test_rules_that_change_with_the_length_are_left_to_the_model(tiny):
     for prompt, reading in zip(["Hi", "Z" * 150], model.read(["Hi", "Z" * 150], ["a", "a"]), strict=True):
         expected = network(torch.tensor([ids(model, prompt, "a")])).logits[0, -2].logsumexp(0).item()
         assert reading.logsumexp == pytest.approx([expected], abs=1e-4)
+    [[alone]] = load().generate(["Hi"], max_tokens=8, logprobs=True)
+    [[in_company], _] = load().generate(["Hi", "Z" * 150], max_tokens=8, logprobs=True)
+    assert in_company.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "qwen2_moe", "lfm2"])

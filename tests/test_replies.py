@@ -448,3 +448,14 @@ def test_the_known_cases(public_data):
         pytest.skip("there are no cases beside the public data")
     cases = [json.loads(line) for line in path.read_text("utf-8").splitlines()]
     assert cases and [case for case in cases if grade(case["response"], case["gold"]).correct != case["correct"]] == []
+
+
+def test_working_under_an_answer_heading_is_not_the_answer():
+    check(["Final answer:\n1. Pens left: 9\n2. Money made: $18", "**Answer:**\n1) 9 pens\n2) So 18"], "18", "1")
+    check(["Answer:\nStep 1: 16-7=9\nStep 2: 9*2=18\nShe makes $18."], "18", "9")
+    check(["Answer: 1. That is all.", "Answer:\n1"], "1", "2")
+
+
+def test_a_compound_measure_is_not_its_first_number():
+    check(["Answer: 2 hours and 30 minutes", "The answer is 2 feet 6 inches."], None, "2")
+    check(["Answer: 150 minutes, or 2 hours and 30 minutes"], "150", "2")

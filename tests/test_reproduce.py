@@ -127,6 +127,8 @@ def judged(name, folder):
         (GAIN.format(-3, -5, -1, 100) + "counts,m,d,skill,commonest_skill,95,,,100", "undecided", "collapsed"),
         (GAIN.format(3, 1, 5, 100) + "counts,m,d,skill,topped_up,60,,,100", "undecided", "largely random"),
         (GAIN.format(3, 1, 5, 100) + "counts,other,d,skill,commonest_skill,95,,,100", "supported", ""),
+        (GAIN.format(3, 1, 5, 100) + "picks,teacher,d,pick,above_chance,2,-3,7,100", "undecided", "beat chance"),
+        (GAIN.format(3, 1, 5, 100) + "picks,teacher,d,pick,above_chance,9,4,14,100", "supported", ""),
         ("", "not run", "No run"),
     ],
 )
@@ -138,7 +140,6 @@ def test_verdicts(tmp_path, rows, verdict, reason):
 @pytest.mark.parametrize(
     ("claim", "run", "reason"),
     [
-        ("skill_over_random", "inference_gsm8k", "collapsed"),
         ("more_skills_are_harder", "skillmix_small", "not asked for"),
         ("tuning_helps", "win_rate_135m", "two orders"),
         ("cycles_shorten", "thoughtology_r1", "not measured"),

@@ -115,11 +115,17 @@ class Date(Kind):
         return next((date[0] for date in [*DATE.finditer(_DENIED.sub("", without_rejected(reply)))][::-1]), None)
 
 # %% ../../nbs/answers/05_kinds.ipynb #be410b48
+_WORKING = re.compile(r"(?is)[\s*#]*(?:step 1\b|1[.)] .*\n[\s*]*2[.)] )")  # under a heading "Answer:"
+_COMPOUND = r" [a-z]+,? (?:and )?\d+ (?:months?|days?|hours?|min(?:ute)?s?|seconds?|inch(?:es)?|ounces?|cents?)\b"
+
+
 class Number(Kind):
     def __init__(self, keep_unit: bool = False) -> None:
         self.keep_unit = keep_unit
 
     def stated(self, text: str) -> str | None:
+        if _WORKING.match(text):
+            return None
         said = sentence(text)
         later = text.partition(said)[2] if said else ""
         text = re.sub(r"<<[^<>]*>>|\*\*|__", "", said)
@@ -132,6 +138,7 @@ class Number(Kind):
             if self.keep_unit and read_quantity(text):
                 return text
             goes_on = re.match(r" ?(?:[\\^+*/_]|- ?\d)|:\d|[a-z]\b|,? (?:or|and|to) -?\d", text[number.end() :])
+            goes_on = goes_on or re.match(_COMPOUND, text[number.end() :])
             return text if goes_on and not read_quantity(text) else number[0]
         if text.startswith(("\\", "-\\")) or read_quantity(text):
             return text

@@ -19,20 +19,20 @@ from ..core.records import Problem, question_key, short_name
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.results import Results
-from .parts.agreement import agreement_sections, pick_sections
+from .parts.agreement import agreement_sections, pick_agreement, pick_sections
 from .parts.exemplars import needs
 from .parts.judging import Judged, flag_mistakes, mistake_sections, side_by_side
 from .parts.matching import Matcher, column_name
 from .parts.params import DataParams, PickingParams, training_set
+from .parts.picking import warn_of_collapse
 from .parts.prompts import PROMPTS, verdict_shape
 from .parts.solving import Method, Solver
 from .parts.tables import accuracy_sections, breakdown, count_section, paper_section
 from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.params import Paper
-from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
-from ..stage.sources import Sources
+from ..stage.sources import Deviate, Sources
 
 # %% ../../nbs/skills/03_inference.ipynb #02adc52d
 _SHOTS = Paper(words="8 for GSM8K, 4 or 8 for MATH, and 4 for Mixtral and for transfer")
@@ -103,13 +103,26 @@ def _solver(params: Params, model: Model, sources: Sources, dataset: str, worked
     decoding = params.shots, params.temperature, params.max_tokens, params.seed
     return Solver(model, templates, params.domain, *decoding, Limits(params.program_seconds), params.allow_unsandboxed)
 
+# %% ../../nbs/skills/03_inference.ipynb #6e4c862a
+def _check_picks(deviate: Deviate, teacher: str, picks: Sequence[str], own: Sequence[str]) -> None:
+    kept = [i for i, label in enumerate(own) if label]
+    lead = pick_agreement([picks[i] for i in kept], [own[i] for i in kept], ())["above_chance"]
+    if len(own) >= 20 and not lead.low > 0:
+        warn_of_collapse(
+            deviate,
+            f"The picks of {short_name(teacher)} are not shown to beat chance: {len(kept)} of {len(own)} questions "
+            f"have a label of their own, and {sum(picks[i] == own[i] for i in kept)} got that skill.",
+        )
+
 # %% ../../nbs/skills/03_inference.ipynb #c1047eba
 def _solve_set(
-    params: Params, solver: Solver, matcher: Matcher, dataset: str, problems: Sequence[Problem], roster: Roster
+    params: Params, solver: Solver, matcher: Matcher, dataset: str, problems: Sequence[Problem], ledger: Ledger
 ) -> list[Solved]:
     picks, methods = matcher.pick(problems, solver.prompts), {name: Method.parse(name) for name in params.methods}
     checked = params.check_picks and any("skills" in needs(method.rule) for method in methods.values())
     labelled = matcher.own_skills(problems, solver.prompts) if checked else {}
+    for teacher, named in labelled.items():
+        _check_picks(ledger.deviate, teacher, ["".join(pick.skills) for pick in picks[teacher]], named)
     pooled, items = {question_key(exemplar.question) for exemplar in matcher.pool}, []
     for name, method in methods.items():
         for teacher, draws in matcher.draw(method.rule, problems, picks, method.text_shots(params.shots)).items():
@@ -147,7 +160,9 @@ def _solve_set(
         wrong = [item for item in items if not item.correct]
         cases = [(*known[item.id], item.text["reply"]) for item in wrong]
         with phase("judge", shape=verdict_shape):
-            flags = flag_mistakes(roster.judge(params.judge), cases, solver.prompts, params.judge_tokens, params.seed)
+            flags = flag_mistakes(
+                ledger.roster.judge(params.judge), cases, solver.prompts, params.judge_tokens, params.seed
+            )
         for item, found in zip(wrong, flags, strict=True):
             item.flags, item.judge_retried = found["flags"], found["judge_retried"]
     return items
@@ -172,7 +187,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     items, earlier, worked = [], set[str](), not bare or bare < len(matcher.pool)
     for name, problems in sets.items():
         solver = _solver(params, roster.model(params.model), sources, name, worked)
-        for item in _solve_set(params, solver, matcher, name, problems, roster):
+        for item in _solve_set(params, solver, matcher, name, problems, ledger):
             item.repeat = question_key(item.text["question"]) in earlier
             items.append(item.stored())
         earlier |= {question_key(problem.question) for problem in problems}

@@ -161,11 +161,13 @@ def _drive(
     network, context = model.network, model.context
 
     def attempt(left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
-        longest = min(context, max(sizes[job] for job in left) + extra)
-        if model.tuned and not model._misfit and attention.suits(network.config, longest):
-            work(decoding, left, kept, batch, chunk)
-        else:  # where int8 would depend on the padding
-            work(plain, left, kept, 1 if model.dtype == "int8" else batch, chunk)
+        # Past some length a model may treat its whole batch differently, so such a job has one to itself.
+        suited = {size: attention.suits(network.config, min(context, size + extra)) for size in set(sizes.values())}
+        tuned = model.tuned and not model._misfit
+        if usual := [job for job in left if suited[sizes[job]]]:  # on the plain path, int8 would depend on the padding
+            work(decoding if tuned else plain, usual, kept, batch if tuned or model.dtype != "int8" else 1, chunk)
+        for job in [job for job in left if not suited[sizes[job]]]:
+            work(plain, [job], kept, 1, chunk)
 
     # On a CPU, a pass whose arrays are small stays in the cache, and reuses memory that it already has.
     narrow = max(128, 2**18 // network.get_input_embeddings().weight.shape[1])
