@@ -88,7 +88,7 @@ def test_rebuilding_needs_two_files_keeps_them_and_repeats_itself(bare, tmp_path
     first = files(run.parent)
     assert given.items() <= files(run).items()
     assert {"index.html", "claims.csv", "report.html", "accuracy.png", "accuracy.pdf"} <= {path.name for path in first}
-    (run / "results.csv").write_text((run / "results.csv").read_text().replace("cot,accuracy,3.0", "cot,accuracy,3.1"))
+    (run / "results.csv").write_text((run / "results.csv").read_text().replace("cot,accuracy,", "cot,accuracy,1"))
     assert files(run.parent) != first
     command("rebuild", run.parent)
     assert files(run.parent) == first

@@ -49,7 +49,9 @@ def test_calibration_undoes_a_liking_and_a_collapse_is_told_first(run_skills):
     assert any("corrected for its liking" in note for note in report.record["deviations"])
     with pytest.warns(UserWarning, match="40 of 40 test questions got the skill money"):
         report, _ = run_skills(models={"m": Fond(teach)}, methods="skill", calibrate=False)
-    assert report.record["deviations"][0].startswith("Warning: The picks of m have collapsed")
+    repository, collapse, chance = report.record["deviations"][:3]
+    assert repository.startswith("Warning: The repository") and chance.endswith("got that skill.")
+    assert collapse.startswith("Warning: The picks of m have collapsed")
     assert "Warning: The picks of m have collapsed" in (report.out / "report.html").read_text()
 
 

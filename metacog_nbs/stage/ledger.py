@@ -25,9 +25,10 @@ class Ledger:
         self.supersedes: list[str] = []
 
     def deviate(self, sentence: str) -> None:
-        """Note a way in which this run differs from the paper. A warning goes first."""
+        """Note a way in which this run differs from the paper. Warnings go first."""
         if sentence not in self.deviations:
-            self.deviations.insert(0 if sentence.startswith("Warning:") else len(self.deviations), sentence)
+            self.deviations.append(sentence)
+            self.deviations.sort(key=lambda noted: not noted.startswith("Warning:"))
 
     if not TYPE_CHECKING:
 
