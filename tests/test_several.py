@@ -31,6 +31,7 @@ def test_each_pair_of_model_and_data_set_has_its_own_figures(sums, tmp_path):
     rows = report.results[report.results.metric == "pass@1"].drop_duplicates(["model", "dataset"])
     assert list(rows.value[rows.model == "four"]) == [100, 25] and list(rows.value[rows.model == "five"]) == [0, 75]
     assert not report.results.duplicated(["table", "model", "dataset", "method", "metric"]).any()
+    assert all(f"{name}, " in (report.out / "summary.txt").read_text() for name in ("four", "five"))
     pd.testing.assert_frame_equal(reanalyse(report.out).results.frame, report.results)
 
 

@@ -116,7 +116,8 @@ class Date(Kind):
 
 # %% ../../nbs/answers/05_kinds.ipynb #be410b48
 _WORKING = re.compile(r"(?is)[\s*#]*(?:step 1\b|1[.)] .*\n[\s*]*2[.)] )")  # under a heading "Answer:"
-_COMPOUND = r" [a-z]+,? (?:and )?\d+ (?:months?|days?|hours?|min(?:ute)?s?|seconds?|inch(?:es)?|ounces?|cents?)\b"
+_PART = r"(?:(?:year|month|week|day|hour|min(?:ute)?|second|pound|ounce|dollar|cent)s?|f(?:oo|ee)t|inch(?:es)?)\b"
+_COMPOUND = rf" {_PART},? (?:and )?\d+ {_PART}"
 
 
 class Number(Kind):

@@ -140,13 +140,16 @@ def run_stage(
     for path in [*out.glob(".*.partial"), *out.glob("figures/.*.partial")]:  # left by a run that was killed
         if path.is_file():
             path.unlink()
-    more = ledger.outputs | {"summary.txt": _summary(findings.sections)}
+    more = ledger.outputs | {"summary.txt": _summary(findings.sections, params)}
     write_report(out, title, findings, items, record, more, lambda: _keep_earlier(out, ledger))
     return Report(findings.results.frame, items, findings.sections, record, out)
 
 
-def _summary(sections: list[Section]) -> str:
-    shown = [section for section in sections if section.table is not None][:2]
-    return "".join(
-        f"{section.title}\n\n{section.table.to_string()}\n\n" for section in shown if section.table is not None
-    )
+def _summary(sections: list[Section], params: StageParams) -> str:
+    """The first two tables of each variant."""
+    text = ""
+    for variant in variants(params):
+        opening = f"{', '.join(map(short_name, variant.values()))}: " if variant else ""
+        own = [(s.title, s.table) for s in sections if s.table is not None and s.title.startswith(opening)]
+        text += "".join(f"{title}\n\n{table.to_string()}\n\n" for title, table in own[:2])
+    return text
