@@ -6,6 +6,7 @@ from teaching import teach
 
 from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.evidence.rebuild import reanalyse
+from metacog_nbs.evidence.reproduce import _paid
 from metacog_nbs.instruct import finetuning
 from metacog_nbs.launch.dry_run import rehearse
 from metacog_nbs.models.scripted import ScriptedModel
@@ -49,3 +50,7 @@ def test_a_dry_run_counts_every_model():
 def test_a_fine_tune_takes_one_model():
     with pytest.raises(MetacogError, match="Parameter model"):
         finetuning.Params(model=["a", "b"])
+
+
+def test_an_api_model_in_a_list_makes_a_run_paid():
+    assert _paid(inference.Params(model="smol-135m,openai:a,openai:b")) == ["openai:a", "openai:b"]

@@ -94,11 +94,9 @@ def planned_runs(
 # %% ../../nbs/evidence/03_reproduce.ipynb #a05ab516
 def _paid(params: Any) -> list[str]:
     """The API models that a run may call."""
-    from metacog_nbs.models.loading import remote_name
+    from metacog_nbs.stage.roster import remote_models
 
-    values = [part for _, value in params for part in (value if isinstance(value, list) else [value])]
-    names = [remote_name(value) for value in values if isinstance(value, str)]
-    return [name for name in names if name and not params.offline]
+    return [] if params.offline else remote_models(params)
 
 
 def _check_prices(plan: Collection[Planned]) -> None:

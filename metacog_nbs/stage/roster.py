@@ -25,11 +25,12 @@ def _switch(params: StageParams, spec: str) -> dict[str, bool]:
     return {"thinking": params.thinking} if studied and params.thinking is not None else {}
 
 
-def _check_prices(params: StageParams) -> None:
-    for name, value in [*params, *(pair for variant in variants(params) for pair in variant.items())]:
-        for spec in [] if name in StageParams.model_fields else value if isinstance(value, list) else [value]:
-            if isinstance(spec, str) and "," not in spec and (model := remote_name(spec)):
-                known_price(model)
+def remote_models(params: StageParams) -> list[str]:
+    """The models among `params` that run elsewhere, and so may cost money."""
+    own = [params.model_copy(update=variant) for variant in variants(params)]
+    values = [value for each in own for name, value in each if name not in StageParams.model_fields]
+    specs = [spec for value in values for spec in (value if isinstance(value, list) else [value])]
+    return list(dict.fromkeys(name for spec in specs if isinstance(spec, str) and (name := remote_name(spec))))
 
 # %% ../../nbs/stage/02_roster.ipynb #e22d9f94
 class Roster:
@@ -65,8 +66,8 @@ class Roster:
     @contextmanager
     def at_work(self) -> Iterator[None]:
         """Apply the run's limits inside the block, and free every model after it."""
-        if self.budget:
-            _check_prices(self.params)
+        for name in remote_models(self.params) if self.budget else []:
+            known_price(name)
         lent = [(model, model.offline, model.budget) for model in self.models.values()]
         for model, offline, _ in lent:
             model.offline = offline or self.params.offline
