@@ -15,6 +15,7 @@ from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.models.interface import Model
 from metacog_nbs.models.records import Reply, Request
 from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.store import shelves
 from metacog_nbs.store.shelves import FORMAT, Shelf, stored_models
 
 
@@ -204,7 +205,8 @@ def test_a_record_that_changes_after_it_was_read_is_a_miss(tmp_path):
     assert shelf.get(["a:0"])
     [path] = tmp_path.glob("*/*.jsonl")
     path.write_bytes(path.read_bytes().replace(b'"17"', b'"18"'))
-    assert shelf.get(["a:0"]) == {}
+    with pytest.warns(UserWarning, match="1 damaged"):
+        assert shelf.get(["a:0"]) == {}
 
 
 def test_a_record_written_after_a_cut_is_found(tmp_path):
@@ -215,3 +217,46 @@ def test_a_record_written_after_a_cut_is_found(tmp_path):
     shelf.put("b:0", {"text": "whole"})
     with pytest.warns(UserWarning, match="damaged"):
         assert Shelf(tmp_path, "m", {}).get(["a:0", "b:0"]) == {"b:0": {"text": "whole"}}
+
+
+@pytest.fixture
+def indexed(tmp_path, monkeypatch):
+    """Eleven records, of which the first eight are in the index. Gives their file and values."""
+    monkeypatch.setattr(shelves, "_BLOCK", 4)
+    writer, values = shelf(tmp_path), {f"a:{i:02}": {"text": f"reply {i:02}"} for i in range(11)}
+    for key, value in values.items():
+        writer.put(key, value)
+    return next(tmp_path.glob("*/*.jsonl")), values
+
+
+def test_opening_a_shelf_reads_only_what_its_index_lacks(tmp_path, indexed, monkeypatch):
+    sound, read = shelves._sound, []
+    monkeypatch.setattr(shelves, "_sound", lambda line, path: read.append(json.loads(line)["key"]) or sound(line, path))
+    assert shelf(tmp_path).get(["a:02", "absent"]) == {"a:02": {"text": "reply 02"}}
+    assert read == ["a:07", "a:08", "a:09", "a:10", "a:02"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-5], lambda data: data[:9] + b"?" + data[10:], lambda data: b"\0" * 99],
+)
+def test_a_damaged_index_costs_no_record(tmp_path, indexed, damage):
+    path, values = indexed[0].with_suffix(".idx"), indexed[1]
+    path.write_bytes(damage(path.read_bytes()))
+    assert shelf(tmp_path).get(values) == values
+
+
+@pytest.mark.parametrize("order", [[1, 0, *range(2, 11)], range(1, 11), range(3), [*range(6), 8, 7, 6, 9, 10]])
+def test_records_that_have_moved_since_they_were_indexed_are_found(tmp_path, indexed, order):
+    path, values = indexed
+    lines, keys = path.read_bytes().splitlines(keepends=True), list(values)
+    path.write_bytes(b"".join(lines[i] for i in order))
+    assert shelf(tmp_path).get(values) == {keys[i]: values[keys[i]] for i in order}
+
+
+def test_the_first_record_of_a_key_is_preferred_however_the_index_grows(tmp_path, indexed):
+    both = shelf(tmp_path)
+    for number in range(9):
+        both.put("b:0", {"number": number})
+        assert both.get(["b:0"]) == {"b:0": {"number": 0}}
+    assert shelf(tmp_path).get(["b:0"], lambda key, value: value["number"] > 5) == {"b:0": {"number": 6}}

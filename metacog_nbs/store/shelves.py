@@ -6,6 +6,7 @@
 __all__ = ['FORMAT', 'stored_models', 'Shelf']
 
 # %% ../../nbs/store/00_shelves.ipynb #69d0a076
+import hashlib
 import io
 import json
 import os
@@ -14,12 +15,15 @@ import threading
 import uuid
 import warnings
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core.errors import MetacogError
 from ..core.records import digest
@@ -94,13 +98,65 @@ def stored_models(store: Path) -> list[dict[str, Any]]:
     _check_store(store)
     return [card for shelf in sorted(store.glob("*/")) if (card := _card(shelf))]
 
+# %% ../../nbs/store/00_shelves.ipynb #b0306585
+_BLOCK = 1024
+_Places = NDArray[np.int64]
+
+
+def _hash(key: str) -> int:
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def _block(places: Sequence[tuple[int, int, int]]) -> bytes:
+    data = np.array(places, "<i8").tobytes()
+    return zlib.crc32(data).to_bytes(8) + data
+
+
+def _listed_places(path: Path) -> _Places:
+    """The hash, offset and size of the first records of `path`, as far as its index is sound and fits it."""
+    blocks = []
+    with suppress(OSError), path.with_suffix(".idx").open("rb") as file:
+        while len(block := file.read(8 + 24 * _BLOCK)) > 8 and int.from_bytes(block[:8]) == zlib.crc32(block[8:]):
+            blocks.append(block[8:])
+    places = np.frombuffer(b"".join(blocks), "<i8").reshape(-1, 3)
+    with path.open("rb") as file:
+        for hashed, offset, size in places[-1:].tolist():
+            file.seek(offset)
+            if not (head := _sound(file.read(size), path)) or _hash(head[4].decode()) != hashed:
+                return places[:0]
+    return places
+
+# %% ../../nbs/store/00_shelves.ipynb #0fa2e334
+class _Index:
+    """Places, by hash. Of several with one hash, the first that was added comes first."""
+
+    def __init__(self) -> None:
+        self._runs: list[_Places] = []
+
+    def add(self, file: int, places: _Places) -> None:
+        runs, run = self._runs.copy(), np.insert(places.T, 1, file, axis=0)  # a copy, as other threads may be finding
+        while runs and runs[-1].shape[1] <= 2 * run.shape[1]:
+            run = np.hstack([runs.pop(), run])
+        self._runs = [*runs, run.take(np.argsort(run[0], kind="stable"), axis=1)]
+
+    def find(self, hashes: _Places, passed: _Places) -> _Places:
+        """For each hash, its place after the `passed` first ones. The size is 0 where there is none."""
+        found, passed = np.zeros((4, len(hashes)), np.int64), passed.copy()
+        for run in self._runs:
+            first, last = run[0].searchsorted(hashes), run[0].searchsorted(hashes, "right")
+            here = (passed >= 0) & (passed < last - first)
+            found[:, here] = run[:, (first + passed)[here]]
+            passed -= last - first
+        return found
+
 # %% ../../nbs/store/00_shelves.ipynb #d1c4b69c
 class _Writer:
-    """Appends to a pair of files that no other process knows."""
+    """Appends to files that no other process knows."""
 
     def __init__(self, folder: Path) -> None:
         self.pid = os.getpid()
         self.stem = folder / uuid.uuid4().hex[:16]
+        self.unlisted: list[tuple[int, int, int]] = []
 
     def append(self, suffix: str, data: bytes) -> int:
         with open(f"{self.stem}{suffix}", "ab") as file:
@@ -115,7 +171,11 @@ class _Writer:
             np.savez(buffer := io.BytesIO(), allow_pickle=False, **arrays)
             data = buffer.getvalue()
             rest["arrays"] = {"offset": self.append(".bin", data), "size": len(data), "crc": zlib.crc32(data)}
-        self.append(".jsonl", _line(key, rest))
+        line = _line(key, rest)
+        self.unlisted.append((_hash(key), self.append(".jsonl", line), len(line)))
+        if len(self.unlisted) == _BLOCK:
+            self.append(".idx", _block(self.unlisted))
+            self.unlisted = []
 
 
 def _with_arrays(value: dict[str, Any], path: Path) -> dict[str, Any] | None:
@@ -130,27 +190,52 @@ def _with_arrays(value: dict[str, Any], path: Path) -> dict[str, Any] | None:
         return None
     return {**value, **np.load(io.BytesIO(data), allow_pickle=False)} if zlib.crc32(data) == place["crc"] else None
 
-# %% ../../nbs/store/00_shelves.ipynb #ca595cb1
-_Places = dict[str, list[tuple[Path, int, int]]]  # the file, offset and size of each record of a key
+# %% ../../nbs/store/00_shelves.ipynb #5583e7cb
 _Test = Callable[[str, dict[str, Any]], bool]
 
 
-def _load(places: _Places, keys: list[str], accept: _Test) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The first record of each key. One that has changed since, or is not accepted, is struck from `places`."""
-    by_file = defaultdict(list)
-    for key in keys:
-        path, offset, size = places[key][0]
-        by_file[path].append((offset, size, key))
-    for path, records in by_file.items():
-        with path.open("rb") as file:
-            for offset, size, key in sorted(records):
-                file.seek(offset)
-                head = _sound(line := file.read(size), path)
-                value = json.loads(line[head.end() :].rstrip()[:-1]) if head and head[4].decode() == key else None
-                if value is None or (value := _with_arrays(value, path)) is None or not accept(key, value):
-                    del places[key][0]
-                else:
-                    yield key, value
+class _Catalogue:
+    """Finds and reads the records of a shelf's files. If it `trusts` them, it uses their `.idx` files."""
+
+    def __init__(self, trusts: bool) -> None:
+        self.trusts, self.index, self.paths = trusts, _Index(), list[Path]()
+        self._indexed: dict[Path, tuple[int, int]] = {}  # each file's number, and how far it is indexed
+
+    def update(self, path: Path) -> None:
+        if path not in self._indexed:
+            self._indexed[path] = len(self.paths), 0
+            self.paths.append(path)
+        (number, end), damaged = self._indexed[path], 0
+        end *= end <= path.stat().st_size  # a file that has shrunk is read afresh
+        if self.trusts and not end and len(listed := _listed_places(path)):
+            self.index.add(number, listed)
+            end = int(listed[-1, 1:].sum())
+        lines = _scan(path, end)
+        while some := list(islice(lines, _BLOCK)):
+            end, damaged = some[-1][0], damaged + sum(fault == "damaged" for _, fault, _ in some)
+            if places := [(_hash(key), at, len(record)) for *_, records in some for key, at, record in records]:
+                self.index.add(number, np.array(places, np.int64))
+        self._indexed[path] = number, end
+        if damaged:
+            warnings.warn(f"{path}: {damaged} damaged record(s) passed over; they will be made again.", stacklevel=2)
+
+    def read(self, keys: list[str], passed: int) -> Iterator[tuple[str, dict[str, Any] | None]]:
+        """Each key's record after the `passed` first, if it has one: None if damaged. `_Moved` if the index lied."""
+        _, *place = self.index.find(np.fromiter(map(_hash, keys), np.int64), np.full(len(keys), passed)).tolist()
+        for number, records in groupby(sorted(filter(itemgetter(2), zip(*place, keys, strict=True))), itemgetter(0)):
+            with (path := self.paths[number]).open("rb") as file:
+                for _, offset, size, key in records:
+                    file.seek(offset)
+                    if (head := _sound(line := file.read(size), path)) and head[4].decode() == key:
+                        yield key, _with_arrays(json.loads(line[head.end() :].rstrip()[:-1]), path)
+                    elif self.trusts:
+                        raise _Moved
+                    else:
+                        yield key, None
+
+
+class _Moved(Exception):
+    """A record is not where the index says."""
 
 # %% ../../nbs/store/00_shelves.ipynb #a04515e4
 class Shelf:
@@ -161,8 +246,7 @@ class Shelf:
         self.store, self.card = store, {"name": name, "identity": dict(identity)}
         tag, slug = digest(identity)[:16], re.sub(r"[^\w.]+", "_", name, flags=re.ASCII)[-40:]
         self.folder = min(store.glob(f"*-{tag}"), default=store / f"{slug}-{tag}")
-        self._places: _Places = {}
-        self._indexed: dict[Path, int] = {}
+        self._catalogue = _Catalogue(trusts=True)
         self._writer: _Writer | None = None
         self._lock = threading.Lock()
 
@@ -187,23 +271,32 @@ class Shelf:
                 ) from None
 
     def get(self, keys: Iterable[str], accept: _Test = lambda key, value: True) -> dict[str, dict[str, Any]]:
-        """The stored values of those `keys` that have one. A record that `accept` refuses is passed over for good."""
+        """The first value that `accept` takes, for those `keys` that have one."""
+        return dict(self._each(dict.fromkeys(keys), accept))
+
+    def _each(self, keys: Iterable[str], accept: _Test, look: bool = True) -> Iterator[tuple[str, dict[str, Any]]]:
+        """As `get`, a record at a time and in any order. Without `look`, new records may be missed."""
+        waiting = iter(keys)
+        if look:
+            self._look()
+        while some := list(islice(waiting, 16 * _BLOCK)):
+            passed = 0
+            while some:
+                again, done = [], set[str]()
+                try:
+                    for key, value in self._catalogue.read(some, passed):
+                        if value is not None and accept(key, value):
+                            done.add(key)
+                            yield key, value
+                        else:
+                            again.append(key)
+                    some, passed = again, passed + 1
+                except _Moved:
+                    self._catalogue = _Catalogue(trusts=False)
+                    self._look()
+                    some, passed = [key for key in some if key not in done], 0
+
+    def _look(self) -> None:
         with self._lock:
             for path in sorted(self.store.glob(f"*-{self.folder.name[-16:]}/*.jsonl")):
-                self._index(path)
-            found: dict[str, dict[str, Any]] = {}
-            wanted = list(dict.fromkeys(keys))  # not a set, whose scattered order is slow at millions of keys
-            while wanted := [key for key in wanted if key not in found and self._places.get(key)]:
-                found |= _load(self._places, wanted, accept)
-            return found
-
-    def _index(self, path: Path) -> None:
-        if self._indexed.setdefault(path, 0) > path.stat().st_size:  # a file that has shrunk is read afresh
-            self._indexed[path] = 0
-        damaged = 0
-        for end, fault, records in _scan(path, self._indexed[path]):
-            self._indexed[path], damaged = end, damaged + (fault == "damaged")
-            for key, offset, record in records:
-                self._places.setdefault(key, []).append((path, offset, len(record)))
-        if damaged:
-            warnings.warn(f"{path}: {damaged} damaged record(s) passed over; they will be made again.", stacklevel=2)
+                self._catalogue.update(path)
