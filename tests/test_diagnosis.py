@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import writing
 from fake_server import completion, failure, fake_server
+from scipy.special import betainc
 from sklearn.metrics import roc_auc_score
 from teaching import questions, teach
 from tiny import save_tiny
@@ -18,6 +19,7 @@ from metacog_nbs.core.records import seeded
 from metacog_nbs.diagnosis import diagnosis
 from metacog_nbs.diagnosis.parts import knowing
 from metacog_nbs.diagnosis.parts.pool import Pool, Redraws, areas, calibrated, folds, risk_curve
+from metacog_nbs.diagnosis.parts.spending import spending_sections
 from metacog_nbs.diagnosis.parts.strategies import SHARES, Gate, Replay, lead_over_vote
 from metacog_nbs.instruct import synthesis
 from metacog_nbs.launch.dry_run import rehearse
@@ -281,3 +283,53 @@ def test_published_samples_give_their_own_accuracy_and_tokens(public_data, tmp_p
     assert figure(report, "strategies", "plain", "tokens").value == pytest.approx(tokens)
     assert figure(report, "strategies", "vote", "tokens").value == pytest.approx(80 * tokens)
     assert exact <= figure(report, "strategies", "plain", "accuracy").value + 1e-9 < exact + 8
+
+
+def test_the_published_run_leaves_no_problem_out():
+    assert not stage_params("diagnosis", "published:boinf", {}).skip
+
+
+@pytest.mark.parametrize("settled", [0.85, 0.95])
+def test_the_early_stop_equals_a_plain_one(settled):
+    def stop(groups, k):
+        for drawn in range(1, k + 1):
+            first, second, *_ = [*sorted(Counter(groups[:drawn]).values(), reverse=True), 0]
+            if first - second >= k - drawn or betainc(second + 1, first + 1, 0.5) >= settled:
+                return drawn - 1
+
+    replay = Replay(made_up(3, 8, 1))
+    for k, outcome in replay.early_stop(settled).items():
+        ends = np.array([[stop(groups, k) for groups in orders] for orders in replay.groups.tolist()])
+        costs = np.take_along_axis(replay.spent, ends[..., None], 2)[..., 0]
+        assert outcome.tokens == pytest.approx(np.mean(costs, axis=1))
+
+
+def test_what_stopping_early_gives_is_no_lead_of_adaptive_solving():
+    generator = np.random.default_rng(0)
+    right = (generator.random((300, 15)) < generator.choice([0.5, 1, 1], (300, 1))).astype(int)
+    groups = np.where(right, 0, generator.integers(1, 9, right.shape))
+    sheet = knowing.Sheet(Pool(right, groups, np.ones(right.shape), np.zeros(300)), {}, "m", "d", "agreement")
+    spending_sections(sheet, 4, 0.95)
+    leads = sheet.results.frame.query("method == 'adaptive'").set_index("metric").value
+    assert leads["lead_over_vote"] > leads["lead_over_early_stop"] > 1 > leads["lead_over_tuned_stop"]
+
+
+def test_agreement_meets_a_control_with_as_many_samples():
+    """A question's difficulty shows in its answers and, through noise, in its lengths."""
+    generator = np.random.default_rng(0)
+    ease = generator.random((300, 1))
+    right = (generator.random((300, 20)) < ease).astype(int)
+    tokens = generator.normal(1000 - 100 * ease, 60, right.shape)
+    pool = Pool(right, np.where(right, 0, generator.integers(1, 3, right.shape)), tokens, np.zeros(300))
+    sheet = knowing.Sheet(pool, knowing.skill_rows([[]] * 300, 8), "m", "d", "agreement")
+    knowing.separation_sections(sheet)
+    found = sheet.results.frame.set_index(["table", "metric"]).value
+    alone = 100 * roc_auc_score(right.ravel(), -tokens.ravel())
+    assert alone + 2 < found["one_other", "auroc_of_shortness"] < found["separation", "auroc_of_shortness"]
+    gap = pool.confidence[right == 1].mean() - pool.confidence[right == 0].mean()  # over every possible other
+    assert found["one_other", "auroc"] == pytest.approx(50 + 50 * gap, abs=1.5)
+
+
+def test_a_large_pool_is_replayed_in_few_orders_and_one_sample_is_still_exact():
+    replay = Replay(pool := made_up(2, 300, 0))
+    assert replay.order.shape[1] <= 128 and replay.votes[1].accuracy == pytest.approx(pool.correct.mean(1))

@@ -13,7 +13,7 @@ from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.stage.ledger import Ledger
 from metacog_nbs.thoughts.parts.anatomy import trace_view
 from metacog_nbs.thoughts.parts.findings import binned_accuracy, tabulate
-from metacog_nbs.thoughts.parts.items import ProblemItem
+from metacog_nbs.thoughts.parts.items import ProblemItem, describe
 from metacog_nbs.thoughts.parts.phases import (
     Cycle,
     Split,
@@ -25,7 +25,7 @@ from metacog_nbs.thoughts.parts.phases import (
     split_by_cues,
     words,
 )
-from metacog_nbs.thoughts.parts.traces import EXAMPLE, enforce_budget, read_traces, sentences
+from metacog_nbs.thoughts.parts.traces import EXAMPLE, Trace, enforce_budget, read_traces, sentences
 from metacog_nbs.thoughts.thoughtology import Params, analyse, collect, run
 
 
@@ -293,3 +293,27 @@ def test_an_item_is_stored_as_it_was_read_and_a_damaged_one_is_refused():
     items[1]["traces"][0]["split"].pop()
     with pytest.raises(MetacogError, match="Item 2, traces.0.split"):
         analyse(items, Params())
+
+
+def repeating(rows):
+    """Figures on repetition, from a problem for each row of words, verdict and share repeated."""
+    trace = describe(Trace(EXAMPLE, "25", "closed"))
+    shared = {"model": "m", "dataset": "d", "unit": "words", "counts": {}}
+    items = [
+        shared | {"lengths": [n], "correct": [right], "traces": [trace | {"words": n, "repetition": share}]}
+        for n, right, share in rows
+    ]
+    return tabulate(items).frame.query("table == 'verdicts' and metric == 'repetition'").set_index("method")
+
+
+@pytest.mark.parametrize("planted", [0, 3])
+def test_repetition_is_compared_at_equal_length(planted):
+    verdicts = {n: n % 700 > n // 8 for n in range(100, 6000, 53)}
+    found = repeating((n, right, (2 * math.log2(n) + planted * (not right)) / 100) for n, right in verdicts.items())
+    assert found.value["wrong-right_overall"] > planted + 2
+    assert found.value["wrong-right_equal_length"] == pytest.approx(planted, abs=1e-9)
+
+
+def test_traces_of_no_common_length_cannot_be_compared():
+    found = repeating([(100 + i, True, 0.01) for i in range(6)] + [(9000 + i, False, 0.3) for i in range(6)])
+    assert math.isnan(found.value["wrong-right_equal_length"]) and found.n["wrong-right_equal_length"] == 0

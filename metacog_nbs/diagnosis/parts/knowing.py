@@ -102,20 +102,42 @@ def solving_section(sheet: Sheet) -> Section:
     figure = interval_plot(shown, "Questions solved (%)", group="metric")
     return Section("What it solves", about, sheet.by_skill("solving"), figure)
 
+# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #37d1fae3
+def _add_aurocs(sheet: Sheet, table: str, name: str, redraws: Redraws, aurocs: Sequence[Array]) -> None:
+    draws = dict(zip(["auroc", "auroc_of_shortness"], aurocs, strict=False))
+    draws |= {"lead_over_shortness": aurocs[0] - aurocs[1]} if aurocs[1:] else {}
+    sheet.add(table, name, {metric: redraws.estimate(each).percent() for metric, each in draws.items()})
+
+
+def _one_other_section(sheet: Sheet) -> Section:
+    pool, order = sheet.pool, np.random.default_rng(abs(sheet.seed)).permutation(sheet.pool.correct.shape[1])
+    partner = np.roll(order, 1)[order.argsort()]
+    correct, groups, tokens = (
+        np.c_[x.ravel(), x[:, partner].ravel()] for x in (pool.correct, pool.groups, pool.tokens)
+    )
+    pairs = Pool(correct, groups, tokens, np.zeros(len(tokens)))
+    signals = [pairs.confidence, pairs.control] if np.ptp(tokens) else [pairs.confidence]
+    signals = [signal[:, 0].reshape(pool.correct.shape) for signal in signals]
+    for name, rows in sheet.rows.items():
+        redraws = Redraws(len(rows))
+        aurocs = [areas(signal[rows], pool.correct[rows], redraws)[0] for signal in signals]
+        _add_aurocs(sheet, "one_other", name, redraws, aurocs)
+    about = "The AUROC of whether one other sample gives the same answer, which is what adaptive solving consults."
+    about += " The control is the shortness of the two." * (len(signals) > 1)
+    return Section("Agreement with one other sample", about, sheet.by_skill("one_other"))
+
 # %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #2c1fbde3
 def separation_sections(sheet: Sheet) -> list[Section]:
     """AUROC and the risk–coverage curve, for confidence and for the control."""
     pool, shares = sheet.pool, np.linspace(0.05, 1, 96)
-    signals = {"": pool.confidence} | ({"_of_shortness": pool.shortness} if np.ptp(pool.tokens) else {})
+    signals = {"": pool.confidence} | ({"_of_shortness": pool.control} if np.ptp(pool.tokens) else {})
     for name, rows in sheet.rows.items():
         redraws = Redraws(len(rows))
         found = [areas(signal[rows], pool.correct[rows], redraws) for signal in signals.values()]
-        aurocs = {f"auroc{suffix}": auroc for suffix, (auroc, _) in zip(signals, found, strict=True)}
-        aurocs |= {"lead_over_shortness": found[0][0] - found[1][0]} if found[1:] else {}
+        _add_aurocs(sheet, "separation", name, redraws, [auroc for auroc, _ in found])
         risks = {f"aurc{suffix}": aurc for suffix, (_, aurc) in zip(signals, found, strict=True)}
         risks["error_rate"] = redraws.means(1 - pool.correct[rows].mean(1))
-        for table, draws in [("separation", aurocs), ("risk", risks)]:
-            sheet.add(table, name, {metric: redraws.estimate(each).percent() for metric, each in draws.items()})
+        sheet.add("risk", name, {metric: redraws.estimate(each).percent() for metric, each in risks.items()})
 
     def draw(axes: Axes, rows: Array) -> None:
         for signal, label, style in zip(signals.values(), [plain(sheet.kind), "shortness"], ["-", "--"], strict=False):
@@ -130,8 +152,9 @@ def separation_sections(sheet: Sheet) -> list[Section]:
     if pool.scores is None:
         about += (
             f" Agreement here consults all {pool.correct.shape[1]} samples of a question, so these figures are not "
-            "those of a single answer. Its cost is counted under the strategies."
+            "those of a single answer."
         )
+        about += " The control consults as many: it adds the others' mean length." * (len(signals) > 1)
     risk = (
         "Keep only the most confident samples, and count the wrong ones among them. AURC is the area under that curve. "
         "Lower is better, and confidence that says nothing gives the error rate."
@@ -141,6 +164,7 @@ def separation_sections(sheet: Sheet) -> list[Section]:
     curves = sheet.panels(draw, "Samples kept, the most confident first (%)", "Wrong among them (%)")
     return [
         Section("Whether confidence separates right from wrong", about, sheet.by_skill("separation"), bars),
+        *([_one_other_section(sheet)] if pool.scores is None else []),
         Section("Risk and coverage", risk, sheet.by_skill("risk"), curves),
     ]
 

@@ -80,14 +80,24 @@ class Pool:
         """The scores, or else agreement. Higher means "more likely right"."""
         if self.scores is not None:
             return self.scores
-        others = (self.groups[:, :, None] == self.groups[:, None, :]).sum(2) - 1
+        others = np.array([np.bincount(row)[row] for row in self.groups + 1]) - 1
         return np.where(self.groups < 0, 0, others / (self.groups.shape[1] - 1))
+
+    def _short(self, lengths: Array) -> Array:
+        confidence = self.confidence
+        return -np.where((self.groups < 0) & (confidence == confidence.min()), lengths.max() + 1, lengths)
 
     @property
     def shortness(self) -> Array:
-        """The control for confidence. An empty reply is the shortest, but comes last here as it does in confidence."""
-        confidence = self.confidence
-        return -np.where((self.groups < 0) & (confidence == confidence.min()), self.tokens.max() + 1, self.tokens)
+        """Less a reply's length. An empty reply is the shortest, but comes last here as it does in confidence."""
+        return self._short(self.tokens)
+
+    @property
+    def control(self) -> Array:
+        """Shortness, from as many samples as confidence consults."""
+        if self.scores is not None:
+            return self.shortness
+        return self._short(self.tokens + (self.tokens.sum(1)[:, None] - self.tokens) / (self.tokens.shape[1] - 1))
 
 # %% ../../../nbs/diagnosis/parts/00_pool.ipynb #995b5236
 def folds(count: int, seed: int = 0) -> Iterator[tuple[Array, Array]]:

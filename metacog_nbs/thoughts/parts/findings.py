@@ -70,6 +70,34 @@ def _right_and_wrong(add: Add, items: Sequence[ProblemItem]) -> None:
         if defined(wrong - right):
             add("verdicts", "wrong-right", metric, amount(wrong - right, scale))
 
+# %% ../../../nbs/thoughts/parts/04_findings.ipynb #ba3c8aed
+def _at_equal_length(items: Sequence[ProblemItem]) -> Estimate:
+    """Repetition in wrong traces less that in right ones, in points."""
+    traces = [
+        (problem, not right, math.log2(trace.words), 100 * trace.repetition)
+        for problem, item in enumerate(items)
+        for trace, right in zip(item.traces, item.correct, strict=True)
+        if trace.repetition is not None
+    ]
+    table = np.array(traces, dtype=float).reshape(-1, 4)
+    bands = (2 * table[:, 2]).astype(int)
+    shared = np.isin(bands, np.intersect1d(bands[table[:, 1] == 0], bands[table[:, 1] == 1]))
+    problems, columns, bands = table[shared, 0].astype(int), table[shared, 1:].T, bands[shared]
+    weights = 1 / np.bincount(problems)[problems]  # so that each problem counts once
+
+    def difference(rows: NDArray[Any]) -> float:
+        band, weight = bands[rows], weights[rows]
+        totals = np.bincount(band, weight)[band]
+        centred = np.array([x[rows] - np.bincount(band, weight * x[rows])[band] / totals for x in columns])
+        products = (centred * weight) @ centred.T  # of being wrong, log length and repetition
+        if products[1, 1] > 1e-9:
+            products = products - np.outer(products[1], products[1]) / products[1, 1]
+        return float(products[0, 2] / products[0, 0]) if products[0, 0] > 1e-9 else math.nan
+
+    estimate = bootstrap(difference, problems.tolist())._replace(n=len(set(problems)))
+    few = min(len(set(problems[columns[0] == side])) for side in (0, 1)) < 5
+    return estimate._replace(low=math.nan, high=math.nan) if few else estimate
+
 # %% ../../../nbs/thoughts/parts/04_findings.ipynb #10ce772c
 _FAULTS = ("unparsed", "timeout", "last_number")
 
@@ -95,7 +123,7 @@ def _accuracy_sections(results: Results, frame: pd.DataFrame, down: list[str]) -
             "Problems whose samples all have one length are left out. Bins hold different problems, so above_own_mean "
             "gives the points by which a problem's accuracy in the bin exceeds its accuracy overall. The paper finds "
             "that accuracy climbs, peaks and drops. This is an association: it does not show that cutting a trace "
-            "short would help."
+            "short would help. A trace that a token cap cut off is wrong because it is long: see unclosed under Counts."
         )
         labels = {"accuracy": "accuracy (%)", "above_own_mean": "above the problem's own (points)"}
         panels = {label: rows[rows["metric"] == metric] for metric, label in labels.items()}
@@ -107,7 +135,8 @@ def _accuracy_sections(results: Results, frame: pd.DataFrame, down: list[str]) -
         text = (
             "Repetition is in percent. Right and wrong samples come largely from different problems. Where a problem "
             "has both, wrong-right is the difference within it, which difficulty cannot explain. wrong-right_overall "
-            "is the difference of the two means, which it can."
+            "is the difference of the two means, which it can. Repetition rises with length alone, so only "
+            "wrong-right_equal_length, which compares traces of about one length, shows whether wrong ones repeat more."
         )
         yield Section("Right and wrong samples", text, results.wide("verdicts", down))
     if len(rows := frame.query("table == 'budget' and metric == 'accuracy_change'")):
@@ -147,6 +176,8 @@ def tabulate(items: _Items, bins: int = 5, long_cycle: int = 100, novelty: float
         if measured := [item for item in graded if item.lengths and item.unit == unit]:
             _by_length(add, measured, bins)
             _right_and_wrong(add, measured)
+            if all(item.traces for item in measured):
+                add("verdicts", "wrong-right_equal_length", "repetition", _at_equal_length(measured))
         if group[0].budgets:
             _budgets(add, group)
         if paired := [item for item in group if item.twin]:
