@@ -450,6 +450,33 @@ def test_the_known_cases(public_data):
     assert cases and [case for case in cases if grade(case["response"], case["gold"]).correct != case["correct"]] == []
 
 
+def test_the_last_number_may_be_only_mentioned():
+    endings = [
+        ". Let me know if you want 7 more examples!", ".\n\nNote: a week has 7 days.", " (see step 7).", " [7].",
+        " after 7 days.", ", to 7 decimal places.", ".\nCheck: 18 - 11 = 7", ". For example, with 9 he has 7.",
+        ". We can rule out 7.", ". My friend said the answer is 7.", ". One could argue that the answer is 7.",
+        ".\nP(correct) = 7%", ". I am fairly confident, about 7%.",
+    ]  # fmt: skip
+    check([f"She has 18 eggs{ending}" for ending in endings], "18", "7")
+    check(["The area is 18 m^2.", "It gives 18 grams of CO2.", "36 / 2 = 18. It takes 18 days to sell 2."], "18", "2")
+    check(["So 7 workers finish in 18 days.", "126 / 7 = 18. She buys 7 hens for 18.", "Note: 7 + 11 = 18"], "18", "7")
+    check(
+        ["I cannot tell if 7 broke, but if so 18 are left.", "Answer: 18. In a leap year, the answer is 7."], "18", "7"
+    )
+    check(
+        ["I don't know. It mentions 7 eggs.", "There is not enough information on the 7.", "It is 6 or 7."], None, "7"
+    )
+
+
+def test_more_ways_to_wrap_or_take_back():
+    check(["The answer is 7. Actually, no. It is 18.", 'Here:\n{"solution": 18, "steps": 7}'], "18", "7")
+    check(["<reason>The answer is 7</reason>18 are left.", "[REASONING]Answer: 7[/REASONING]18 are left."], "18", "7")
+    check(["Absolutely not.", "So no he cannot."], "no", "yes")
+    check(["First ash, then elm, then oak."], "ash elm oak", "elm ash oak")
+    check(["The answer is Roe v. Wade."], "Roe v. Wade", "Roe")
+    check(["Answer - B"], "B", "A")
+
+
 def test_working_under_an_answer_heading_is_not_the_answer():
     check(["Final answer:\n1. Pens left: 9\n2. Money made: $18", "**Answer:**\n1) 9 pens\n2) So 18"], "18", "1")
     check(["Answer:\nStep 1: 16-7=9\nStep 2: 9*2=18\nShe makes $18."], "18", "9")

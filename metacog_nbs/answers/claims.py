@@ -23,6 +23,7 @@ MATHS = re.compile(
 _STARTER = r"[AI](?!\.)|An|I[tfn]s?|Th(?:e|is|at|ey|e[nr]e?|erefore|us)|S?[Hh]e|We|So|But|No|Wait|However|Some|Options?"
 _STOP = re.compile(
     r"\n|。|(?:\.(?:(?<!\b[A-Z]\.)(?<!\b[MDJS]r\.)(?<!\b[MSF]t\.)(?<!\bMs\.)(?<!\bMrs\.)(?<!\bProf\.)(?<!\bvs\.)"
+    r"(?<![a-z] v\.(?= [A-Z][a-z]))(?<!\b(?:Gen|Col|Sgt|Rev|Sen|Gov|Inc|Ltd)\.)(?<!\b(?:Capt|Bros|Corp)\.)"
     rf"|(?<!^.\.)(?=\W{{0,3}} (?:{_STARTER})\b))|\?|!(?<=[a-z]{{2}}!))[*_\"”)]{{0,3}}(?=\s)",
     re.MULTILINE,
 )
@@ -59,7 +60,10 @@ _STATEMENTS = [
     r"(?:(?!answer\W{1,3}(?:is|:)|\.\s)[^\n)]){0,120}",
     rf"my (?:\w+ ){{0,2}}(?:confidence|certainty)[^\n.\d]{{0,40}}{_SHARE}",
     rf"(?<!the )(?:with (?:a )?)?confidence(?: level| score)?(?: is| of)?(?: \w{{0,5}} ?high)?[^\w.]{{1,6}}{_SHARE}",
-    rf"I(?: am|'m| feel) (?:\w+ )?{_SURE}(?: (?:in|of|about)(?: [a-z]+){{1,2}})?[ ,(:]{{1,3}}(?=[\d.]+ ?[%/]){_SHARE}",
+    rf"I(?: am|'m| feel) (?:\w+ )?{_SURE}(?: (?:in|of|about)(?: [a-z]+){{1,2}})?[ ,(:]{{1,3}}"
+    rf"(?:about |around |roughly |at the )?(?=[\d.]+ ?[%/]){_SHARE}",
+    rf"how {_SURE} (?:am I|I am|are you)\W{{1,4}}{_SHARE}",
+    r"P\((?:correct|true|right)\) ?[:=] ?[\d.]{1,6}%?",
     rf"(?:I(?: am|'m) |with )?(?:about )?{_SHARE}\** (?:{_SURE}|confidence|certainty)\b(?! (?:interval|l[ei]))",
     rf"{_LIKELY}{_RIGHT}[^\n\d]{{0,20}}{_SHARE}|{_SHARE} {_LIKELY}{_RIGHT}",
 ]
@@ -67,7 +71,7 @@ _CONFIDENCE = re.compile(rf"(?i)[(\[*_]{{0,3}}(?:(?<![^\W_])|(?=<))(?:{'|'.join(
 
 # %% ../../nbs/answers/04_claims.ipynb #8cebfc92
 def without_confidence(reply: str) -> str:
-    if not any(cue in reply.lower() for cue in ("confiden", "certain", "sure", "probab", "chance", "likel")):
+    if not any(cue in reply.lower() for cue in ("confiden", "certain", "sure", "probab", "chance", "likel", "p(")):
         return reply
     both = rf"(?im)answer and confidence[^:\n]{{0,20}}:(.{{1,200}}?)(?:[,;] {_SHARE}\W{{0,3}})?$"
     return _CONFIDENCE.sub("", re.sub(both, r"Answer:\1", reply))
@@ -76,13 +80,15 @@ def without_confidence(reply: str) -> str:
 _VIEW = "say|said|think|thought|believed?|guess(?:ed)?|claim|argue|answer|expect|assumed?|conclude|choose|pick|suggest"
 _MENTION = re.compile(
     r"(?:\b(?:an?|one|another|the|my)(?: \w+){0,2} |^\W*)(?:wrong|incorrect|common|tempting|naive|mistaken|frequent"
-    r"|intuitive|popular|typical|trap)(?: \w+)? (?:answer|guess|mistake|error|misconception|trap)s?\b"
+    r"|intuitive|popular|typical|trap|careless|hasty)(?: \w+)? (?:answer|guess|mistake|error|misconception|trap)s?\b"
     r"|\b(?:my first|initial|earlier|previous) (?:answer|guess|thought|instinct)|\bat first (?:sight|glance)"
-    rf"|\b(?:some|many|others|people|students|someone|one|you) (?:\w+ )?(?:might|may|often|sometimes) (?:{_VIEW}|get)\b"
+    rf"|\b(?:some|many|others|people|students|someone|one|you) (?:\w+ )?(?:might|may|could(?! get)|often|sometimes) "
+    rf"(?:{_VIEW}|get)\b"
     r"|\b(?:some|many|others|people)(?: \w+){0,2} (?:say|think|believe|guess|claim|argue)\b"
     rf"|\b(?:tempt(?:ing|ed) to|mistakenly|wrongly|incorrectly|I (?:first|initially|originally)) (?:{_VIEW}|get|got)\b"
-    rf"|\b(?:someone|anyone|student|person|those|people) who\b.{{0,60}}\b(?:would|might|may) (?:{_VIEW}|get)\b"
-    r"|\bI (?:thought|doubt)\b",
+    rf"|\b(?:someone|anyone|student|person|those|people) who\b.{{0,60}}\b(?:would|will|might|may) (?:{_VIEW}|get)\b"
+    r"|\b(?:friend|book|textbook|student|classmate|key|source|website|s?he|they) (?:said|says?|claim(?:s|ed)?|thinks?)"
+    r"(?: that)? the answer\b|\bI (?:thought|doubt)\b",
     re.IGNORECASE,
 )
 _UNREAL = re.compile(
@@ -96,24 +102,41 @@ _WRONG = (
     r"(?:quite )?(?:right|correct|the (?:\w+ )?answer))\b(?!-| angle)"
 )
 _DISOWNED = re.compile(rf"(?i)(?:\b(?:but|though|however|yet|no|wait),? (?:that|this|it)|\bwhich){_WRONG}")
-_TURN = r"(?:\W{0,9}\b(?:wait|no|but|hmm+|oops|oh|actually|however|sorry)\b){0,4}\W{0,9}"
-_WITHDRAWAL = re.compile(rf"(?i){_TURN}(?:(?:that|this)(?: answer)?{_WRONG}|(?<=wait, )no\b|(?<=no, )wait\b)")
+_TURN = r"(?:\W{0,9}\b(?:wait|no|but|hmm+|oops|oh|actually|however|sorry|on reflection)\b){0,4}\W{0,9}"
+_WITHDRAWAL = re.compile(
+    rf"(?i){_TURN}(?:(?:that|this)(?: answer)?{_WRONG}|(?<=wait, )no\b|(?<=no, )wait\b|(?<=actually, )no[.,!])"
+)
 _RETRACTION = re.compile(
     r"(?i)\b(?<!if )(?<!whether )(?<!unless )(?:I was (?:wrong|mistaken)|I(?: have|'ve)? made an? (?:mistake|error)"
-    r"|(?:scratch|disregard) that|I (?:take (?:that|it) back|retract|withdraw))\b"
+    r"|(?:scratch|disregard) that|I (?:take (?:that|it) back|retract|withdraw|miscounted|miscalculated|misread))\b"
 )
 
+# %% ../../nbs/answers/04_claims.ipynb #ed72adbf
+_ASIDE = re.compile(
+    r"(?i)\W*(?:(?:note|check|verification|p\.?s)\b\W{0,2}:|to (?:verify|check|confirm),|for (?:example|comparison),"
+    r"|let me know|feel free|(?:I )?hope th)"
+)
+_DECLINES = re.compile(
+    r"(?i)\bI(?: do not| don't| cannot| can't| am unable to|'m unable to) (?:know|solve|answer|help|tell|determine)\b"
+    r"|\b(?:not enough|insufficient) information|\b(?:cannot|can't) be determined|\bimpossible to (?:tell|determine)"
+)
+_RESUMES = re.compile(r"(?i)\W*(?:but|however|so|therefore|thus|hence|assuming|let)\b|.*=")
+
 # %% ../../nbs/answers/04_claims.ipynb #97610b22
-def asserted(reply: str) -> str:
-    """What `reply` says in its own voice, after the last thing that it takes back."""
-    kept = list[str]()
+def asserted(reply: str, numeric: bool = False) -> str:
+    """What `reply` says in its own voice, after the last thing that it takes back. `numeric` if a number is sought."""
+    kept, declined = list[str](), False
     for piece in sentences(reply):
         if taken_back := _WITHDRAWAL.match(piece) or _RETRACTION.search(piece):
             kept, piece = [], piece[taken_back.end() :]
         if disowned := _DISOWNED.search(piece):
             piece = piece[disowned.end() :]
+        if numeric and _ASIDE.match(piece) and any(re.search(r"\d", clause) for clause in kept):
+            continue
         if not (_UNREAL.match(piece) or piece.endswith("?") and len(piece.split()) > 2):
-            kept += [clause for clause in clauses(piece) if not _MENTION.search(clause)]
+            for clause in clauses(piece):
+                declined = numeric and bool(_DECLINES.search(clause) or declined and not _RESUMES.match(clause))
+                kept += [] if declined or _MENTION.search(clause) else [clause]
     return "".join(kept)
 
 
@@ -159,7 +182,7 @@ _TAG = re.compile(
 _KEYS = [
     "final.?answer",
     "(?:correct.?)?answer(?:.?(?:letter|choice))?",
-    "choice|option|result|prediction|verdict|label|value",
+    "choice|option|result|prediction|verdict|label|value|solution",
 ]
 _VALUE = r"""(?:"(?:[^"\\]|\\.)*+"|'[^'\n]*+'|\[[^][{}]*+\]|[^\s"'{[][^,}\n]*+)"""
 
@@ -182,7 +205,7 @@ def _decoded(value: str) -> str:
 
 
 def _fields(reply: str) -> Iterator[Claim]:
-    for key in _KEYS if re.match(r"\s*(?:```\w*\s*)?\{", reply) else _KEYS[:2]:
+    for key in _KEYS if re.match(r"\s*+(?:[^\n{]{0,80}:\s++)?(?:```\w*\s*)?\{", reply) else _KEYS[:2]:
         if found := list(re.finditer(rf"""(?i)["'](?:{key})["'] ?:\s*+({_VALUE})""", reply))[-_MOST:]:
             field = max(found, key=lambda m: (reply.count("}", 0, m.start()) - reply.count("{", 0, m.start()), m.end()))
             yield Claim(*field.span(), "field", _decoded(field[1].strip()))
@@ -194,7 +217,8 @@ _IS = r"(?:is|are|would be|will be|should be|must be|ist|lautet|es|est|ni)\b|是
 _MARKER = re.compile(
     rf"(?:{_ANSWER}|(?:correct|best|right|my) (?:option|choice))"
     r"(?: final[e]?| correcta| here| to (?:the|this|your) \w{1,12})?"
-    rf"[ *_]{{0,4}}(?:(?:{_IS})[ *]{{0,3}}[:：]?|[:：=]|(?=\r?\n))|(?P<hashes>(?<!#)####(?!#))|^(?P<short>(?-i:A):)"
+    rf"[ *_]{{0,4}}(?:(?:{_IS})[ *]{{0,3}}[:：]?|[:：=]|[-–](?= [A-Z]\b)|(?=\r?\n))"
+    r"|(?P<hashes>(?<!#)####(?!#))|^(?P<short>(?-i:A):)"
     r"|^\**(?:guess|verdict)\**:"
     r"|(?P<revision>\b(?:actually|wait|no|sorry|correction|on (?:second thoughts?|reflection))"
     r"[,:.!—]? (?:it(?: is|'s| should be| must be)|make that|I meant?)\b|\bcorrection:)",
@@ -219,7 +243,9 @@ def _phrases(reply: str) -> Iterator[Claim]:
 # %% ../../nbs/answers/04_claims.ipynb #3540f597
 _DENIED = r"(?i)(?:\bnot|n't)(?: be)?[\s$\\(]*(?:boxed\{)?$"
 _DOUBTED = r"(?i)(?:\bnot|n't) (?:think|believe|mean|say|true|the case)\b|\b(?:whether|suppose)\b"
-_CONDITION = r"(?i)\b(?:if|unless|when|assuming|without|(?:this|that|your|their) answer|for (?:an?|other))\b|\" ?: ?\""
+_CONDITION = (
+    r"(?i)\b(?:if|unless|when|assuming|without|(?:this|that|your|their) answer|(?:for|in) (?:an?|other))\b|\" ?: ?\""
+)
 
 
 def _held(claim: Claim, reply: str) -> Claim | None:

@@ -70,9 +70,9 @@ def _standing(found: Sequence[Claim], reply: str, kind: Kind) -> tuple[Claim | N
 
 # %% ../../nbs/answers/06_extraction.ipynb #f33f290f
 def _guessed(reply: str, kind: Kind) -> tuple[str | None, bool]:
-    if isinstance(kind, Number | Unknown) and (digit := re.search(r"\d", reply[::-1])):
+    if (numeric := isinstance(kind, Number | Unknown)) and (digit := re.search(r"\d", reply[::-1])):
         reply = reply[: len(reply) - digit.start() + WINDOW]
-    reply = asserted(reply if len(reply) < 4 * WINDOW else f"{reply[:WINDOW]}\n{reply[-3 * WINDOW :]}").strip()
+    reply = asserted(reply if len(reply) < 4 * WINDOW else f"{reply[:WINDOW]}\n{reply[-3 * WINDOW :]}", numeric).strip()
     bold = re.findall(
         r"(?<!not )\*\*(?! )([^*\n]*[^*\n: ])\*\*(?! is (?:not|wrong|incorrect))", reply.rpartition("\n")[2]
     )

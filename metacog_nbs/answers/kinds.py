@@ -52,8 +52,12 @@ def _formulas(text: str) -> list[str]:
     return ["".join(parts).strip() for parts in MATHS.findall(text)]
 
 
+def _digits_end(text: str) -> int:
+    return len(text) - digit.start() if (digit := re.search(r"\d", text[::-1])) else 0
+
+
 def _last_number(text: str) -> str | None:
-    end = len(text) - digit.start() if (digit := re.search(r"\d", text[::-1])) else 0
+    end = _digits_end(text)
     numbers = _NUMBER.findall(text[max(0, end - WINDOW) : end + 20])
     return tidy(numbers[-1]) if numbers else None
 
@@ -114,6 +118,34 @@ class Date(Kind):
     def guessed(self, reply: str) -> str | None:
         return next((date[0] for date in [*DATE.finditer(_DENIED.sub("", without_rejected(reply)))][::-1]), None)
 
+# %% ../../nbs/answers/05_kinds.ipynb #16268f50
+_LABEL = re.compile(
+    r"(?i:\b(?:step|question|problem|equation|part|figure|table|method)s? \(?\d+\b(?![.,]\d| ?[-+*/=])"
+    r"|\b\d+ (?:decimal places?|significant (?:figures?|digits?)|d\.?p\b|s\.?f\b))"
+    r"|(?:≠|\\neq?|\brules? out) -?\d[\d.,/]*"
+    r"|(?<=[a-z] )\[\d\d?\](?=[.,]|$)|(?:(?<=\b[ck]m)|(?<=\bft)|(?<=\d m)|(?<=\b[A-Z]{2}))\^?[23]\b"
+)
+_CIRCUMSTANCE = re.compile(
+    r"(?i)(?:^\W*(?:(?:so|thus|therefore),? )?|\b(?:in|for|after|over|during|among|all|each|every|the|these|his|her) )$"
+)
+_HEDGE = re.compile(r"\b(?:be|is|either|maybe) (\d[\d.,]* or \d[\d.,]*)")
+
+
+def _concluding_number(reply: str) -> str | None:
+    reply = _LABEL.sub("", reply)
+    *earlier, last = sentences(reply[: _digits_end(reply) + 20].rstrip())
+    while earlier and not re.search(r"\d", last):
+        last = earlier.pop()
+    if hedge := _HEDGE.search(last[-WINDOW:]):
+        return tidy(hedge[1])
+    if len(last) > WINDOW or re.search(r"[=≈+*×÷]|\\[a-z]|\b(?:equals|because|since)\b", last):
+        return _last_number(reply)
+    found, worked = list(_NUMBER.finditer(last)), _last_number("".join(earlier))
+    seen = set(map(tidy, _NUMBER.findall("".join(earlier)[-4 * WINDOW :])))
+    free = [tidy(n[0]) for n in found if not _CIRCUMSTANCE.search(last[: n.start()]) and last[n.end() :][:1] != "-"]
+    new = [number for number in free if number not in seen]
+    return (new or [worked for n in found if tidy(n[0]) == worked] or free or [_last_number(reply)])[-1]
+
 # %% ../../nbs/answers/05_kinds.ipynb #be410b48
 _WORKING = re.compile(r"(?is)[\s*#]*(?:step 1\b|1[.)] .*\n[\s*]*2[.)] )")  # under a heading "Answer:"
 _PART = r"(?:(?:year|month|week|day|hour|min(?:ute)?|second|pound|ounce|dollar|cent)s?|f(?:oo|ee)t|inch(?:es)?)\b"
@@ -151,7 +183,7 @@ class Number(Kind):
             return self.stated(reply)
         last = clauses(reply)[-1]
         spelt = not re.search(r"\d", last if _CONCLUDES.match(last) else reply)
-        return _last_number(_DENIED.sub("", without_rejected(in_digits(reply) if spelt else with_signs(reply))))
+        return _concluding_number(_DENIED.sub("", without_rejected(in_digits(reply) if spelt else with_signs(reply))))
 
     def plain(self, said: str) -> bool:
         value = re.split("=| is ", re.split(r", | \(", said)[0])[-1]
@@ -165,8 +197,8 @@ class Verdict(Kind):
     def _verdicts(self, text: str, words: str = "true|false") -> list[str]:
         """Each verdict in `text`, turned round where it is negated."""
         text = re.sub(r"(?i)\b(?:yes|true|no|false)(?: n?or | and |/)(?:yes|true|no|false)\b", "", unmarked(text))
-        text = re.sub(r"(?i)\bnope\b", "no", text).replace("untrue", "not true")
-        ends = r"\W*$| ?[,.!;:—–(]| - | (?:it|I|because|since|as)\b"
+        text = re.sub(r"(?i)\bnope\b|^\s*(?:\w+ly|of course) not(?=[.,!]|$)", "no", text).replace("untrue", "not true")
+        ends = r"\W*$| ?[,.!;:—–(]| - | (?:it|s?he|they|I|because|since|as)\b"
         found = re.findall(
             rf"(?i)({_NOT}(?: be| \w+ly| always| an?| think (?:\w+ ){{0,4}}is)? )?"
             rf"\b(yes\b|no(?={ends})|(?:{words})(?={ends}| (?:that|for|in|and|here|statement|claim|argument)\b))",
@@ -223,7 +255,7 @@ def _in_line(text: str) -> str:
     if re.search(r"\b1[.)] \S+ (?:\S+ )?\(?2[.)] ", text):
         text = re.sub(r",? ?\(?\b\d{1,2}[.)] ", lambda number: " " if re.search(r"\b1\b", number[0]) else ", ", text)
     text = re.sub(r"\[([^][\n]*+)\]|^ ?\(([^()\n]*+)\)", r"\1\2", text)
-    return re.sub(r":[*\s]{0,4}\n", ": ", re.sub(r" (?:->|→|[<>|]|then) | ?→ ?|; (?=\w+(?:[;.\n]|$))", ", ", text))
+    return re.sub(r":[*\s]{0,4}\n", ": ", re.sub(r",? (?:->|→|[<>|]|then) | ?→ ?|; (?=\w+(?:[;.\n]|$))", ", ", text))
 
 
 def _joined(rows: str) -> str:
@@ -286,7 +318,7 @@ class Text(Kind):
     def _list_in(self, clause: str) -> str | None:
         text = re.sub(r"(?i),? (?:in \w+ order|respectively)$", "", unmarked(clause).rpartition(":")[2].strip())
         leads = re.finditer(
-            rf"^|(?:{_COPULA}|\b(?:order(?:ed)?|sorted|\w+ly|gets?|gives?|go(?:es)?|becomes?)\b),? ", text
+            rf"^|(?:{_COPULA}|\b(?:order(?:ed)?|sorted|[Ff]irst|\w+ly|gets?|gives?|go(?:es)?|becomes?)\b),? ", text
         )
         words = next((text[lead.end() :] for lead in leads if self._count(text[lead.end() :]) == self.length), "")
         evident = ":" in clause or re.search(",| and ", words) or words.islower() and self.length > 2

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 # %% ../../nbs/answers/00_thinking.ipynb #aa813854
 _THINK = r"(?i:(?:\w{1,8}[:_])?think(?:ing)?|thoughts?)"
-_ASKED = r"(?i:reasoning|reflection|scratch_?pad|analysis|inner_monologue|(?:thought|thinking)_process)"
+_ASKED = r"(?i:reason(?:ing)?|reflection|scratch_?pad|analysis|inner_monologue|(?:thought|thinking)_process)"
 _PAIRS = [
     (rf"<think>|<{_THINK}>(?!`| tag)", rf"</{_THINK}>"),
-    (r"\[(?i:think(?:ing)?|thought)\]", r"\[/(?i:think(?:ing)?|thought)\]"),  # Magistral
+    (r"\[(?i:think(?:ing)?|thought|reasoning)\]", r"\[/(?i:think(?:ing)?|thought|reasoning)\]"),  # Magistral
     (r"◁think▷|<\|think(?:ing)?\|>", r"◁/think▷|<\|/think(?:ing)?\|>"),  # Kimi
     (r"<\|(?i:(?:begin|start)_(?:of_)?th(?:ought|inking))\|>", r"<\|(?i:end_(?:of_)?th(?:ought|inking))\|>"),
     (r"<\|channel>thought|<unused94>thought|<\|inner_prefix\|>", r"<channel\|>|<unused95>|<\|inner_suffix\|>"),
