@@ -78,7 +78,7 @@ def test_a_failure_is_retried_and_then_named_but_never_stored(kind, batch):
     assert asked == {"once": 2, "never": 4}
 
 
-def test_a_perfect_model_stays_perfect_and_what_fails_for_good_can_be_skipped(monkeypatch, tmp_path):
+def test_a_perfect_model_stays_perfect_and_what_fails_for_good_is_counted_apart(monkeypatch, tmp_path):
     problems, seen = load_problems("bundled", "test"), set()
 
     def answer(call):
@@ -90,10 +90,10 @@ def test_a_perfect_model_stays_perfect_and_what_fails_for_good_can_be_skipped(mo
     values = {"model": "openai:toy", "methods": "cot", "limit": None, "out": tmp_path}
     with serving(answer) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-        with pytest.raises(MetacogError, match=f"no reply to 1 call.*`-p skip {problems[3].id}`"):
-            inference.run(inference.Params(**values))
-    results = inference.run(inference.Params(**values, skip=problems[3].id, offline=True)).results
+        with pytest.warns(UserWarning, match="no reply to 1 call.*goes on without"):
+            results = inference.run(inference.Params(**values)).results
     assert results[results.metric == "accuracy"][["value", "n"]].values[0].tolist() == [100, len(problems) - 1]
+    assert results[results.metric == "missing"][["value", "n"]].values.tolist() == [[1, len(problems)]]
 
 
 def test_a_server_that_fails_nearly_always_is_not_asked_for_everything():

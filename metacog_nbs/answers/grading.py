@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Real
-from typing import Literal
 
 from .equivalence import plainly_equal
 from .extraction import last_boxed, read_reply
@@ -25,7 +24,7 @@ class Grade:
 
     correct: bool
     answer: str | None
-    status: Literal["correct", "wrong", "unparsed", "timeout"]
+    status: str  # correct, wrong, unparsed or timeout; other checkers have more
     fallback: bool = False
 
     def __bool__(self) -> bool:

@@ -40,7 +40,7 @@ def _given(params: Params, sources: Sources, name: str) -> list[Solution]:
     paths, templates, what = sources.files(name), sources.prompts(PROMPTS, name), short_name(name)
     found = [s for path in paths for s in read_solutions(path, templates, params.columns, params.encoding)]
     questions = list(dict.fromkeys(question_key(solution.problem.question) for solution in found))
-    if len(kept := set(subset(questions, params.limit, params.seed))) < len(questions):
+    if len(kept := set(subset(questions, params.limit, params.draw_seed))) < len(questions):
         sources.deviate(f"{len(kept)} of the {len(questions)} questions of {what} were used, drawn at random.")
     sources.deviate(f"The reader did not write the solutions in {what}; in the paper a model reads its own.")
     found = [solution for solution in found if question_key(solution.problem.question) in kept]

@@ -61,6 +61,7 @@ MOVES = {
     "models.transport": "models.remote.transport",
     "report.params": "stage.params",
     "report.stage": "stage.running stage.ledger stage.items core.records",
+    "sampling.checkers": "sampling.parts.checkers answers.checkers",
     "skills.mistakes": "skills.parts.judging",
     "skills.programs": "skills.parts.solving",
     "skillmix.figures": "skillmix.parts.scores skillmix.parts.agreement skillmix.parts.parrots",

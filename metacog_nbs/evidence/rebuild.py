@@ -34,12 +34,13 @@ def _saved(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
 def reanalyse(folder: Path) -> "Findings":
     """A fresh analysis of the items in `folder`. Nothing is written."""
+    from metacog_nbs.stage.alarms import with_gaps
     from metacog_nbs.stage.running import findings_of
 
     record, items = _saved(folder)
     module = stage_module(record["stage"])
     try:
-        return findings_of(module.analyse, items, module.Params(**record["parameters"]))
+        return with_gaps(findings_of(module.analyse, items, module.Params(**record["parameters"])), record)
     except MetacogError as error:
         raise MetacogError(f"{folder}: {error}") from None
 
@@ -60,14 +61,15 @@ def changed_figures(before: str, after: str) -> list[tuple[str, ...]]:
 # %% ../../nbs/evidence/02_rebuild.ipynb #4ce7ab7f
 def rebuild_run(folder: Path) -> None:
     """Write the results, page, tables and figures of the run in `folder` again, and say how many figures changed."""
-    from metacog_nbs.report.page import write_report
+    from metacog_nbs.report.page import holding, write_report
 
-    (record, items), results = _saved(folder), folder / "results.csv"
-    before = read_text(results, small=False) if results.is_file() else ""
-    heading = json.loads(read_text(stage_notebook(record["stage"]), small=False))["cells"][0]["source"][0]
-    write_report(folder, heading.removeprefix("#").strip(), reanalyse(folder), items, record)
-    if not (changed := changed_figures(before, read_text(results, small=False))):
-        write_whole(results, before)
+    with holding(folder):
+        (record, items), results = _saved(folder), folder / "results.csv"
+        before = read_text(results, small=False) if results.is_file() else ""
+        heading = json.loads(read_text(stage_notebook(record["stage"]), small=False))["cells"][0]["source"][0]
+        write_report(folder, heading.removeprefix("#").strip(), reanalyse(folder), items, record)
+        if not (changed := changed_figures(before, read_text(results, small=False))):
+            write_whole(results, before)
     print(f"{folder.name}: {f'{len(changed)} figures changed' if before else 'written'}", flush=True)
 
 # %% ../../nbs/evidence/02_rebuild.ipynb #dc6e6a24

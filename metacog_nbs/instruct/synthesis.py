@@ -179,6 +179,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     counts = {"test": params.n_heldout, "train": params.n_examples}
     plans = draw_plans(found.skills, found.query_types, params.k, counts, params.seed, found.weights)
     items = _examples(author.write(plans, params.repair), prompts["worked_examples"], exams)
+    for item in items:
+        ledger.alarms.watch("the teacher", item.id, str(item.text.get("response", "")), cut=item.status == "truncated")
     train = [item for item in items if (item.status, item.split) == ("kept", "train")]
     for ablation in params.ablations:
         _spoil(params, author, train, ablation)

@@ -80,7 +80,7 @@ def _instructions(params: Params, sources: Sources, outputs: Sequence[Compared])
     if (limit := (4 if bundled and not outputs else None) if params.limit == "auto" else params.limit) is not None:
         answered = {record.question for record in outputs}
         pool = [each for each in asked if each.question in answered] or asked
-        if len(drawn := subset(pool, limit, params.seed)) < len(asked):
+        if len(drawn := subset(pool, limit, params.draw_seed)) < len(asked):
             among = " from those with outputs" * (len(pool) < len(asked))
             sources.deviate(f"{len(drawn)} of the {len(asked)} instructions of {name} were drawn at random{among}.")
         asked = drawn
@@ -206,7 +206,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     records = _imported(sources, params.responses)
     outputs, items = [r for r in records if not r.preferences], [r for r in records if r.preferences]
     if isinstance(params.limit, int) and len(ids := sorted({item.id for item in items})) > params.limit:
-        drawn = set(subset(ids, params.limit, params.seed))
+        drawn = set(subset(ids, params.limit, params.draw_seed))
         items = [item for item in items if item.id in drawn]
         ledger.deviate(f"{params.limit} of the {len(ids)} annotated instructions were used, drawn at random.")
     sources.skips.skipped([Problem(item.id, item.question, "") for item in items], "annotated instructions")

@@ -100,6 +100,9 @@ class Shard(Scheduler):
         self.claims, self.rank, self.count, self.step = Claims(folder, rank), rank, count, step
         self._visits: Counter[str] = Counter()
 
+    def restart(self) -> None:
+        self._visits.clear()
+
     def enter(self, current: Phase) -> None:
         self._visits[current.name] += 1
 

@@ -29,11 +29,11 @@ from .progress import count_job, watching
 from metacog_nbs.models.records import (
     Choice,
     Job,
+    Missing,
     Passage,
     Prompt,
     Question,
     Reading,
-    Refused,
     Reply,
     Request,
     as_messages,
@@ -69,6 +69,9 @@ class Demand:
 
 class Scheduler:
     """Decides who makes the results that the store lacks."""
+
+    def restart(self) -> None:
+        """The stage starts again from its first phase."""
 
     def enter(self, current: Phase) -> None:
         """A phase begins."""
@@ -115,6 +118,10 @@ def scheduled_by(scheduler: Scheduler) -> Iterator[None]:
 def may_work_alone(name: str) -> bool:
     """Ask before work that is no model call, such as training. In a dry run the answer is no."""
     return _SCHEDULER.get().may_work_alone(name)
+
+# %% ../../nbs/models/05_interface.ipynb #1b1f9e24
+def restart() -> None:
+    _SCHEDULER.get().restart()
 
 # %% ../../nbs/models/05_interface.ipynb #117d7d90
 Keep = Callable[[Job, dict[str, Any]], None]
@@ -174,11 +181,11 @@ class _Shelved:
                 self.usage[prefix + part + name] += sum(value.get(field, 0) for value in own)
 
 # %% ../../nbs/models/05_interface.ipynb #0d786bef
-def _no_reply(model: _Shelved, failures: Mapping[Job, str], advice: str) -> Refused:
+def _no_reply(model: _Shelved, failures: Mapping[Job, str], advice: str) -> Missing:
     items = sorted({job.item + 1 for job in failures})
     listed = ", ".join(map(str, items[:20])) + ", …" * (len(items) > 20)
     said = f"{model.name} gave no reply to {len(failures):,} call(s), of prompt(s) {listed}."
-    return Refused(f"{said} {next(iter(failures.values()))} {advice}", failures)
+    return Missing(f"{said} {next(iter(failures.values()))} {advice}", failures)
 
 # %% ../../nbs/models/05_interface.ipynb #81bf4ba0
 class Stored(_Shelved):
@@ -205,25 +212,35 @@ class Stored(_Shelved):
         if failures:
             raise _no_reply(self, failures, "The others are stored; run again to ask for these.")
 
+    def _refuse_offline(self, jobs: list[Job], asked: int) -> None:
+        if all(job.key in self._spoilt for job in jobs):
+            raise _no_reply(self, dict.fromkeys(jobs, "The store holds only a failure."), "Turn offline off.")
+        raise MetacogError(
+            f"Offline, and the store {self.store} lacks {len(jobs)} of the {asked} results asked of "
+            f"{self.name}. Check the store and the parameters, or turn offline off."
+        )
+
     def _fulfil(
-        self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, options: Sequence[str] = ()
+        self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, options: Sequence[str] = (), spare: int = 0
     ) -> list[dict[str, Any]]:
+        """`n` results for each request, of which `spare` may have failed, and are then empty."""
         stems = [digest(kind, request if isinstance(request, str) else vars(request)) for request in requests]
         keys = [f"{stem}:{index}" for stem in stems for index in range(n)]
         values = self._stored({key: requests[i // n] for i, key in enumerate(keys)})
         items = {key: i // n for i, key in enumerate(keys) if key not in values}
         jobs = [Job(key, item, requests[item]) for key, item in items.items()]
         self.usage["replayed"] += len(values)
-        if jobs and self.offline:
-            if all(job.key in self._spoilt for job in jobs):
-                raise _no_reply(self, dict.fromkeys(jobs, "The store holds only a failure."), "Turn offline off.")
-            raise MetacogError(
-                f"Offline, and the store {self.store} lacks {len(jobs)} of the {len(keys)} results asked of "
-                f"{self.name}. Check the store and the parameters, or turn offline off."
-            )
-        if jobs:
-            make = partial(self._make, kind, work, values)
-            _SCHEDULER.get().meet(Demand(self, kind, _PHASE.get(), keys, values, jobs, make, options))
+        try:
+            if jobs and self.offline:
+                self._refuse_offline(jobs, len(keys))
+            if jobs:
+                make = partial(self._make, kind, work, values)
+                _SCHEDULER.get().meet(Demand(self, kind, _PHASE.get(), keys, values, jobs, make, options))
+        except Missing as error:
+            gaps = Counter(job.item for job in jobs if job.key not in values)
+            if lost := [job for job in jobs if gaps[job.item] > spare]:
+                raise Missing(str(error), lost) from None
+            values |= {job.key: {} for job in jobs if job.key not in values}
         fresh = [stem for stem in dict.fromkeys(stems) if self._counted[stem] < n]  # a result used twice was paid once
         self._count("", [values[f"{stem}:{index}"] for stem in fresh for index in range(self._counted[stem], n)])
         for stem in fresh:
@@ -275,10 +292,15 @@ def _doubt(thinking: bool | None, request: Request, value: Mapping[str, Any], re
     return ""
 
 
-def _replies(model: "Writer", requests: Sequence[Request], values: Sequence[Mapping[str, Any]]) -> list[Reply]:
-    replies = [_reply(value) for value in values]
-    each = (request for request in requests for _ in range(len(values) // len(requests)))
-    doubts = Counter(filter(None, map(partial(_doubt, model.thinking), each, values, replies)))
+def _replies(
+    model: "Writer", requests: Sequence[Request], values: Sequence[Mapping[str, Any]], n: int
+) -> list[list[Reply]]:
+    replies, doubts = [list[Reply]() for _ in requests], Counter[str]()
+    for i, value in enumerate(values):
+        if value:
+            replies[i // n].append(reply := _reply(value))
+            doubts[_doubt(model.thinking, requests[i // n], value, reply)] += 1
+    del doubts[""]
     model.notes.update(doubts)
     for doubt, count in doubts.items():
         warnings.warn(f"{model.name}, {count} time(s): {doubt}", stacklevel=3)
@@ -309,8 +331,12 @@ class Writer(Stored):
         prefill: str | Sequence[str] = "",
         logprobs: bool = False,
         chat: bool = True,
+        spare: int = 0,
     ) -> list[list[Reply]]:
-        """`n` replies to each prompt. Sample i is the same whatever `n` is, and whatever else is in the call."""
+        """`n` replies to each prompt. Sample i is the same whatever `n` is, and whatever else is in the call.
+
+        A prompt comes back with up to `spare` replies fewer if their calls keep failing. Any more is an error.
+        """
         _check_decoding(n, temperature, max_tokens, top_p)
         listed, stops = _listed(prompts), tuple(filter(None, _listed(stop)))
         prefills = _each(prefill, len(listed), "prefills")
@@ -321,8 +347,7 @@ class Writer(Stored):
             Request(as_messages(prompt), *options, start, bool(logprobs), bool(chat))
             for prompt, start in zip(listed, prefills, strict=True)
         ]
-        replies = _replies(self, requests, self._fulfil("generate", requests, self._sample, n))
-        return [replies[i : i + n] for i in range(0, len(replies), n)]
+        return _replies(self, requests, self._fulfil("generate", requests, self._sample, n, spare=spare), n)
 
     def _sample(self, jobs: list[Job], keep: Keep) -> None:
         raise CapabilityError(f"{self.name} cannot write text.")

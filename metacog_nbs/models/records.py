@@ -107,6 +107,12 @@ class Refused(MetacogError):
         # Without the response, which may quote another question.
         self.texts = list(dict.fromkeys("\n\n".join(filter(None, _asking(job.request))) for job in jobs))
 
+# %% ../../nbs/models/00_records.ipynb #c6391b1c
+class Missing(Refused):
+    """Prompts whose result did not come, though it may on another try. A stage goes on without their questions."""
+
+    kind = "missing"  # or `unjudged` or `unstarted`, where a reply came but could not be checked
+
 # %% ../../nbs/models/00_records.ipynb #0acfcd17
 @dataclass(frozen=True)
 class Reply:

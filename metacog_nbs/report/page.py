@@ -12,13 +12,15 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from filelock import FileLock, Timeout
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
@@ -124,6 +126,21 @@ dd { margin: 0; white-space: pre-wrap; }
 details > div { margin: .3rem 0 .8rem 1.1rem; font: .85rem/1.5 ui-monospace, monospace; }
 """
 
+# %% ../../nbs/report/02_page.ipynb #67b9b209
+_ALARMS = _TEMPLATES.from_string("""\
+{% for alarm in alarms %}
+<aside role="alert" class="tex2jax_ignore mathjax_ignore"
+style="color: #202124; background: #fdecea; border-left: 4px solid #c5221f;
+padding: .8rem 1.1rem; overflow-wrap: anywhere">
+<strong>Alarm.</strong> {% for part in alarm["text"].split("`") %}{% if loop.index is even %}<code>{{ part }}</code>
+{%- else %}{{ part }}{% endif %}{% endfor %}
+<ul>{% for example in alarm["examples"] %}<li><small>{{ example }}</small></li>{% endfor %}</ul></aside>
+{% endfor %}""")
+
+
+def alarm_html(record: Mapping[str, Any]) -> str:
+    return _ALARMS.render(alarms=record.get("alarms", []))
+
 # %% ../../nbs/report/02_page.ipynb #886e422e
 _PAGE = _TEMPLATES.from_string("""\
 {% macro show(value) %}
@@ -142,6 +159,7 @@ _PAGE = _TEMPLATES.from_string("""\
 </head>
 <body>
 <header><h1>{{ title }}</h1><p>Square brackets and whiskers give 95% intervals.</p></header>
+{{ alarms | safe }}
 {% if record.get("deviations") %}
 <aside><strong>How this run differs from the paper</strong>
 <ul>{% for deviation in record["deviations"] %}<li>{{ deviation }}</li>{% endfor %}</ul></aside>
@@ -165,7 +183,7 @@ _PAGE = _TEMPLATES.from_string("""\
 def render_page(title: str, sections: Sequence[Section], record: dict[str, Any]) -> str:
     """The page for `sections`. `record` is the content of `run.json`."""
     markup = [section._repr_html_() for section in sections]
-    return _PAGE.render(title=title, style=_STYLE, sections=markup, record=_strict(record))
+    return _PAGE.render(title=title, style=_STYLE, sections=markup, alarms=alarm_html(record), record=_strict(record))
 
 # %% ../../nbs/report/02_page.ipynb #8534f24c
 def _figure_files(sections: Sequence[Section]) -> dict[str, bytes]:
@@ -194,6 +212,22 @@ def _clear_figures(folder: Path, files: Mapping[str, bytes]) -> None:
                 path.unlink()
     except OSError as error:
         raise MetacogError(f"Cannot clear old figures from {folder}: {error.strerror}.") from None
+
+# %% ../../nbs/report/02_page.ipynb #a27f6518
+@contextmanager
+def holding(out: Path) -> Iterator[None]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        held = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise MetacogError(f"Another run is writing to {out}. Wait for it, or set `out` to another folder.") from None
+    except OSError as error:
+        raise MetacogError(f"Cannot write {out}: {error.strerror}.") from None
+    with held:
+        for path in [*out.glob(".*.partial"), *out.glob("figures/.*.partial")]:  # left by a run that was killed
+            if path.is_file():
+                path.unlink()
+        yield
 
 # %% ../../nbs/report/02_page.ipynb #d40ba7f2
 def write_report(

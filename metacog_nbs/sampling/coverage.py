@@ -15,13 +15,13 @@ from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import Field, PositiveInt, model_validator
 
-from ..answers.grading import grade_all
-from ..answers.sandbox import Limits, run_tests, sandbox_fault
+from ..answers.checkers import Checker, has_tests
+from ..answers.grading import Grade
+from ..answers.sandbox import Limits
 from ..answers.steps import split_steps
 from ..core.errors import MetacogError, unknown
 from ..core.prompts import fill
 from ..core.records import Problem, short_name
-from ..core.registry import load_function
 from ..data.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..models.rewards import RewardModel, load_reward_model
@@ -29,12 +29,15 @@ from ..models.spending import price
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.results import Results
-from .parts import checkers, curves
+from .parts import curves
+from .parts.checkers import final_answers
 from .parts.costs import model_size
 from .parts.selectors import SELECTORS, Tally, answer_groups, gold_ranks
+from ..stage.alarms import Alarms
+from ..stage.grader import UNCHECKED, GradedParams, Grader, grader_for, insist_on_checks
 from ..stage.items import Item
 from ..stage.ledger import Ledger
-from ..stage.params import Paper, StageParams
+from ..stage.params import Paper
 from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
 from ..stage.sources import Deviate, Sources
@@ -57,7 +60,7 @@ def _numbers(name: str, text: str, count: int) -> tuple[float, ...]:
     return tuple(numbers)
 
 # %% ../../nbs/sampling/06_coverage.ipynb #a07923ec
-class Params(StageParams):
+class Params(GradedParams):
     """The parameters of `coverage`."""
 
     model: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", description="The model to sample")
@@ -74,7 +77,7 @@ class Params(StageParams):
         default="", description="A file or catalogue name of samples to analyse in place of sampling"
     )
     columns: dict[str, str] = Field(default={}, description="Column names in `responses`, or else `dataset`, as id=Key")
-    checker: str = Field(default="auto", description="auto, maths, exact, tests, given, FILE.py:NAME or MODULE:NAME")
+    checker: str = Field(default="auto", description="auto, maths, exact, tests, given, judge:MODEL or FILE.py:NAME")
     reward_model: Annotated[str, Paper("", "ArmoRM-Llama3-8B-v0.1")] = Field(
         default="", description="Scores the samples; by default rewards come from `responses`"
     )
@@ -95,7 +98,6 @@ class Params(StageParams):
     )
     test_seconds: PositiveInt = Field(default=5, description="Processor time for one sample's unit tests")
     test_memory_mb: int = Field(default=1024, ge=64, description="Memory for one sample's unit tests")
-    allow_unsandboxed: bool = Field(default=False, description="Without bubblewrap, run generated code all the same")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -127,6 +129,8 @@ class Tried(Tally):
     memory: int = Field(default=0, description="the code ran out of memory")
     output: int = Field(default=0, description="the code printed too much")
     unstarted: int = Field(default=0, description="the sandbox did not start, so the code never ran")
+    unjudged: int = Field(default=0, description="the judge's verdict could not be read")
+    missing: int = Field(default=0, description="no reply came")
     exited: int = Field(default=0, description="the code quit before its tests ended")
     text: dict[str, Any] = {}
 
@@ -137,16 +141,14 @@ _Drawn = tuple[Problem, Samples, Item]
 def _prompt(problem: Problem, templates: Mapping[str, str]) -> str:
     if tests := problem.extra.get("test_list"):
         return fill(templates["write_function"], question=problem.question, test=tests[0])
-    return fill(templates["complete_function" if checkers.has_tests(problem) else "solve"], question=problem.question)
+    return fill(templates["complete_function" if has_tests(problem) else "solve"], question=problem.question)
 
 
-def _sample(params: Params, sources: Sources, roster: Roster) -> list[_Drawn]:
+def _sample(params: Params, sources: Sources, roster: Roster, grader: Grader) -> list[_Drawn]:
     problems = sources.problems(params.dataset, "test", 4 if params.limit == "auto" else params.limit, params.columns)
     wanted = {params.model: params.n_samples} | dict.fromkeys(params.against, params.against_samples)
     _check_names(params, list(wanted))
-    if params.checker == "tests" or params.checker == "auto" and checkers.has_tests(problems[0]):
-        checkers.check_code(problems[0], [], Limits())
-        run_tests("", "", allow_unsandboxed=params.allow_unsandboxed)  # refuse before sampling, not after it
+    grader.ready_for(problems)
     writers, templates = {spec: roster.model(spec) for spec in wanted}, sources.prompts(PROMPTS, params.dataset)
     sources.deviate("Samples follow a chat prompt. On maths the paper's follow five worked examples.")
     if not params.temperature:
@@ -155,14 +157,21 @@ def _sample(params: Params, sources: Sources, roster: Roster) -> list[_Drawn]:
     for spec, writer in writers.items():
         with phase(f"sample: {short_name(spec)}"):
             replies = writer.generate(
-                asked, wanted[spec], params.temperature, params.max_tokens, params.seed, top_p=params.top_p
+                asked,
+                n := wanted[spec],
+                params.temperature,
+                params.max_tokens,
+                params.seed,
+                top_p=params.top_p,
+                spare=min(n // 5, n - min(n, max(params.ks, default=1))),
             )
         writer.release()
         costs = {"size": model_size(writer), "price": price(writer.name) or price(spec)} if params.against else {}
         for problem, own in zip(problems, replies, strict=True):
             texts, tokens = [reply.text for reply in own], [reply.n_tokens for reply in own]
             samples = Samples(problem.id, spec, problem.question, problem.answer, len(own), texts, tokens=tokens)
-            known = {"prompt_tokens": max(r.prompt_tokens for r in own), "truncated": sum(r.truncated for r in own)}
+            samples.missing, samples.truncated = n - len(own), sum(reply.truncated for reply in own)
+            known = {"prompt_tokens": max(reply.prompt_tokens for reply in own), "truncated": samples.truncated}
             drawn.append((problem, samples, known | costs))
     return drawn
 
@@ -183,7 +192,7 @@ def _import(params: Params, sources: Sources) -> tuple[list[_Drawn], dict[str, s
     bare = not any(s.gold or s.correct or s.n_correct is not None for s in found)
     problems = sources.originals(params.dataset) if params.dataset != "bundled" or bare else []
     pairs = match_problems(found, problems, "" if params.dataset == "bundled" else params.dataset)
-    kept = drawn_ids(found := [s for _, s in pairs], None if params.limit == "auto" else params.limit, params.seed)
+    kept = drawn_ids(found := [s for _, s in pairs], None if params.limit == "auto" else params.limit, params.draw_seed)
     if len(kept) < (total := len({samples.id for samples in found})):
         sources.deviate(f"{len(kept)} of the {total} problems of {what} were used, drawn at random.")
     gone = sources.skips.skipped([s.problem for s in found if s.id in kept], f"problems of {what}") | set(params.skip)
@@ -191,50 +200,59 @@ def _import(params: Params, sources: Sources) -> tuple[list[_Drawn], dict[str, s
     drawn = [(problem, s, known[s.model]) for problem, s in pairs if s.id in kept and s.id not in gone]
     return drawn, {samples.id: samples.gold for samples in found if samples.id not in gone}
 
-# %% ../../nbs/sampling/06_coverage.ipynb #97652704
-def _statuses(
-    params: Params, rule: str | checkers.Checker, problem: Problem, samples: Samples, answers: list[str] | None
-) -> list[str]:
-    if rule == "given" and samples.correct is not None:
-        return ["correct" if verdict else "wrong" for verdict in samples.correct]
-    if rule == "tests" and samples.texts is not None:
-        limits = Limits(params.test_seconds, params.test_memory_mb)
-        return checkers.check_code(problem, samples.texts, limits, params.allow_unsandboxed)
-    if rule == "maths" and samples.texts and samples.answers is None and samples.gold:
-        return [each.status for each in grade_all(samples.texts, [samples.gold] * samples.n, options=problem.options)]
-    if rule in ("maths", "exact") and answers is not None and samples.gold:
-        return checkers.check_answers(answers, samples.gold, rule == "exact", problem.options)
-    if callable(rule) and (replies := samples.texts or answers):
-        return checkers.check_own(rule, problem, replies)
-    needs = {"given": "verdicts", "tests": "full text"}.get(
-        str(rule), "text or answers" if answers is None else "a gold answer"
-    )
-    raise MetacogError(
-        f"Problem {samples.id!r} cannot be checked without {needs}. Name the column in `columns`, name the `dataset` "
-        "that the problem is from, or choose another `checker`."
-    )
+# %% ../../nbs/sampling/06_coverage.ipynb #115f09bf
+def _rule(grader: Grader, problem: Problem, samples: Samples) -> str:
+    rule, given = grader.name(problem), samples.correct is not None or samples.n_correct is not None
+    runnable = rule == "tests" and samples.texts
+    if rule == "given" or grader.rule == "auto" and given and not runnable:
+        rule, needs = "given", "" if given else "verdicts"
+    elif rule == "tests":
+        needs = "" if runnable else "full text"
+    else:
+        needs = "a gold answer" * (rule in ("maths", "exact") and not samples.gold)
+        needs = needs if samples.texts or samples.answers else "text or answers"
+    if needs:
+        raise MetacogError(
+            f"Problem {samples.id!r} cannot be checked without {needs}. Name the column in `columns`, name the "
+            "`dataset` that the problem is from, or choose another `checker`."
+        )
+    return rule
 
 
-def _item(params: Params, rule: str | checkers.Checker, problem: Problem, samples: Samples, known: Item) -> Tried:
-    tried = partial(Tried, id=samples.id, model=short_name(samples.model), n=samples.n, **known)
-    if samples.n_correct is not None and rule in ("auto", "given"):
-        return tried(c=samples.n_correct, checker="given")
-    if rule == "auto":
-        rule = "tests" if checkers.has_tests(problem) and samples.texts else "given" if samples.correct else "maths"
-    answerless = checkers.has_tests(problem) or not (samples.gold or samples.answers)
-    answers, fallbacks = (
-        (None, 0) if answerless and rule not in ("maths", "exact") else checkers.final_answers(samples, problem.options)
+def _grades(grader: Grader, rule: str, problem: Problem, samples: Samples) -> list[Grade]:
+    if rule == "given":
+        answers = final_answers(samples, problem.options)[0] or [""] * samples.n
+        verdicts = zip(samples.correct or [], answers, strict=True)
+        return [Grade(right, answer or None, "correct" if right else "wrong") for right, answer in verdicts]
+    extracted = not samples.texts or samples.answers is not None and rule in ("maths", "exact")
+    replies = (samples.answers if extracted else samples.texts) or []
+    return grader([replace(problem, answer=samples.gold)] * samples.n, replies, extracted, gaps=True)
+
+# %% ../../nbs/sampling/06_coverage.ipynb #572a1ffc
+def _item(grades: Sequence[Grade], rule: str, problem: Problem, samples: Samples, known: Item) -> Tried:
+    def checked(values: Sequence[Any] | None) -> list[Any]:
+        return [value for value, g in zip(values or [], grades, strict=False) if g.status not in UNCHECKED]
+
+    counts: dict[str, Any] = Counter(grade.status for grade in grades)
+    counts |= {name: count for name in ("missing", "truncated") if (count := getattr(samples, name))}
+    lists = {name: values for name in ("rewards", "tokens") if (values := checked(getattr(samples, name)))}
+    kept, right = checked(grades), counts.pop("correct", 0)
+    item = Tried(
+        id=samples.id, model=short_name(samples.model), n=len(kept), c=right, checker=rule, **counts | lists | known
     )
-    statuses = _statuses(params, rule, problem, samples, answers)
-    counts: dict[str, Any] = Counter(statuses)
-    lists = {name: values for name in ("rewards", "tokens") if (values := getattr(samples, name))}
-    item = tried(c=counts.pop("correct", 0), checker="own" if callable(rule) else rule, **counts, **lists)
-    item.correct = [int(status == "correct") for status in statuses]
-    item.text = {"question": samples.question, "gold": samples.gold, "replies": samples.texts, "answers": answers}
+    item.correct = [int(grade.correct) for grade in kept]
+    answered = not has_tests(problem) and (samples.answers or samples.texts and samples.gold)
+    answers = checked(samples.answers) or [grade.answer or "" for grade in kept] if answered else None
+    item.text = {
+        "question": samples.question,
+        "gold": samples.gold,
+        "replies": checked(samples.texts) or None,
+        "answers": answers,
+    }
     if answers is not None:
         item.groups, item.unparsed = answer_groups(answers, exact=rule == "exact"), answers.count("")
-    if answers is not None and samples.answers is None:
-        item.last_number = fallbacks
+    if answers is not None and samples.answers is None and rule in ("maths", "exact"):
+        item.last_number = sum(grade.fallback for grade in kept)
     return item
 
 
@@ -248,15 +266,41 @@ def _score(scorer: RewardModel, found: Sequence[Samples]) -> None:
     for samples in found:
         samples.rewards = [next(rewards) for _ in range(samples.n)]
 
+# %% ../../nbs/sampling/06_coverage.ipynb #6fbf0036
+def _watch(alarms: Alarms, samples: Samples, grades: Sequence[Grade]) -> None:
+    """Only the number of cut samples is known, so those without an announced answer are taken for them."""
+    replies = samples.texts or samples.answers or [""] * samples.n
+    order = sorted(range(len(grades)), key=lambda i: (bool(grades[i].answer), not grades[i].fallback, -len(replies[i])))
+    for place, i in enumerate(order):
+        alarms.watch(
+            short_name(samples.model), samples.id, replies[i], grades[i], place < samples.truncated, samples.gold
+        )
+
+
+def _checked(grader: Grader, drawn: Sequence[_Drawn], alarms: Alarms) -> list[Tried]:
+    if isinstance(grader.rule, Model):  # one call for all fills the store, so that the judge works in full batches
+        cases = [(replace(p, answer=s.gold), text) for p, s, _ in drawn for text in s.texts or s.answers or []]
+        grader([problem for problem, _ in cases], [text for _, text in cases], gaps=True)
+    items, lost = [], dict[Problem, str]()
+    for problem, samples, known in drawn:
+        if (rule := _rule(grader, problem, samples)) == "given" and samples.n_correct is not None:
+            names = {"id": samples.id, "model": short_name(samples.model), "checker": rule}
+            items.append(Tried(n=samples.n, c=samples.n_correct, **names | known))
+            continue
+        grades = _grades(grader, rule, problem, samples)
+        if 5 * len(unchecked := [grade.status for grade in grades if grade.status in UNCHECKED]) > samples.n:
+            lost[samples.problem] = unchecked[0]
+        else:
+            items.append(_item(grades, rule, problem, samples, known))
+            _watch(alarms, samples, grades)
+    insist_on_checks(list(lost), list(lost.values()))
+    return items
+
 # %% ../../nbs/sampling/06_coverage.ipynb #a78286db
 def _note(deviate: Deviate, items: Sequence[Tried]) -> None:
-    used, rewarded = {item.checker for item in items}, {item.model for item in items if item.rewards}
-    if "given" in used:
+    rewarded = {item.model for item in items if item.rewards}
+    if any(item.checker == "given" for item in items):
         deviate("Verdicts are the file's own, and were not checked again.")
-    if "exact" in used:
-        deviate("Answers are compared as exact text, so equivalent forms count as different.")
-    if "tests" in used and sandbox_fault():
-        deviate("Generated code ran in a plain subprocess, with no sandbox.")
     if any(item.model in rewarded and not item.rewards for item in items):
         deviate("Some problems have no rewards, so their model has no reward selectors.")
     if len({(item.model, item.n) for item in items}) > len({item.model for item in items}):
@@ -265,30 +309,33 @@ def _note(deviate: Deviate, items: Sequence[Tried]) -> None:
         deviate("Some rewards are negative, and count against their answer in the weighted vote.")
 
 
-def collect(params: Params, ledger: Ledger, check: checkers.Checker | None = None) -> list[Item]:
+def collect(params: Params, ledger: Ledger, check: Checker | None = None) -> list[Item]:
     """An item for each problem and model. `check` takes the place of `params.checker`."""
-    names = ["auto", "maths", "exact", "tests", "given"]
-    if params.checker not in names and ":" not in params.checker:
-        raise unknown("checker", params.checker, [*names, "FILE.py:NAME", "MODULE:NAME"])
-    rule = check or (params.checker if params.checker in names else load_function(params.checker))
+    limits = Limits(params.test_seconds, params.test_memory_mb)
+    if check or params.checker == "given":
+        grader = Grader(check or "given")
+    else:
+        grader = grader_for(params, ledger.roster, ledger.deviate, limits)
     for name in params.selectors:  # wrong names should fail before the sampling
         SELECTORS.find(name)
     scorer = params.reward_model and ledger.roster.model(params.reward_model, load_reward_model)
     if params.responses:
         drawn, golds = _import(params, ledger.sources)
     else:
-        drawn = _sample(params, ledger.sources, ledger.roster)
+        drawn = _sample(params, ledger.sources, ledger.roster, grader)
         golds = {p.id: p.answer for p in ledger.sources.problems(params.dataset, columns=params.columns)}
     if scorer:
         _score(cast(RewardModel, scorer), [samples for _, samples, _ in drawn])
-    items, ranks = [], gold_ranks(golds.values())
-    for problem, samples, known in drawn:
-        items.append(item := _item(params, rule, problem, samples, known))
+    items, ranks = _checked(grader, drawn, ledger.alarms), gold_ranks(golds.values())
+    for item, (_, samples, _) in zip(items, drawn, strict=True):
         if samples.gold in ranks:
             item.gold_rank = ranks[samples.gold]
         for key, given, count in [("price", params.prices, 2), ("size", params.sizes, 3)]:
             if samples.model in given:
                 setattr(item, key, _numbers(key, given[samples.model], count))
+    for kind in ["missing"] * (not params.responses) + list(UNCHECKED):
+        names = [item.id for item in items for _ in range(getattr(item, kind))]
+        ledger.alarms.missing("samples", names, sum(s.n + s.missing for _, s, _ in drawn), kind)
     _note(ledger.deviate, items)
     return [item.stored() for item in items]
 
@@ -304,7 +351,10 @@ def _counts(results: Results, source: str, by_model: Mapping[str, list[Tried]]) 
                 totals[name], meanings[name] = sum(getattr(i, name) for i in items), f" {name}: {field.description}."
         for name, total in totals.items():
             results.add("counts", model, source, "samples", name, total)
-    about = "All samples stay in the denominator." + "".join(meanings.values())
+    about = (
+        "Samples that are missing, unstarted or unjudged are in no figure. All others stay in the denominator."
+        + "".join(meanings.values())
+    )
     return Section("Counts", about, results.wide("counts", "metric", "model"))
 
 
@@ -328,7 +378,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     return Findings(results, sections)
 
 
-def run(params: Params, models: Mapping[str, Model] | None = None, check: checkers.Checker | None = None) -> Report:
+def run(params: Params, models: Mapping[str, Model] | None = None, check: Checker | None = None) -> Report:
     """Sample or import, check, and write the report. `check(problem, reply)` is a checker of your own."""
     checked = partial(collect, check=check)
     return run_stage("coverage", "Coverage by repeated sampling", params, checked, analyse, models)

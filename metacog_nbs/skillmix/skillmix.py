@@ -101,7 +101,9 @@ def _skill_list(params: Params, sources: Sources) -> list[Skill]:
 def _written(params: Params, roster: Roster, sources: Sources, listed: list[Skill]) -> list[Submission]:
     subjects, templates = tasks.load_topics(params.topics, params.encoding), sources.prompts(PROMPTS, params.skills)
     sources.data["topics"] = file_sha256(tasks.list_file(params.topics, "topics"))
-    drawn = [tasks.draw_tasks(listed, subjects, k, params.limit, params.seed, params.drop_common) for k in params.k]
+    drawn = [
+        tasks.draw_tasks(listed, subjects, k, params.limit, params.draw_seed, params.drop_common) for k in params.k
+    ]
     gone = sources.skips.skipped([Problem(task.id, "", "") for task in chain(*drawn)], "tasks")
     kept, entries = [task for task in chain(*drawn) if task.id not in gone], []
     origin = " The bundled lists are model-written." if "bundled" in (params.skills, params.topics) else ""
@@ -233,7 +235,7 @@ class _Count(StageItem):
 
 def _frequencies(params: Params, sources: Sources, judge: Model, used: list[Task], whole: list[str]) -> list[_Count]:
     listed = list(dict.fromkeys(skill for task in used for skill in task.skills))
-    sample = subset(whole, params.corpus_limit, params.seed)
+    sample = subset(whole, params.corpus_limit, params.draw_seed)
     with phase("corpus"):
         shown = parrots.count_skills(judge, sample, listed, sources.prompts(PROMPTS, params.skills), params.seed)
     counts = [("skill", skill.name, count, len(sample)) for skill, count in zip(listed, shown, strict=True)]

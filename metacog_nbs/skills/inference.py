@@ -28,6 +28,7 @@ from .parts.picking import warn_of_collapse
 from .parts.prompts import PROMPTS, verdict_shape
 from .parts.solving import Method, Solver
 from .parts.tables import accuracy_sections, breakdown, count_section, paper_section
+from ..stage.grader import GradedParams, Grader, grader_for
 from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.params import Paper
@@ -39,7 +40,7 @@ _SHOTS = Paper(words="8 for GSM8K, 4 or 8 for MATH, and 4 for Mixtral and for tr
 _TEMPERATURE = Paper(words="1 for GSM8K and MATH, 0.2 for Mixtral, and 0 for transfer")
 
 
-class Params(PickingParams, DataParams):
+class Params(PickingParams, DataParams, GradedParams):
     """The parameters of `inference`."""
 
     methods: list[str] = Field(default=["cot", "random", "skill"], min_length=1, description="See the table above")
@@ -52,7 +53,6 @@ class Params(PickingParams, DataParams):
     compare: list[str] = Field(default=[], description="Two methods to show side by side; else the last and first")
     check_picks: bool = Field(default=True, description="Label the test questions too, to see if picks agree")
     program_seconds: PositiveInt = Field(default=10, description="Processor time for one program")
-    allow_unsandboxed: bool = Field(default=False, description="Without bubblewrap, run generated code all the same")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -91,7 +91,7 @@ class Solved(Judged):
     repeat: bool = False  # an earlier data set has the same question
 
 # %% ../../nbs/skills/03_inference.ipynb #373b7d67
-def _solver(params: Params, model: Model, sources: Sources, dataset: str, worked: bool) -> Solver:
+def _solver(params: Params, model: Model, grader: Grader, sources: Sources, dataset: str, worked: bool) -> Solver:
     templates = sources.prompts(PROMPTS, dataset)
     if not worked and templates["solve_start"] == PROMPTS["solve_start"]:
         templates["solve_start"] = ""
@@ -101,7 +101,7 @@ def _solver(params: Params, model: Model, sources: Sources, dataset: str, worked
     if model.takes_lead_in and templates["solve_start"]:
         sources.deviate(f"Solutions in words were started with {templates['solve_start']!r}.")
     decoding = params.shots, params.temperature, params.max_tokens, params.seed
-    return Solver(model, templates, params.domain, *decoding, Limits(params.program_seconds), params.allow_unsandboxed)
+    return Solver(model, templates, params.domain, *decoding, grader.limits, params.allow_unsandboxed, grader)
 
 # %% ../../nbs/skills/03_inference.ipynb #6e4c862a
 def _check_picks(deviate: Deviate, teacher: str, picks: Sequence[str], own: Sequence[str]) -> None:
@@ -152,6 +152,8 @@ def _solve_set(
                     in_pool=question_key(p.question) in pooled,
                     text={"question": p.question, "gold": p.answer, "reply": attempt.text, "answer": grade.answer},
                 )
+                who = f"{item.method} on {item.dataset}"
+                ledger.alarms.watch(who, p.id, attempt.text, grade, attempt.truncated, p.answer)
                 if labelled.get(teacher):
                     item.own_skill = labelled[teacher][i]
                 items.append(item)
@@ -173,6 +175,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     roster, sources = ledger.roster, ledger.sources
     sets = {name: sources.problems(name, "test", params.limit, params.columns_of(name)) for name in params.dataset}
     methods = [Method.parse(name) for name in params.methods]
+    grader = grader_for(params, roster, ledger.deviate, Limits(params.program_seconds))
+    grader.ready_for([problem for problems in sets.values() for problem in problems])
     for spec in filter(None, [params.model, params.judge]):
         roster.model(spec)  # a wrong name should fail before the labelling, not after it
     if any(method.runs_code for method in methods):
@@ -186,7 +190,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ledger.deviate(f"{bare} of the {len(matcher.pool)} exemplars have an answer but no worked solution.")
     items, earlier, worked = [], set[str](), not bare or bare < len(matcher.pool)
     for name, problems in sets.items():
-        solver = _solver(params, roster.model(params.model), sources, name, worked)
+        solver = _solver(params, roster.model(params.model), grader, sources, name, worked)
         for item in _solve_set(params, solver, matcher, name, problems, ledger):
             item.repeat = question_key(item.text["question"]) in earlier
             items.append(item.stored())

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..models.interface import Model
+from .alarms import Alarms
 from .params import StageParams, departures
 from .roster import Roster
 from .sources import Sources
@@ -20,7 +21,8 @@ class Ledger:
 
     def __init__(self, params: StageParams, models: Mapping[str, Model] | None = None) -> None:
         self.params, self.deviations = params, departures(params)
-        self.roster, self.sources = Roster(params, models), Sources(params, self.deviate)
+        self.alarms = Alarms(params.keep_text)
+        self.roster, self.sources = Roster(params, models), Sources(params, self.deviate, self.alarms)
         self.outputs: dict[str, str | bytes] = {}
         self.supersedes: list[str] = []
 

@@ -110,7 +110,8 @@ class StageParams(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
     _several: ClassVar[tuple[str, ...]] = ("model", "dataset")  # these take a list even where the stage studies one
 
-    seed: int = Field(default=0, description="Seeds the choice of questions, exemplars and samples")
+    seed: int = Field(default=0, description="Seeds exemplars and samples")
+    question_seed: int | None = Field(default=None, description="Seeds the choice of questions; by default `seed`")
     thinking: bool | None = Field(
         default=None, description="Whether the models under study think first; by default, their habit"
     )
@@ -139,6 +140,11 @@ class StageParams(BaseModel):
             if not fault["loc"] or fault["type"] == "value_error":
                 raise MetacogError(f"{cause}.") from None
             raise MetacogError(f"Parameter {fault['loc'][0]}: {cause}, not {fault['input']!r}.") from None
+
+    @property
+    def draw_seed(self) -> int:
+        """The seed by which questions are drawn. Fix it and vary `seed` to resample on the same questions."""
+        return self.seed if self.question_seed is None else self.question_seed
 
     def folder(self, stage: str) -> Path:
         """Where `stage` writes."""

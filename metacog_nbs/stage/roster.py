@@ -25,12 +25,18 @@ def _switch(params: StageParams, spec: str) -> dict[str, bool]:
     return {"thinking": params.thinking} if studied and params.thinking is not None else {}
 
 
+def judge_named(checker: str) -> str:
+    """The model that a `checker` names, if any. One that runs elsewhere needs no `judge:` before it."""
+    return checker.removeprefix("judge:") if checker.startswith("judge:") or remote_name(checker) else ""
+
+
 def remote_models(params: StageParams) -> list[str]:
     """The models among `params` that run elsewhere, and so may cost money."""
     own = [params.model_copy(update=variant) for variant in variants(params)]
     values = [value for each in own for name, value in each if name not in StageParams.model_fields]
     specs = [spec for value in values for spec in (value if isinstance(value, list) else [value])]
-    return list(dict.fromkeys(name for spec in specs if isinstance(spec, str) and (name := remote_name(spec))))
+    names = [remote_name(spec.removeprefix("judge:")) for spec in specs if isinstance(spec, str)]
+    return list(dict.fromkeys(filter(None, names)))
 
 # %% ../../nbs/stage/02_roster.ipynb #e22d9f94
 class Roster:

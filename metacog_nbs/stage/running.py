@@ -8,7 +8,9 @@ __all__ = ['gather', 'Report', 'run_stage']
 # %% ../../nbs/stage/05_running.ipynb #3f337c7f
 import platform
 import time
+import warnings
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -20,35 +22,54 @@ import pandas as pd
 from .. import __version__
 from ..core.errors import MetacogError
 from ..core.records import short_name
-from ..core.settings import file_sha256, settings, write_whole
+from ..core.settings import file_sha256, settings
 from ..data.tables import listening
-from ..models.interface import Model
-from ..models.records import Refused
-from ..report.page import Findings, Section, write_report
+from ..models.interface import Model, restart
+from ..models.records import Missing, Refused
+from ..report.page import Findings, Section, alarm_html, holding, write_report
 from ..report.results import Results
+from .alarms import alarm_text, with_gaps
 from .items import Item, without_text
 from .ledger import Ledger
 from .params import StageParams, variants
 from .roster import account
 
 # %% ../../nbs/stage/05_running.ipynb #27cbd944
-def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list[Item]:
-    """The items that `collect` makes."""
-    settings()
+def _each_variant(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list[Item]:
     items, outputs, supersedes = list[Item](), dict(ledger.outputs), list(ledger.supersedes)
     for variant in variants(ledger.params):
         ledger.outputs, ledger.supersedes = {}, []
-        try:
-            with ledger.roster.at_work(), listening(ledger.sources.columns, ledger.deviate):
-                made = collect(ledger.params.model_copy(update=variant), ledger)
-        except Refused as error:
-            raise MetacogError(f"{error}{ledger.sources.skips.advice(error.texts)}") from None
+        ledger.alarms.variant = "".join(f"{short_name(value)}, " for value in variant.values())
+        with ledger.roster.at_work(), listening(ledger.sources.columns, ledger.deviate):
+            made = collect(ledger.params.model_copy(update=variant), ledger)
         items += [item | {"variant": variant} for item in made] if variant else made
         folder = "".join(f"{quote(short_name(value), safe='').replace('..', '__')}/" for value in variant.values())
         outputs |= {folder + name: content for name, content in ledger.outputs.items()}
         supersedes += [folder + pattern for pattern in ledger.supersedes]
     ledger.outputs, ledger.supersedes = outputs, supersedes
     return items
+
+# %% ../../nbs/stage/05_running.ipynb #ef1116e7
+def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list[Item]:
+    """The items that `collect` makes."""
+    settings()
+    skips, start = ledger.sources.skips, deepcopy((ledger.deviations, ledger.outputs, ledger.supersedes))
+    while True:
+        try:
+            return _each_variant(collect, ledger)
+        except Refused as error:
+            if not (isinstance(error, Missing) and skips.lose(error)):
+                raise MetacogError(f"{error}{skips.advice(error.texts)}") from None
+            _warn(f"{error} The run goes on without their questions.")
+        ledger.deviations, ledger.outputs, ledger.supersedes = deepcopy(start)
+        ledger.alarms.clear()
+        for model in ledger.roster.models.values():
+            model.notes.clear()
+        restart()
+
+
+def _warn(text: str) -> None:
+    warnings.warn_explicit(text, UserWarning, "metacog", 0)  # it is about the run, and not a line of code
 
 # %% ../../nbs/stage/05_running.ipynb #49b275ae
 def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item], params: StageParams) -> Findings:
@@ -74,6 +95,8 @@ def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
         "format": 1,
         "stage": stage,
         "parameters": ledger.params.model_dump(),
+        "alarms": ledger.alarms.sounded(),
+        "missing": list(ledger.alarms.gaps.values()),
         "deviations": ledger.deviations + notes,
         "models": {spec: account(model) for spec, model in ledger.roster.models.items()},
         "data": ledger.sources.data,
@@ -99,7 +122,7 @@ class Report:
 
     def _repr_html_(self) -> str:
         notes = Section("Deviations from the paper", "\n\n".join(self.record["deviations"]))
-        return "\n".join(section._repr_html_() for section in [*self.sections, notes])
+        return alarm_html(self.record) + "\n".join(section._repr_html_() for section in [*self.sections, notes])
 
 
 def _set_aside(path: Path) -> None:
@@ -130,18 +153,20 @@ def run_stage(
 ) -> Report:
     """Run a stage and write its folder. `models` gives ready-made models for the names in `params`."""
     out, ledger, started = params.folder(stage), Ledger(params, models), time.monotonic()
-    write_whole(out / ".writable", "")  # find out now, and not after hours of sampling
-    (out / ".writable").unlink()
-    items = gather(collect, ledger)
-    if idle := sorted(set(params.skip) - {problem.id for problem in ledger.sources.skips.seen}):
-        ledger.deviate(f"skip had no effect for {', '.join(idle)}: no question of this run has such an id.")
-    items = items if params.keep_text else without_text(items)
-    findings, record = findings_of(analyse, items, params), _record(stage, ledger, time.monotonic() - started)
-    for path in [*out.glob(".*.partial"), *out.glob("figures/.*.partial")]:  # left by a run that was killed
-        if path.is_file():
-            path.unlink()
-    more = ledger.outputs | {"summary.txt": _summary(findings.sections, params)}
-    write_report(out, title, findings, items, record, more, lambda: _keep_earlier(out, ledger))
+    with holding(out):
+        items = gather(collect, ledger)
+        if idle := sorted(set(params.skip) - {problem.id for problem in ledger.sources.skips.seen}):
+            ledger.deviate(f"skip had no effect for {', '.join(idle)}: no question of this run has such an id.")
+        for alarm in ledger.alarms.sounded():
+            _warn(alarm["text"])
+        items = items if params.keep_text else without_text(items)
+        findings, record = findings_of(analyse, items, params), _record(stage, ledger, time.monotonic() - started)
+        findings = with_gaps(findings, record)
+        notices = [f"ALARM. {alarm_text(alarm)}" for alarm in record["alarms"]]
+        notices += [findings.sections[0].text] if record["missing"] else []
+        summary = "".join(f"{notice}\n\n" for notice in notices) + _summary(findings.sections, params)
+        more = ledger.outputs | {"summary.txt": summary}
+        write_report(out, title, findings, items, record, more, lambda: _keep_earlier(out, ledger))
     return Report(findings.results.frame, items, findings.sections, record, out)
 
 

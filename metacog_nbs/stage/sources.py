@@ -18,27 +18,39 @@ from ..core.settings import file_sha256
 from ..data.catalogue import locate
 from ..data.instructions import load_instructions
 from ..data.problems import load_problems
+from ..models.records import Missing
+from .alarms import Alarms
 from .params import StageParams
 
 # %% ../../nbs/stage/03_sources.ipynb #28b2c8dc
 Deviate = Callable[[str], None]  # notes a way in which a run differs from its paper
 
 
-def _asked_in(text: str, problems: Sequence[Problem]) -> list[str]:
-    tails = {p: p.question.strip()[-200:] for p in problems}
+def _asked_in(text: str, problems: Sequence[Problem]) -> list[Problem]:
+    if whole := [p for p in problems if (p.question or p.id) == text]:
+        return whole
+    tails = {p: p.question.strip().removeprefix("Question: ")[-200:] for p in problems}
     ends = {p: place + len(tail) for p, tail in tails.items() if tail and (place := text.rfind(tail)) >= 0}
     last = max(ends, key=lambda p: (ends[p], p.question.strip() in text, len(p.question)), default=None)
-    return [p.id for p in ends if last and p.question == last.question]
+    return [p for p in ends if last and p.question == last.question]
 
 
 class Skips:
     """The ids that the user named, and the questions that the run has `seen`."""
 
-    def __init__(self, ids: Sequence[str], deviate: Deviate) -> None:
+    def __init__(self, ids: Sequence[str], deviate: Deviate, alarms: Alarms | None = None) -> None:
         self.ids, self.deviate, self.seen = ids, deviate, list[Problem]()
+        self._alarms, self._lost = alarms or Alarms(), dict[str, Missing]()
+
+    def lose(self, error: Missing) -> bool:
+        """Leave out the questions of `error` from now on. False if it has none that the run can do without."""
+        before, asked = len(self._lost), list(dict.fromkeys(self.seen))
+        lost = [problem for text in error.texts for problem in _asked_in(text, asked)]
+        self._lost |= {key: error for problem in lost for key in (problem.question, problem.id) if key}
+        return len(self._lost) > before
 
     def skipped(self, drawn: Sequence[Problem], what: str) -> set[str]:
-        """The ids to leave out of `drawn`: those named, and any other that asks the same question."""
+        """The ids to leave out of `drawn`: those named, any other that asks the same question, and the lost."""
         self.seen += drawn
         named = set(self.ids)
         asked = {problem.question for problem in drawn if problem.id in named} - {""}
@@ -46,7 +58,13 @@ class Skips:
             self.deviate(f"These {what} were skipped: {', '.join(gone)}.")
             if all(problem.id in gone for problem in drawn):
                 raise MetacogError(f"skip leaves none of the {what}.")
-        return set(gone)
+        lost = {p.id: error for p in drawn if p.id not in gone and (error := self._lost.get(p.question or p.id))}
+        if lost and all(p.id in gone or p.id in lost for p in drawn):
+            raise MetacogError(f"None of the {what} is left. {next(iter(lost.values()))}")
+        for kind in {error.kind for error in lost.values()}:
+            names = [name for name, error in lost.items() if error.kind == kind]
+            self._alarms.missing(what, names, len({p.id for p in drawn} - gone.keys()), kind)
+        return {*gone, *lost}
 
     def without_skipped(self, drawn: Sequence[Problem], what: str) -> list[Problem]:
         """`drawn`, less what is `skipped`."""
@@ -56,7 +74,7 @@ class Skips:
     def advice(self, refused: Iterable[str]) -> str:
         """How to leave out the questions of the `refused` prompts, if they can be told."""
         left = [problem for problem in self.seen if problem.id not in self.ids]
-        ids = list(dict.fromkeys(name for text in refused for name in _asked_in(text, left)))
+        ids = list(dict.fromkeys(p.id for text in refused for p in _asked_in(text, left)))
         skip = shlex.quote(",".join(f'"{name}"' if "," in name else name for name in [*self.ids, *ids]))
         return f" Shorten the prompts, or leave their questions out with `-p skip {skip}`." if ids else ""
 
@@ -67,9 +85,9 @@ _Columns = Mapping[str, str] | None
 class Sources:
     """Reads questions, files and prompts. `data` holds a checksum of each source that was read."""
 
-    def __init__(self, params: StageParams, deviate: Deviate) -> None:
+    def __init__(self, params: StageParams, deviate: Deviate, alarms: Alarms | None = None) -> None:
         self.params, self.deviate, self.data = params, deviate, dict[str, str]()
-        self.skips = Skips(params.skip, deviate)
+        self.skips = Skips(params.skip, deviate, alarms)
         self.columns: dict[str, dict[str, str]] = {}  # of each table, by the role that they were taken for
 
     def problems(
@@ -100,7 +118,7 @@ class Sources:
         what = f"{split} questions of {short_name(dataset)}"
         if limit is not None and limit < len(every):
             self.deviate(f"{limit} of the {len(every)} {what} were used, drawn at random.")
-        return self.skips.without_skipped(subset(every, limit, self.params.seed, from_end), what)
+        return self.skips.without_skipped(subset(every, limit, self.params.draw_seed, from_end), what)
 
     def originals(
         self,

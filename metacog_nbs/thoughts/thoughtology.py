@@ -141,7 +141,7 @@ def _pair(removed: list[ProblemItem], ordinary: list[ProblemItem]) -> int:
 
 def _read(params: Params, sources: Sources, name: str, graded: bool) -> Iterator[ProblemItem]:
     found = read_responses(sources.files(name), params.columns, params.encoding)
-    kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
+    kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.draw_seed)
     if len(kept) < (total := len({samples.id for samples in found})):
         sources.deviate(f"{len(kept)} of the {total} problems of {short_name(name)} were used, drawn at random.")
     found = [samples for samples in found if samples.id in kept]

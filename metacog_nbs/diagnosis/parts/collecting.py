@@ -235,7 +235,7 @@ def _chosen(params: PoolParams, sources: Sources) -> list[Samples]:
         if params.model not in names:
             raise MetacogError(f"{source} holds several models. Set `model` to one of {', '.join(names)}.")
         found = [samples for samples in found if samples.model == params.model]
-    drawn = drawn_ids(found, None if params.limit == "auto" else params.limit, params.seed)
+    drawn = drawn_ids(found, None if params.limit == "auto" else params.limit, params.draw_seed)
     asked = [samples.problem for samples in found if samples.id in drawn]
     kept = drawn - sources.skips.skipped(asked, f"problems of {source}")
     _enough(len(kept))

@@ -44,7 +44,7 @@ def draw_examples(
     sources: Sources, dataset: str, heldout: str, columns: Mapping[str, str], train_limit: _Limit, limit: _Limit
 ) -> tuple[list[Problem], list[Problem]]:
     """The training examples and the held-out ones."""
-    bundled, train, seed = dataset == "bundled", _answered(sources, dataset, "train", columns), sources.params.seed
+    bundled, train, seed = dataset == "bundled", _answered(sources, dataset, "train", columns), sources.params.draw_seed
     if (split := _second_split(heldout or dataset)) or heldout:
         held = _answered(sources, heldout or dataset, split or "test", columns)
     else:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from textwrap import dedent
 from typing import NamedTuple
 
-from ...answers.grading import Grade, grade_all, grade_answer
+from ...answers.grading import Grade
 from ...answers.sandbox import Limits, run_tests
 from ...answers.voting import group_answers, vote
 from ...core.errors import MetacogError, unknown
@@ -24,6 +24,7 @@ from ...models.interface import Model
 from ...models.records import Reply
 from .exemplars import SELECTORS
 from .repository import Draw, bare_question, solving_prompt, worked_example
+from ...stage.grader import Grader, insist_on_checks
 
 # %% ../../../nbs/skills/parts/09_solving.ipynb #1f043c63
 _WITH_PROGRAMS = {"pal": "cot", "cot+pal": "cot", "pal+skill": "skill"}  # each with its selector
@@ -138,11 +139,6 @@ class Attempt:
     program: str = ""
     choice: str = ""
 
-
-def _ran(reply: Reply, run: Execution, problem: Problem) -> Attempt:
-    verdict = grade_answer(run.answer, problem.answer, options=problem.options)
-    return Attempt(reply.text, verdict, reply.n_tokens, reply.truncated, run.status)
-
 # %% ../../../nbs/skills/parts/09_solving.ipynb #c95b25c6
 @dataclass(frozen=True)
 class Solver:
@@ -157,6 +153,7 @@ class Solver:
     seed: int = 0
     limits: Limits = Limits()
     allow_unsandboxed: bool = False
+    grader: Grader = Grader()
 
     def solve(self, method: Method, problems: Sequence[Problem], draws: Sequence[Draw]) -> list[Attempt]:
         """One attempt a problem. Its `tokens` count every sample behind it."""
@@ -175,11 +172,7 @@ class Solver:
             solving_prompt(problem.question, drawn.exemplars, self.prompts, self.domain)
             for problem, drawn in zip(problems, draws, strict=True)
         ]
-        attempts = []
-        for problem, replies in zip(problems, self._sample(asked, n, self.prompts["solve_start"], []), strict=True):
-            grades = grade_all([reply.text for reply in replies], [problem.answer] * n, options=problem.options)
-            attempts.append([Attempt(r.text, g, r.n_tokens, r.truncated) for r, g in zip(replies, grades, strict=True)])
-        return attempts
+        return self._attempts(problems, self._sample(asked, n, self.prompts["solve_start"], []), by_program=False)
 
     def _by_program(self, method: Method, problems: Sequence[Problem], draws: Sequence[Draw]) -> list[list[Attempt]]:
         mixed, asked = method.name == "pal+skill", []
@@ -189,11 +182,21 @@ class Solver:
             fields = {"exemplars": "\n\n".join(shown + programs), "question": bare_question(problem.question)}
             asked.append(fill(self.prompts["solve_program"], domain=self.domain, **fields))
         samples = self._sample(asked, method.votes, self.prompts["program_start"], ["\n```"])
-        runs = iter(run_programs([r.text for each in samples for r in each], self.limits, self.allow_unsandboxed))
-        return [
-            [_ran(reply, next(runs), problem) for reply in replies]
-            for problem, replies in zip(problems, samples, strict=True)
-        ]
+        return self._attempts(problems, samples, by_program=True)
+
+    def _attempts(
+        self, problems: Sequence[Problem], samples: list[list[Reply]], by_program: bool
+    ) -> list[list[Attempt]]:
+        asked = [problem for problem, own in zip(problems, samples, strict=True) for _ in own]
+        replies = [reply for own in samples for reply in own]
+        texts, ran = [reply.text for reply in replies], [""] * len(replies)
+        if by_program:
+            runs = run_programs(texts, self.limits, self.allow_unsandboxed)
+            texts, ran = [run.answer or "" for run in runs], [run.status for run in runs]
+            insist_on_checks(asked, ran)
+        graded = zip(replies, self.grader(asked, texts, extracted=by_program), ran, strict=True)
+        attempts = (Attempt(r.text, grade, r.n_tokens, r.truncated, status) for r, grade, status in graded)
+        return [[next(attempts) for _ in own] for own in samples]
 
 # %% ../../../nbs/skills/parts/09_solving.ipynb #c070fc17
 def _choose_between(
