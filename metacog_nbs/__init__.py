@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .models.loading import load_model
     from .sampling.parts.estimator import pass_at_k
     from .skillmix.parts.bound import competence_bound
+    from .stats.power import questions_needed
 
 # Each name is imported on first use, so that importing the package is instant.
 _HOMES = {
@@ -29,6 +30,7 @@ _HOMES = {
     "load_problems": "data.problems",
     "mira": "automeco.parts.lenses",
     "pass_at_k": "sampling.parts.estimator",
+    "questions_needed": "stats.power",
     "score_steps": "automeco.parts.scoring",
 }
 __all__ = [
@@ -39,6 +41,7 @@ __all__ = [
     "load_problems",
     "mira",
     "pass_at_k",
+    "questions_needed",
     "score_steps",
 ]
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 import shutil
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from metacog_nbs.evidence import rebuild, reproduce
 from metacog_nbs.evidence.claims import Published, judge_claims, load_claims, read_run
 from metacog_nbs.evidence.index import write_index
 from metacog_nbs.evidence.reproduce import planned_runs
-from metacog_nbs.launch.stages import STAGES
+from metacog_nbs.launch.stages import STAGES, stage_params
 from metacog_nbs.report.results import safe_csv
 
 pytestmark = pytest.mark.slow
@@ -27,6 +28,7 @@ REPORTS = Path(__file__).parent.parent / "reports"
 REFERENCE = sorted(path.parent.name for path in REPORTS.glob("*/run.json"))
 HEADER = "table,model,dataset,method,metric,value,low,high,n\n"
 GAIN = "differences,m,d,skill-random,accuracy_gain,{},{},{},{}\n"
+ACCURACY = "accuracy,m,d,random,accuracy,{},,,100\naccuracy,m,d,skill,accuracy,{},,,100\n"
 
 
 def command(*words):
@@ -120,7 +122,14 @@ def judged(name, folder):
     [
         (GAIN.format(3, 1, 5, 100), "supported", ""),
         (GAIN.format(-3, -5, -1, 100), "contradicted", ""),
-        (GAIN.format(3, 0, 5, 100), "undecided", "allows both"),
+        (GAIN.format(3, 0, 5, 100), "undecided", "Too small to tell"),
+        (GAIN.format(3, 0, 5, 100), "undecided", "1.44 (GSM8K) would need about 620 questions"),
+        (GAIN.format(0.7, -0.1, 1.5, 100), "undecided", "fell between"),
+        (GAIN.format(0, -1, 1, 100), "ruled out", "excludes the paper's 1.44"),
+        (GAIN.format(0.6, 0.2, 1, 100), "supported", "short of the paper's 1.44"),
+        (GAIN.format(0, -1, 1, 100) + ACCURACY.format(4, 9), "undecided", "At the floor"),
+        (GAIN.format(3, 1, 5, 100) + ACCURACY.format(4, 7), "undecided", "7,600 questions, supposing"),
+        (GAIN.format(26, 20, 32, 100) + ACCURACY.format(4, 30), "supported", ""),
         (GAIN.format(3, "", "", 100), "undecided", "no interval"),
         (GAIN.format("", "", "", 0), "undecided", "undefined"),
         (GAIN.format(3, 1, 5, 9), "undecided", "Fewer than ten"),
@@ -148,6 +157,53 @@ def test_verdicts(tmp_path, rows, verdict, reason):
 def test_the_reference_runs_own_controls_void_their_figures(claim, run, reason):
     rows = judged(claim, REPORTS / run)
     assert set(rows.verdict) == {"undecided"} and rows.reason.str.contains(reason).all()
+
+
+def test_a_run_is_held_to_the_papers_effect_on_its_own_data_or_else_the_weakest(tmp_path):
+    rows = "".join(f"differences,m,{data},skill-cot,accuracy_gain,0,-5,5,200\n" for data in ("math", "gsm8k", "mine"))
+    verdicts = judged("skill_over_cot", save(tmp_path, "inference", rows)).verdict
+    assert list(verdicts) == ["ruled out", "undecided", "undecided"]
+
+
+def test_questions_are_counted_where_a_figure_counts_steps(tmp_path):
+    rows = "lens_means,m,d,6_lenses,mean_auroc,55,45,65,900\ncounts,m,d,solutions,truncated,0,,,50"
+    [reason] = judged("lenses_detect", save(tmp_path, "step_errors", rows)).reason
+    assert "about 190 questions, to judge by these 50." in reason
+
+
+def test_what_cannot_fail_is_never_supported_and_every_undecided_row_speaks_of_its_size():
+    claims = load_claims()[1]
+    rows = judge_claims(claims, [read_run(REPORTS / name) for name in REFERENCE])
+    checks = {"coverage_grows", "bound_holds", "tuples_emerge", "scale_doubles", "beats_earlier_data"}
+    assert set(rows[rows.verdict == "checked"].claim) == checks
+    assert not checks & set(rows[rows.verdict == "supported"].claim)
+    assert rows[rows.verdict == "undecided"].reason.str.contains(r"would need about \d|cannot be said: ").all()
+
+
+def test_the_index_counts_a_claim_once_and_shows_alarms(tmp_path):
+    for name in "abc":
+        save(tmp_path / name, "inference", GAIN.format(3, 1, 5, 100))
+    save(tmp_path / "d", "coverage", "growth,m,d,oracle,gain,3,1,5,100")
+
+    def words():
+        write_index(tmp_path)
+        return " ".join(
+            re.sub("<style.*?</style>|<.*?>", " ", (tmp_path / "index.html").read_text("utf-8"), flags=re.S).split()
+        )
+
+    assert "can test 1 supported" in words() and "no model 1 checked" in words() and "alarm" not in words()
+    record = json.loads((save(tmp_path / "c", "inference", GAIN.format(0, -1, 1, 100)) / "run.json").read_text())
+    (tmp_path / "c/run.json").write_text(json.dumps(record | {"alarms": [{"text": "Most replies <were> cut."}]}))
+    assert "can test 1 mixed" in (page := words()) and page.count("alarm Most replies &lt;were&gt; cut.") == 3
+
+
+def test_a_dry_run_sizes_a_run_by_a_pilot_on_the_same_data(tmp_path):
+    params = stage_params("inference", given={"out": tmp_path, "dataset": "d", "methods": "random,skill"})
+    assert "7,600 questions, supposing" in reproduce.outlook("inference", params)
+    save(tmp_path, "inference", GAIN.format(3, 0, 5, 100))
+    assert "620 questions, to judge by these 100" in reproduce.outlook("inference", params)
+    assert "supposing" in reproduce.outlook("inference", params.model_copy(update={"dataset": "other"}))
+    assert all(reproduce.outlook(run.stage, run.params) for run in planned_runs("paper", tmp_path))
 
 
 def test_a_budget_that_was_not_spent_contradicts_nothing(tmp_path):

@@ -13,7 +13,7 @@ from typing import Any
 from ..core.errors import MetacogError
 from ..core.settings import user_path
 from ..evidence.rebuild import rebuild
-from ..evidence.reproduce import planned_runs, quote, reproduce
+from ..evidence.reproduce import forecast, planned_runs, quote, reproduce
 from ..launch.stages import STAGES, run_notebook, stage_params
 
 # %% ../../nbs/cli/00_runs.ipynb #93d68a31
@@ -29,9 +29,7 @@ def _run(arguments: Namespace) -> None:
     params = stage_params(stage := arguments.stage, arguments.preset, dict(arguments.parameters))
     execute = _executor(arguments.shards)
     if arguments.dry_run:
-        from metacog_nbs.launch.dry_run import bill, rehearse
-
-        print(bill(rehearse(stage, params), params.max_cost))
+        print(forecast(stage, params))
     elif arguments.slurm:
         from metacog_nbs.launch.slurm import submit
 
@@ -71,7 +69,9 @@ def add_run_verbs(verbs: Any) -> None:
     for verb, command, more in [(run, _run, ""), (every, _reproduce, where)]:
         pairs = {"dest": "parameters", "nargs": 2, "action": "append", "default": [], "metavar": ("NAME", "VALUE")}
         verb.add_argument("-p", **pairs, help=f"set a parameter{more}")
-        verb.add_argument("--dry-run", action="store_true", help="print the calls, tokens and dollars still to pay")
+        verb.add_argument(
+            "--dry-run", action="store_true", help="print the calls, dollars, hours and gigabytes to come"
+        )
         verb.add_argument("--shards", type=int, default=1, metavar="N", help="share a run among N processes, one a GPU")
         verb.set_defaults(command=command)
     again = verbs.add_parser("rebuild", help="make reports again from their saved items")

@@ -16,45 +16,57 @@ from jinja2 import Environment, StrictUndefined
 
 from ..core.records import short_name
 from ..core.settings import write_whole
-from .claims import Claim, Run, judge_claims, load_claims, read_runs, shown
+from .claims import VERDICTS, Claim, Run, judge_claims, load_claims, read_runs, shown, standing
 from ..report.page import Section, render_page
 from ..report.results import safe_csv
 
 # %% ../../nbs/evidence/01_index.ipynb #175c9750
 _TEMPLATES = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 _TEMPLATES.globals |= {"shown": shown, "missing": pd.isna}
+_BADGE = '{% macro badge(word) %}<span class="verdict {{ word | replace(" ", "-") }}">{{ word }}</span>{% endmacro %}'
+_TEMPLATES.filters["badge"] = vars(_TEMPLATES.from_string(_BADGE).module)["badge"]
 
 _OVERVIEW = _TEMPLATES.from_string("""\
 <style>
 table { width: 100%; } h3 { margin: 2rem 0 .3rem; font-size: 1.02rem; } ul { margin: .2rem 0 .6rem; }
 small { display: block; color: #5f6368; } a { color: #0b57a4; } td { overflow-wrap: anywhere; }
 .figures { table-layout: fixed; min-width: 46rem; } .overview a { text-decoration: none; }
-.overview td + td { width: 16rem; }
+.overview td + td { width: 12rem; }
+.count { white-space: nowrap; margin-right: .8rem; }
 .verdict { display: inline-block; padding: 0 .45rem; border-radius: .3rem; white-space: nowrap; background: #fdefc8; }
-.supported { background: #cdeadf; } .contradicted { background: #f9d5c0; } .not-run { background: #e8eaed; }
+.supported { background: #cdeadf; } .contradicted, .ruled-out, .failed { background: #f9d5c0; }
+.mixed { background: #e6dcf3; } .checked { background: #d9e8f7; } .not-run { background: #e8eaed; }
+.alarm { background: #9c2a00; color: #fff; }
 </style>
 <table class="overview">
 {% for paper, title in papers.items() %}
 <tr><th colspan="2">{{ title }}</th></tr>
 {% for name, claim in claims.items() if claim.paper == paper %}
-<tr><td><a href="#{{ name }}">{{ claim.says }}</a></td><td>
-{% for verdict, count in tallies[name].items() %}
-<span class="verdict {{ verdict | replace(" ", "-") }}">{{ count if verdict != "not run" }} {{ verdict }}</span>
-{% endfor %}
-</td></tr>
+<tr><td><a href="#{{ name }}">{{ claim.says }}</a></td>
+<td>{{ standings[name] | badge }} {{ "alarm" | badge if name in alarmed }}</td></tr>
 {% endfor %}
 {% endfor %}
 </table>""")
 
+_TALLY = _TEMPLATES.from_string("""\
+<table>{% for title, counts in groups.items() if counts %}
+<tr><td><b>{{ counts.total() }}</b> {{ title }}</td>
+<td>{% for verdict, count in counts.items() %}
+<span class="count">{{ count }} {{ verdict | badge }}</span>
+{% endfor %}</td></tr>
+{% endfor %}</table>""")
+
+# %% ../../nbs/evidence/01_index.ipynb #ff25668b
 _RUNS = _TEMPLATES.from_string("""\
 <table><thead><tr><th>Run</th><th>Basis</th><th>Models called</th></tr></thead>
 {% for run, models in runs %}
 {% if run.failure %}
 <tr><td class="name">{{ run.name }}</td>
-<td colspan="2"><span class="verdict contradicted">failed</span> {{ run.failure }}</td></tr>
+<td colspan="2">{{ "failed" | badge }} {{ run.failure }}</td></tr>
 {% else %}
 <tr><td class="name"><a href="{{ run.name | urlencode }}/report.html">{{ run.name }}</a></td>
 <td class="name">{{ run.basis }}</td><td>{{ models | join(", ") }}</td></tr>
+{% for alarm in run.alarms %}<tr><td></td><td colspan="2">{{ "alarm" | badge }} {{ alarm }}</td></tr>{% endfor %}
 {% endif %}
 {% endfor %}
 </table>""")
@@ -68,7 +80,7 @@ _CLAIM = _TEMPLATES.from_string("""\
 {% endif %}
 <p><b>Ours:</b> {{ claim.ours }}. The claim needs it {{ claim.rule }}. {{ claim.note }}</p>
 {% if not rows[0].run %}
-<p><span class="verdict not-run">not run</span> {{ rows[0].reason }}</p>
+<p>{{ "not run" | badge }} {{ rows[0].reason }}</p>
 {% else %}
 <table class="figures"><thead><tr><th style="width: 22%">Run</th><th style="width: 18%">Model and data</th>
 <th class="number" style="width: 17%">Ours</th><th>Verdict</th></tr></thead>
@@ -83,8 +95,9 @@ _CLAIM = _TEMPLATES.from_string("""\
 <td class="number">{{ shown(row.value, row.low, row.high) }}
 <small>{{ "exact" if claim.exact else "" if missing(row.n) else "n = %d" % row.n }}</small></td>
 {% endif %}
-<td><span class="verdict {{ row.verdict | replace(" ", "-") }}">{{ row.verdict }}</span>
-<small>{{ row.reason }} {{ row.beside }}</small></td></tr>
+<td>{{ row.verdict | badge }}
+<small>{{ row.reason }} {{ row.beside }}</small>
+{% if row.alarms %}<small>{{ "alarm" | badge }} {{ row.alarms }}</small>{% endif %}</td></tr>
 {% endfor %}
 </table>
 {% endif %}""")
@@ -102,21 +115,32 @@ def _runs_html(runs: Sequence[Run]) -> str:
 
 # %% ../../nbs/evidence/01_index.ipynb #2b78cb77
 _READING = """\
-A figure supports a claim if its whole 95% interval lies where the claim says, and contradicts it if all of it \
-lies elsewhere. Otherwise, or if one of the run's own controls voids it, the claim is undecided at this size. Every \
-model and data set has its own verdict, and these are counted here. Runs may share questions, and intervals are not \
-widened for their number, so the counts are no vote.
+Supported: the whole 95% interval lies where the claim says. Contradicted: all of it lies elsewhere. Ruled out: it \
+excludes an effect of the paper's size, though not a smaller one. Undecided: the run is too small to tell, or decides \
+nothing, as when it is at the floor or its judge failed a check. Checked: the figure could not have failed, or repeats \
+a published one. Each claim counts once, and is mixed if its figures disagree. Intervals do not allow for their number.
 
 A verdict holds for the model and data beside it. A verdict on a small model, or on any that the paper did not use, is \
 no verdict on the paper. A re-analysis calls no model: it scores records that others made. A second-hand figure comes \
 from another account of the paper, and has not been checked against the original. claims.csv has every row."""
 
 
+def _tally_html(claims: Mapping[str, Claim], standings: Mapping[str, str]) -> str:
+    tested, checks = "claims of the papers that a run can test", "checks of our code, which test no model"
+    groups = {title: Counter[str]() for title in (tested, checks)}
+    for name in sorted(claims, key=lambda name: VERDICTS.index(standings[name])):
+        groups[checks if claims[name].check else tested][standings[name]] += 1
+    return _TALLY.render(groups=groups)
+
+
 def _sections(papers: Mapping[str, str], claims: Mapping[str, Claim], judged: pd.DataFrame) -> list[Section]:
     rows: dict[Any, pd.DataFrame] = dict(list(judged.groupby("claim")))
-    order = ["supported", "contradicted", "undecided", "not run"]
-    tallies = {name: Counter(sorted(own.verdict, key=order.index)) for name, own in rows.items()}
-    sections = [Section("At a glance", _READING, html=_OVERVIEW.render(papers=papers, claims=claims, tallies=tallies))]
+    standings, alarmed = {name: standing(own.verdict) for name, own in rows.items()}, judged[judged.alarms != ""]
+    overview = _OVERVIEW.render(papers=papers, claims=claims, standings=standings, alarmed=set(alarmed.claim))
+    sections = [
+        Section("At a glance", html=_tally_html(claims, standings)),
+        Section("The claims", _READING, html=overview),
+    ]
     for paper, title in papers.items():
         parts = [_claim_html(name, claim, rows[name]) for name, claim in claims.items() if claim.paper == paper]
         sections.append(Section(title, html="\n".join(parts)))
@@ -126,8 +150,9 @@ def _sections(papers: Mapping[str, str], claims: Mapping[str, Claim], judged: pd
 def write_index(folder: Path) -> pd.DataFrame:
     """Write `index.html` and `claims.csv` for the runs in `folder`, and return the rows of the latter."""
     (papers, claims), runs = load_claims(), read_runs(folder)
-    judged, failed = judge_claims(claims, runs), [run for run in runs if run.failure]
-    sections = [Section("Failed runs", html=_runs_html(failed))] * bool(failed) + _sections(papers, claims, judged)
+    judged, failed = judge_claims(claims, runs), [run for run in runs if run.failure or run.alarms]
+    sections = _sections(papers, claims, judged)
+    sections[1:1] = [Section("Runs that failed or raised an alarm", html=_runs_html(failed))] * bool(failed)
     sections.append(Section("Runs", "Each page lists how its run differs from the paper.", html=_runs_html(runs)))
     write_whole(folder / "claims.csv", safe_csv(judged))
     write_whole(folder / "index.html", render_page("The papers' claims, and what these runs show", sections, {}))

@@ -8,13 +8,17 @@ __all__ = ['Planned', 'planned_runs', 'reproduce']
 # %% ../../nbs/evidence/03_reproduce.ipynb #fb479c6c
 import json
 import math
+import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from itertools import permutations
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.errors import MetacogError, unknown
+from ..core.records import short_name
 from ..core.settings import read_text, settings, user_path, write_whole
 from ..launch.stages import STAGES, run_notebook, stage_module, stage_params
 
@@ -168,15 +172,45 @@ def reproduce(
         write_index(home)
     return failures
 
+# %% ../../nbs/evidence/03_reproduce.ipynb #328c6de2
+def outlook(stage: str, params: Any) -> str:
+    """How many questions each of the paper's effects would need in a run with `params`."""
+    from metacog_nbs.evidence.claims import Run, judge_claims, load_claims, read_run, sizing
+    from metacog_nbs.stage.params import variants
+
+    run, folder, pilots = Run("", {"stage": stage, "parameters": params.model_dump()}), params.folder(stage), []
+    with suppress(MetacogError):
+        pilots.append(read_run(folder))
+    pairs = [f"{first}-{second}" for first, second in permutations(getattr(params, "methods", []), 2)]
+    listed = [(dict(params) | variant).get("dataset", "") for variant in variants(params)]
+    data = [short_name(name) for each in listed for name in (each if isinstance(each, list) else [each])]
+    lines = []
+    for name, claim in load_claims()[1].items():
+        compared = "methods" not in dict(params) or any(re.fullmatch(claim.rows["method"], pair) for pair in pairs)
+        if claim.concerns(run) and not claim.check and compared:
+            rows, told = list(judge_claims({name: claim}, pilots).itertuples()) if pilots else [], list[str]()
+            for dataset in data:
+                own = [row for row in rows if row.needs and (row.dataset == dataset or not dataset)]
+                told += [f"{row.model} on {row.dataset}: {row.needs}" for row in own] or [sizing(claim, dataset)]
+            lines += [claim.says, *(f"  {sentence}" for sentence in dict.fromkeys(told))]
+    if not lines:
+        return "Questions needed: this run tests no effect of a paper."
+    return "\n".join(["Questions needed to find the paper's effect four times in five:", *lines])
+
 # %% ../../nbs/evidence/03_reproduce.ipynb #ad5fd5ea
-def quote(run: Planned, home: Path, preset: str) -> str:
-    """The bill for one run of a plan, or why there is none."""
+def forecast(stage: str, params: Any) -> str:
+    """What `--dry-run` prints."""
     from metacog_nbs.launch.dry_run import bill, rehearse
 
+    return f"{bill(rehearse(stage, params), params.max_cost)}\n\n{outlook(stage, params)}"
+
+
+def quote(run: Planned, home: Path, preset: str) -> str:
+    """The forecast for one run of a plan, or why there is none."""
     for path in _links(run.params, home, _listed(preset)).values():
         if not (home / path).exists():
             return f"Not priced: it reads the output of {path.parts[0]}, which has not run yet."
     try:
-        return bill(rehearse(run.stage, run.params))
+        return forecast(run.stage, run.params)
     except MetacogError as error:
         return f"Not priced: {error}"
