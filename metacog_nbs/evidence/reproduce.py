@@ -186,7 +186,7 @@ def outlook(stage: str, params: Any) -> str:
     data = [short_name(name) for each in listed for name in (each if isinstance(each, list) else [each])]
     lines = []
     for name, claim in load_claims()[1].items():
-        compared = "methods" not in dict(params) or any(re.fullmatch(claim.rows["method"], pair) for pair in pairs)
+        compared = "methods" not in dict(params) or any(re.fullmatch(claim.rows.get("method", ".*"), p) for p in pairs)
         if claim.concerns(run) and not claim.check and compared:
             rows, told = list(judge_claims({name: claim}, pilots).itertuples()) if pilots else [], list[str]()
             for dataset in data:
