@@ -12,9 +12,12 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 
+from metacog_nbs.answers.steps import join_steps
 from metacog_nbs.automeco.parts.probe import _NUMBERS, Probe
-from metacog_nbs.automeco.parts.solutions import read_solutions
+from metacog_nbs.automeco.parts.score_files import read_scores
+from metacog_nbs.automeco.parts.solutions import Solution, read_solutions
 from metacog_nbs.core.prompts import load_prompts
+from metacog_nbs.core.records import Problem
 from metacog_nbs.core.settings import settings
 from metacog_nbs.data.instructions import load_instructions
 from metacog_nbs.data.problems import load_problems
@@ -44,6 +47,10 @@ TABLES = {
         {"id": "a", "responses": ["4", "5"], "verdicts": ["1", "0"]},
     ),
     "solutions": (read_solutions, {"problem": "How many?", "steps": ["One.", "Two."], "label": "1"}),
+    "scores": (
+        lambda path, **how: read_scores(path, [Solution(Problem("a", "Q", ""), "", join_steps(["1", "2"]))], **how),
+        {"id": "a", "scores": ["0.5", "1"]},
+    ),
     "list": (read_list, {"skill": "baking", "definition": "Bread.", "weight": "0.5"}),
     "skills": (
         lambda path, **how: load_skills(str(path), **how),

@@ -19,9 +19,11 @@ from metacog_nbs.automeco.parts.metrics import Detection, _coefficients, ranking
 from metacog_nbs.automeco.parts.probe import Probe
 from metacog_nbs.automeco.parts.solutions import read_solutions
 from metacog_nbs.automeco.parts.tables import step_frame
+from metacog_nbs.core.records import short_name
 from metacog_nbs.data.catalogue import locate
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.report.papers import paper_figures
+from metacog_nbs.stage.items import without_text
 from metacog_nbs.stage.ledger import Ledger
 
 
@@ -102,10 +104,15 @@ def test_peoples_labels_probes_and_transfer(reader, tmp_path):
     assert figure(report, "probe", "auroc").value > 99 and figure(report, "probe", "auroc").n == 90
     assert figure(report, "step_length", "auroc").value == 50
     assert figure(report, "probe", "lead_over_length").value > 49
+    assert figure(report, "surface", "auroc").value < 80  # the wrong step differs only in its letters
+    for metric in ("auroc", "processbench_f1"):
+        for probe, control in [(f"probe{end}", f"no_states{end}") for end in ("", f"_from_{short_name(files[1])}")]:
+            lead = figure(report, probe, metric).value - figure(report, control, metric).value
+            assert figure(report, f"{probe}-{control}", metric).value == pytest.approx(lead)
     assert {"step_position", "constant+mira", "first_state+mira"} <= set(report.results.method)
     assert any("b.json was trained on the 20 solutions" in note for note in report.record["deviations"])
     items = [json.loads(line) for line in (report.out / "items.jsonl").read_text().splitlines()]
-    pd.testing.assert_frame_equal(step_errors.analyse(items, params).results.frame, report.results)
+    pd.testing.assert_frame_equal(step_errors.analyse(without_text(items), params).results.frame, report.results)
 
     saved = next(report.out.glob("probe-*a.json.json"))
     scores = score_steps(load_model(reader), "New", ["aaaa", "zzzz"], [Probe.load(saved)])["probe"]

@@ -17,7 +17,7 @@ from pydantic import Field, PositiveInt
 from ..answers.grading import grade
 from ..answers.voting import group_answers, vote
 from . import step_errors
-from .parts.collecting import StudyParams, Subject, reward_model, score_solutions, subjects
+from .parts.collecting import StudyParams, Subject, reward_model, scored_items, subjects
 from .parts.lenses import PAPER_LENSES
 from .parts.metrics import ranking_agreement
 from .parts.scoring import Scored, Solved, with_controls
@@ -91,7 +91,7 @@ def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> lis
         solutions = write_solutions(
             subject.writer, problems, n, params.temperature, params.max_tokens, params.seed, templates, params.prefill
         )
-    items, _ = score_solutions(params, subject, name, solutions, templates)
+    items = scored_items(params, subject, name, solutions, templates)
     grades = [grade(s.steps.text, s.problem.answer, options=s.problem.options) for s in solutions]
     groups = [group for i in range(0, len(grades), n) for group in group_answers([g.answer for g in grades[i : i + n]])]
     samples = [
@@ -123,19 +123,29 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     return items
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #d4bec344
+def _verdicts(pools: Sequence[Sequence[Sampled]], params: Params) -> dict[str, list[float]]:
+    verdicts = [select(pool, params) for pool in pools]
+    return {method: [float(verdict[method]) for verdict in verdicts] for method in verdicts[0]}
+
+
 def _add_selection(results: Results, who: Who, samples: list[Sampled], params: Params) -> None:
-    n = params.n_samples
-    verdicts = [select(samples[i : i + n], params) for i in range(0, len(samples), n)]
-    columns = {method: [float(verdict[method]) for verdict in verdicts] for method in verdicts[0]}
+    pools = [samples[i : i + params.n_samples] for i in range(0, len(samples), params.n_samples)]
+    columns = _verdicts(pools, params)
+    answered = [[sample for sample in pool if sample.answer_group is not None] or pool for pool in pools]
+    leads = {"lead_over_vote": columns}
+    if any(sample.answer_group is None for sample in samples):
+        leads["lead_if_answered"] = _verdicts(answered, params)
     for method, column in columns.items():
         results.add("best_of_n", *who, method, "accuracy", mean_estimate(column).percent())
-        if method != "majority_vote":
-            lead = paired_difference(column, columns["majority_vote"])
-            results.add("best_of_n", *who, method, "lead_over_vote", lead.percent())
+        for metric, own in leads.items() if method != "majority_vote" else ():
+            lead = paired_difference(own[method], columns["majority_vote"])
+            results.add("best_of_n", *who, method, metric, lead.percent())
     if lenses := [name for name in PAPER_LENSES if name in columns]:
         plain, adjusted = (np.mean([columns[name + suffix] for name in lenses], 0) for suffix in ("", "+mira"))
         gain = paired_difference(adjusted, plain).percent()
         results.add("selection_means", *who, f"{len(lenses)}_lenses", "mira_accuracy_gain", gain)
+        gain = paired_difference(columns["constant+mira"], columns["random"]).percent()
+        results.add("selection_means", *who, "constant", "mira_accuracy_gain", gain)
     flags = {"correct": "correct", "truncated": "truncated", "last_number": "fallback"}
     counts = {metric: sum(getattr(sample, field) for sample in samples) for metric, field in flags.items()}
     counts |= {status: sum(sample.status == status for sample in samples) for status in ("unparsed", "timeout")}
@@ -143,7 +153,7 @@ def _add_selection(results: Results, who: Who, samples: list[Sampled], params: P
     for metric, count in counts.items():
         results.add("sample_counts", *who, "samples", metric, count, n=len(samples))
 
-
+# %% ../../nbs/automeco/09_best_of_n.ipynb #58b78411
 def _add_agreement(results: Results) -> None:
     frame, measures = results.frame, dict[str, list[dict[str, float]]]()
     rows = frame[frame.method.isin(PAPER_LENSES) & frame.metric.isin(["auroc", "accuracy"])]
@@ -165,14 +175,14 @@ def analyse(items: list[Item], params: Params) -> Findings:
         step_errors.tabulate(results, who, [item for item in own if not hasattr(item, "sample")], params)
         title, plot = f"{who[0]} on {who[1]}", lens_plot(results, who, "accuracy")
         about = "In percent, with 95% intervals; the lead is paired, and n counts problems."
-        table = paired_columns(results, "best_of_n", who, ["accuracy", "lead_over_vote"])
+        table = paired_columns(results, "best_of_n", who, ["accuracy", "lead_over_vote", "lead_if_answered"])
         sections.append(Section(f"Table 2, best of {params.n_samples}: {title}", about, table, plot))
         about = "On one greedy solution a problem; n counts steps."
         for name, metrics in [("detection", ["auroc", "fpr95"]), ("precision", ["aupr"])]:
             table = paired_columns(results, "detection", who, metrics)
             sections.append(Section(f"Table 2, {name}: {title}", about, table))
     if "selection_means" in set(results.frame.table):
-        about = "The paired gain in accuracy, in points, as a mean over the paper's lenses."
+        about = "The paired gain in accuracy, in points, as a mean over the paper's lenses, and for a constant score."
         table = results.wide("selection_means", ["model", "dataset", "method"])
         sections.append(Section("Does MIRA help to pick?", about, table))
     _add_agreement(results)

@@ -7,6 +7,7 @@ __all__ = ['Params', 'collect_subject', 'collect', 'tabulate', 'analyse', 'run']
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #0c450965
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 
@@ -16,12 +17,17 @@ from matplotlib.figure import Figure
 from pydantic import Field
 
 from .parts import collecting, tables
-from .parts.collecting import StudyParams, Subject
+from .parts.collecting import StudyParams, Subject, score_files
+from .parts.controls import add_controls
+from .parts.first_error import add_first_errors
+from .parts.probe import Features
+from .parts.score_files import read_scores
 from .parts.scoring import Solved, heat_map
 from .parts.solutions import PROMPTS, Solution, read_solutions, write_solutions
 from ..core.records import question_key, short_name, subset
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
+from ..report.papers import paper_figures
 from ..report.plots import COLOURS, new_figure, plain
 from ..report.results import Results
 from ..stage.items import Item
@@ -39,20 +45,23 @@ class Params(StudyParams):
 def _given(params: Params, sources: Sources, name: str) -> list[Solution]:
     paths, templates, what = sources.files(name), sources.prompts(PROMPTS, name), short_name(name)
     found = [s for path in paths for s in read_solutions(path, templates, params.columns, params.encoding)]
+    for spec, file in score_files(params.lenses + params.judge).items():
+        scores = read_scores(sources.files(file)[0], found, params.encoding)
+        found = [replace(s, scores={**s.scores, spec: own}) for s, own in zip(found, scores, strict=True)]
     questions = list(dict.fromkeys(question_key(solution.problem.question) for solution in found))
     if len(kept := set(subset(questions, params.limit, params.draw_seed))) < len(questions):
         sources.deviate(f"{len(kept)} of the {len(questions)} questions of {what} were used, drawn at random.")
-    sources.deviate(f"The reader did not write the solutions in {what}; in the paper a model reads its own.")
     found = [solution for solution in found if question_key(solution.problem.question) in kept]
     gone = sources.skips.skipped([solution.problem for solution in found], f"solutions of {what}")
     return [solution for solution in found if solution.problem.id not in gone]
 
-
+# %% ../../nbs/automeco/08_step_errors.ipynb #b33c3027
 def collect_subject(
     params: StudyParams, ledger: Ledger, subject: Subject, given: Mapping[str, list[Solution]]
 ) -> list[Item]:
     """One model's items, on the `given` solutions or else on its own."""
-    sets = {}
+    training, sets = "probe" in params.lenses and not subject.probe, {}
+    features = {name: Features(keep_states=training) for name in given or params.dataset}
     for name in given or params.dataset:
         templates, solutions = ledger.sources.prompts(PROMPTS, name), given.get(name)
         if solutions is None:
@@ -63,17 +72,33 @@ def collect_subject(
                 )
             if params.prefill and subject.writer.takes_lead_in:
                 ledger.deviate('Solutions were started with "Step 1:".')
+        else:
+            what = short_name(name)
+            ledger.deviate(f"The reader did not write the solutions in {what}; in the paper a model reads its own.")
         solutions = list(compress(solutions, subject.unseen(ledger.sources, [s.problem.question for s in solutions])))
-        sets[name] = collecting.score_solutions(params, subject, name, solutions, templates)
-        collecting.judge_solutions(params, ledger, subject.writer, sets[name][0], solutions, templates)
-    if "probe" in params.lenses and not subject.probe:
-        collecting.add_probes(params, ledger, subject, sets)
-    return [item for items, _ in sets.values() for item in items]
+        sets[name] = collecting.scored_items(params, subject, name, solutions, templates, features[name].add)
+        collecting.judge_solutions(params, ledger, subject.writer, sets[name], solutions, templates)
+    if training:
+        collecting.add_probes(params, ledger, subject, {name: (sets[name], features[name]) for name in sets})
+    elif subject.probe:
+        ledger.deviate("The saved probe learnt from other labels than no_states, which was cross-validated here.")
+    add_controls(sets, {name: seen.outputs for name, seen in features.items()}, params.seed, ledger.deviate, training)
+    return [item for items in sets.values() for item in items]
+
+
+def _without_model(params: Params, ledger: Ledger, name: str, solutions: list[Solution]) -> list[Item]:
+    ledger.deviate("Every lens is a file of scores, so no model read the steps, and their lengths are in words.")
+    items = [item.stored() for item in collecting.unread_items(params, "none", name, solutions)]
+    collecting.judge_solutions(params, ledger, None, items, solutions, ledger.sources.prompts(PROMPTS, name))
+    add_controls({name: items}, {}, params.seed, ledger.deviate, transfer=False)
+    return items
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each model and solution."""
     given, items = {name: _given(params, ledger.sources, name) for name in params.responses}, []
+    if len(score_files(params.lenses)) == len(params.lenses) and not params.probe and "rollouts" not in params.judge:
+        return _without_model(params, ledger, *given.popitem())
     for subject in collecting.subjects(params, ledger, [] if given else params.dataset):
         items += collect_subject(params, ledger, subject, given)
         subject.reader.release()
@@ -125,28 +150,52 @@ def tabulate(results: Results, who: tables.Who, items: Sequence[Item | Solved], 
     results.add("counts", *who, "solutions", "truncated", sum(item.truncated for item in solved), n=len(solved))
     return steps
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #f0020c04
+# %% ../../nbs/automeco/08_step_errors.ipynb #58f14b6d
 _READING = (
     "In percent, with 95% intervals by question; n counts labelled steps. The right step is the positive class, "
     "and 50 is chance. step_position, step_length and constant use nothing of the model's states. lead_over_length is "
     "the paired difference in AUROC from step_length. With only one class of label a figure is undefined."
 )
+_PROBE = (
+    "In points, paired. surface is the probe's classifier on the text alone, and no_states adds the model's entropy "
+    "and log-probabilities. Only a lead over no_states shows that hidden states add something. It is undefined "
+    "unless a probe was tested, and for items that were collected without the controls."
+)
+_FIRST = (
+    "In percent; n counts solutions. The harmonic mean of two accuracies: naming the first wrong step of a flawed "
+    "solution, and passing a sound one. Each threshold comes from other questions. Published for reward models, on "
+    "ProcessBench's GSM8K split: {}."
+)
+_MIRA = (
+    "MIRA's paired gain in AUROC, in points; n counts steps. mira_gain takes the labels as given, and leaves out "
+    "unlabelled steps. mira_gain_later_wrong counts every step after a wrong one as wrong."
+)
 _CORRELATION = (
     "Correlation with the judge's reward, where that is at most 0.1 or at least 0.9. The p-values treat steps as "
-    "independent; the intervals do not."
+    "independent; the intervals do not. spearman_all, where the judge was ever unsure, keeps every step."
 )
 
-
+# %% ../../nbs/automeco/08_step_errors.ipynb #f0020c04
 def _setting(results: Results, who: tables.Who, items: Sequence[Solved], steps: pd.DataFrame) -> list[Section]:
     title, plot = f"{who[0]} on {who[1]}", tables.lens_plot(results, who, "auroc", chance=50)
     labels, detection = steps["label"].iloc[:, 0].dropna(), partial(tables.paired_columns, results, "detection", who)
     prevalence = f"{labels.sum():.0f} of {len(labels)} labelled steps are right, which is chance for average precision."
-    ranks = tables.paired_columns(results, "correlation", who, ["spearman", "spearman_p", "kendall", "kendall_p"], 3)
+    kinds, own = (
+        ["spearman", "spearman_p", "kendall", "kendall_p", "spearman_all"],
+        partial(tables.paired_columns, results),
+    )
+    published = ", ".join(f"{row.model} {row.value}" for row in paper_figures("processbench").itertuples())
+    firsts = own("first_error", who, ["processbench_f1", "flawed_named", "sound_passed"])
     sections = [
         Section(f"Table 2, AUROC: {title}", _READING, detection(["auroc", "lead_over_length"]), plot),
+        Section(
+            f"Do hidden states add anything? {title}", _PROBE, own("probe_lead", who, ["auroc", "processbench_f1"])
+        ),
+        Section(f"ProcessBench's F1: {title}", _FIRST.format(published), firsts),
+        Section(f"MIRA under two readings: {title}", _MIRA, own("mira", who, ["mira_gain", "mira_gain_later_wrong"])),
         Section(f"Table 2, FPR95: {title}", "Lower is better.", detection(["fpr95"])),
         Section(f"Table 2, precision: {title}", prevalence, detection(["aupr", "average_precision"])),
-        Section(f"Tables 1, 6 and 7: {title}", _CORRELATION, ranks),
+        Section(f"Tables 1, 6 and 7: {title}", _CORRELATION, own("correlation", who, kinds, 3)),
     ]
     if len(labels):
         about = "Orange is the step that a lens trusts least."
@@ -156,7 +205,10 @@ def _setting(results: Results, who: tables.Who, items: Sequence[Solved], steps: 
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #9f4b1fca
 _SHARED = {
-    "lens_means": ("The mean over the paper's lenses", "AUROC in percent; leads and gains are paired."),
+    "lens_means": (
+        "The mean over the paper's lenses",
+        "AUROC in percent; leads and gains are paired. Equal length compares steps within each fifth by length.",
+    ),
     "judged": ("Table 8: steps by judge", "Correct is a reward of at least 0.9, and wrong at most 0.1."),
     "judge_agreement": ("Table 4: agreement between judges", "best_kappa is the best over a grid of thresholds."),
     "timing": ("Table 3: milliseconds", "From a stored reading, without the pass that all lenses share."),
@@ -168,7 +220,10 @@ def analyse(items: list[Item], params: Params) -> Findings:
     """The tables and pictures of each model and data set, then the judges, the counts and the paper's figures."""
     results, sections, settings = Results(), [], tables.by_setting(Solved.parse(items))
     for who, own in settings.items():
-        sections += _setting(results, who, own, tabulate(results, who, own, params))
+        steps = tabulate(results, who, own, params)
+        tables.add_mira(results, who, steps)
+        add_first_errors(results, who, steps, params.seed)
+        sections += _setting(results, who, own, steps)
     for table in [table for table in _SHARED if table in set(results.frame.table)]:
         down, across = ("metric", "method") if table.startswith("judge") else ("method", "metric")
         digits = 3 if table in ("judge_agreement", "timing") else 1

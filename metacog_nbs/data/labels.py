@@ -15,7 +15,8 @@ from ..core.errors import MetacogError
 from .tables import Row, as_text
 
 # %% ../../nbs/data/08_labels.ipynb #ccceb614
-LABEL_COLUMNS = ["label", "labels", "step_labels", "mistake_index"]
+_FROM_ONE = "model_output_solution_first_error_step"  # MR-MATH's column counts steps from 1
+LABEL_COLUMNS = ["label", "labels", "step_labels", "mistake_index", _FROM_ONE]
 _EMPTY = ("", "none", "null", "nan", "na", "n/a")
 _MARKS = dict.fromkeys(["1", "true", "+", "correct"], 1) | dict.fromkeys(["0", "-1", "false", "-", "incorrect"], 0)
 
@@ -39,7 +40,8 @@ class StepLabels:
 
     def of(self, row: Row, count: int) -> list[int | None]:
         """1 for a right step, 0 for a wrong one, None where the file does not say. A list may end at an error."""
-        marks, rule = _marks(row, self.column), f"be -1 or a step's index from 0 to {count - 1}"
+        start = int(re.sub(r"[\W_]", "", self.column.casefold()) == _FROM_ONE.replace("_", ""))
+        marks, rule = _marks(row, self.column), f"be -1 or a step's index from {start} to {count - 1 + start}"
         if isinstance(marks, list):
             labels = [None if mark == "0" and self.minus else _MARKS.get(mark) for mark in marks]
             whole = len(marks) == count or len(marks) < count and labels[-1:] == [0]
@@ -48,6 +50,6 @@ class StepLabels:
             rule = f"list true or false for each of the {count} steps"
         elif marks == "-1" or marks in _EMPTY and not (self.minus or self.listed):
             return [1] * count
-        elif re.fullmatch("[0-9]{1,9}", marks) and (first := int(marks)) < count:
+        elif re.fullmatch("[0-9]{1,9}", marks) and 0 <= (first := int(marks) - start) < count:
             return [1 if i < first else 0 if i == first else None for i in range(count)]
         raise MetacogError(f"{row.where}: {self.column} must {rule}, not {row.get(self.column)!r:.60}.")

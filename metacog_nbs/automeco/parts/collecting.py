@@ -8,15 +8,17 @@ __all__ = ['StudyParams', 'Subject', 'reward_model', 'subjects', 'score_solution
 # %% ../../../nbs/automeco/parts/07_collecting.ipynb #c4c1a309
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+import numpy as np
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from .lenses import PAPER_LENSES, Lens, apply_lens, mira
-from .probe import Probe, cross_validated, train_probe, trainable
-from .scoring import CONTROLS, Solved, find_lens, p_true, read_steps
+from .controls import add_trained, first_labels
+from .lenses import PAPER_LENSES, Lens, Scores, apply_lens, mira
+from .probe import Features, Labels, Probe, train_probe, trainable
+from .scoring import CONTROLS, Solved, find_lens, p_true, read_steps, rounded
 from .solutions import Rewards, Solution, ask_each_step, roll_out
 from ...core.errors import CapabilityError, MetacogError
 from ...core.records import digest, question_key, short_name
@@ -29,12 +31,18 @@ from ...stage.params import StageParams
 from ...stage.roster import Roster
 from ...stage.sources import Sources
 
+# %% ../../../nbs/automeco/parts/07_collecting.ipynb #3031f9dc
+def score_files(specs: Sequence[str]) -> dict[str, str]:
+    """The file that each `scores:FILE` among `specs` names."""
+    return {spec: spec.removeprefix("scores:") for spec in specs if spec.startswith("scores:")}
+
 # %% ../../../nbs/automeco/parts/07_collecting.ipynb #9c3730ea
 _USUAL = [*PAPER_LENSES, "self_certainty", "likelihood", "energy", "p_true", "probe"]
 
 
 def _state_lenses(names: Sequence[str]) -> dict[str, Lens]:
-    return {name.rpartition(":")[2]: find_lens(name) for name in names if name not in ("p_true", "probe")}
+    others = ("p_true", "probe", *score_files(names))
+    return {name.rpartition(":")[2]: find_lens(name) for name in names if name not in others}
 
 
 class StudyParams(StageParams):
@@ -51,10 +59,10 @@ class StudyParams(StageParams):
     )
     columns: dict[str, str] = Field(default={}, description="Column names, as question=Prompt,answer=Gold")
     limit: PositiveInt | None = Field(default=3, description="Questions of each data set; None for all")
-    lenses: list[str] = Field(default=_USUAL, min_length=1, description="Names, or FILE.py:FUNCTION")
+    lenses: list[str] = Field(default=_USUAL, min_length=1, description="Names, FILE.py:FUNCTION or scores:FILE")
     probe: list[str] = Field(default=[], description="Saved probes, one for each model, in place of training")
     judge: list[str] = Field(
-        default=[], description="rollouts, prm:MODEL or a chat model; by default people, else rollouts"
+        default=[], description="rollouts, prm:MODEL, scores:FILE or a chat model; by default people, else rollouts"
     )
     threshold: float = Field(default=0.5, gt=0, lt=1, description="The reward from which a step counts as right")
     rollouts: PositiveInt = Field(default=2, description="Completions from each prefix; Math-Shepherd uses 8")
@@ -69,9 +77,18 @@ class StudyParams(StageParams):
     @classmethod
     def _known_lenses(cls, names: list[str]) -> list[str]:
         own = [name for name in names if name not in _USUAL]
-        if len(_state_lenses(own).keys() - {*_USUAL, *CONTROLS}) < len(own):
+        called = {*_state_lenses(own), *map(short_name, score_files(own).values())}
+        if len(called - {*_USUAL, *CONTROLS, "surface", "no_states"}) < len(own):
             raise MetacogError("Each lens of your own needs a name that no other lens has")
         return names
+
+    @model_validator(mode="after")
+    def _scores_have_solutions(self) -> Self:
+        if (files := score_files(self.lenses + self.judge)) and len(getattr(self, "responses", [])) != 1:
+            raise MetacogError(f"{min(files)} needs step_errors, with the one set that was scored as `responses`")
+        if len(set(map(short_name, files.values()))) < len(files):
+            raise MetacogError("Two paths of step scores end alike, so tables could not tell them apart. Rename one")
+        return self
 
 # %% ../../../nbs/automeco/parts/07_collecting.ipynb #4d992700
 @dataclass
@@ -127,60 +144,88 @@ def subjects(params: StudyParams, ledger: Ledger, datasets: Sequence[str]) -> li
         if probes and len(own) != 1:
             raise MetacogError(f"{len(own)} of the saved probes were trained on {reads}; exactly one must be.")
         found.append(Subject(short_name(name), writer, reader, own[0] if own else None))
-    for judge in set(params.judge) - {"people", "rollouts"}:
+    for judge in set(params.judge) - {"people", "rollouts", *score_files(params.judge)}:
         _ = reward_model(ledger.roster, judge) if judge.startswith("prm:") else ledger.roster.judge(judge)
     return found
 
-# %% ../../../nbs/automeco/parts/07_collecting.ipynb #f7e873b0
-def score_solutions(
-    params: StudyParams, subject: Subject, dataset: str, solutions: Sequence[Solution], prompts: Mapping[str, str]
-) -> tuple[list[Item], list[Reading]]:
-    """An item for each solution, and the readings of those that have steps."""
-    lenses = _state_lenses(params.lenses) | ({"probe": subject.probe} if subject.probe else {})
-    items = [
+# %% ../../../nbs/automeco/parts/07_collecting.ipynb #e553e5c8
+def unread_items(params: StudyParams, model: str, dataset: str, solutions: Sequence[Solution]) -> list[Solved]:
+    """An item for each solution, with what needs no model."""
+    return [
         Solved(
-            model=subject.name,
+            model=model,
             dataset=short_name(dataset),
             id=s.problem.id,
             question=_digest(s.problem.question),
             split=s.steps.kind,
             truncated=s.truncated,
-            lengths=[],
-            scores={name: [] for name in lenses},
+            lengths=[len(step.split()) for step in s.steps.texts],
+            scores={short_name(file): list(s.scores[spec]) for spec, file in score_files(params.lenses).items()},
             text={"question": s.problem.question, "steps": s.steps.texts},
         )
         for s in solutions
     ]
+
+# %% ../../../nbs/automeco/parts/07_collecting.ipynb #f7e873b0
+def scored_items(
+    params: StudyParams,
+    subject: Subject,
+    dataset: str,
+    solutions: Sequence[Solution],
+    prompts: Mapping[str, str],
+    keep: Callable[[Reading], None] = lambda reading: None,
+) -> list[Item]:
+    """An item for each solution. `keep` is shown the reading of each that has steps."""
+    lenses = _state_lenses(params.lenses) | ({"probe": subject.probe} if subject.probe else {})
+    items = unread_items(params, subject.name, dataset, solutions)
+    for item in items:
+        item.scores |= {name: [] for name in lenses}
     with phase("read"):
         readings = read_steps(subject.reader, [solution for solution in solutions if solution.steps.spans])
-    for item, reading in zip([item for item in items if item.text["steps"]], readings, strict=True):
-        item.lengths = reading.lengths.tolist()
-        for name, lens in lenses.items():
-            started = time.perf_counter()
-            item.scores[name] = scores = _short(apply_lens(name, lens, reading))
-            if params.timing:
-                plain = time.perf_counter() - started
-                mira(scores, params.gamma, params.squash)
-                item.milliseconds |= {name: _short([1000 * plain, 1000 * (time.perf_counter() - started)])}
+        for item, reading in zip([item for item in items if item.lengths], readings, strict=True):
+            item.lengths = reading.lengths.tolist()
+            keep(reading)
+            for name, lens in lenses.items():
+                started = time.perf_counter()
+                item.scores[name] = scores = rounded(apply_lens(name, lens, reading))
+                if params.timing:
+                    plain = time.perf_counter() - started
+                    mira(scores, params.gamma, params.squash)
+                    item.milliseconds |= {name: rounded([1000 * plain, 1000 * (time.perf_counter() - started)])}
     if "p_true" in params.lenses:
         with phase("p_true"):
             for item, values in zip(items, p_true(subject.reader, solutions, prompts, params.seed), strict=True):
-                item.scores["p_true"] = _short(values)
-    return [item.stored() for item in items], readings
+                item.scores["p_true"] = rounded(values)
+    return [item.stored() for item in items]
 
+# %% ../../../nbs/automeco/parts/07_collecting.ipynb #42df17b4
+def score_solutions(
+    params: StudyParams, subject: Subject, dataset: str, solutions: Sequence[Solution], prompts: Mapping[str, str]
+) -> tuple[list[Item], list[Reading]]:
+    """An item for each solution, and the readings of those that have steps, all in memory."""
+    readings: list[Reading] = []
+    return scored_items(params, subject, dataset, solutions, prompts, readings.append), readings
 
-def _short(values: Any) -> list[Any]:
-    return [float(f"{value:.8g}") for value in values]
-
-# %% ../../../nbs/automeco/parts/07_collecting.ipynb #87fa9b5e
+# %% ../../../nbs/automeco/parts/07_collecting.ipynb #28c664e3
 def _rewards(
-    params: StudyParams, roster: Roster, judge: str, writer: Model, asked: list[Solution], prompts: Mapping[str, str]
+    params: StudyParams,
+    roster: Roster,
+    judge: str,
+    writer: Model | None,
+    asked: list[Solution],
+    prompts: Mapping[str, str],
 ) -> Rewards:
     if judge == "people":
         if any(solution.labels is None for solution in asked):
             raise MetacogError("The judge `people` needs a `responses` file with a label column.")
         return [list(solution.labels or []) for solution in asked]
+    if score_files([judge]):
+        if beyond := [score for solution in asked for score in solution.scores[judge] if not 0 <= score <= 1]:
+            raise MetacogError(f"A judge's rewards lie between 0 and 1, but {judge} has {beyond[0]:g}.")
+        return [list(solution.scores[judge]) for solution in asked]
     if judge == "rollouts":
+        if writer is None:
+            raise MetacogError("The solutions have no labels to test the scores against. Name a `judge`.")
         return roll_out(writer, asked, params.rollouts, params.temperature, params.max_tokens, params.seed)
     if judge.startswith("prm:"):
         questions, steps = [s.problem.question for s in asked], [s.steps.texts for s in asked]
@@ -188,10 +233,15 @@ def _rewards(
     return ask_each_step(roster.judge(judge), asked, prompts, params.seed)
 
 
+def _judge_name(judge: str) -> str:
+    kind, colon, rest = judge.partition(":")
+    return f"{kind}:{short_name(rest)}" if colon and kind in ("prm", "scores") else short_name(judge)
+
+# %% ../../../nbs/automeco/parts/07_collecting.ipynb #87fa9b5e
 def judge_solutions(
     params: StudyParams,
     ledger: Ledger,
-    writer: Model,
+    writer: Model | None,
     items: Sequence[Item],
     solutions: Sequence[Solution],
     prompts: Mapping[str, str],
@@ -199,9 +249,13 @@ def judge_solutions(
     """Add every judge's `rewards` and `labels` to the items. People's labels come first unless `judge` places them."""
     labelled = "people" not in params.judge and all(solution.labels is not None for solution in solutions)
     judges = ["people"] * labelled + params.judge or ["rollouts"]
+    if judges[0] in score_files(params.lenses):
+        raise MetacogError(f"{judges[0]} would be tested against its own labels. Put another judge first.")
+    if writer and "p_true" in params.lenses and judges[0] in (params.reader or params.model):
+        ledger.deviate(f"Warning: {_judge_name(judges[0])} gave the labels, so its own p_true merely repeats them.")
     if not judges[0].startswith("prm:"):
         ledger.deviate(
-            f"Lenses are tested against the labels of {short_name(judges[0])}; the paper uses Qwen2.5-Math-PRM-7B."
+            f"Lenses are tested against the labels of {_judge_name(judges[0])}; the paper uses Qwen2.5-Math-PRM-7B."
         )
     if "rollouts" in judges:
         ledger.deviate(
@@ -215,41 +269,31 @@ def judge_solutions(
         if judge in ledger.roster.models and ledger.roster.models[judge] is not writer:
             ledger.roster.models[judge].release()
         least = 1 / params.rollouts if judge == "rollouts" else params.threshold
-        name = f"prm:{short_name(judge[4:])}" if judge.startswith("prm:") else short_name(judge)
+        name = _judge_name(judge)
         for item, solution in zip(items, solutions, strict=True):
             rewards = next(found) if solution.steps.spans else []
             item.setdefault("rewards", {})[name] = rewards
             item.setdefault("labels", {})[name] = [None if r is None else int(r >= least) for r in rewards]
 
-# %% ../../../nbs/automeco/parts/07_collecting.ipynb #d5ab37f9
-def _training(items: list[Item], readings: list[Reading], without: set[str]) -> tuple[list[Any], list[Any], list[str]]:
-    """The readings, first labels and questions of the solutions that have steps, less some questions."""
-    stepped = [item for item in items if item["lengths"]]
-    kept = [i for i, item in enumerate(stepped) if item["question"] not in without]
-    labels = [next(iter(stepped[i]["labels"].values())) for i in kept]
-    return [readings[i] for i in kept], labels, [stepped[i]["question"] for i in kept]
-
-
+# %% ../../../nbs/automeco/parts/07_collecting.ipynb #dc14bd37
 def add_probes(
-    params: StudyParams, ledger: Ledger, subject: Subject, sets: Mapping[str, tuple[list[Item], list[Reading]]]
+    params: StudyParams,
+    ledger: Ledger,
+    subject: Subject,
+    sets: Mapping[str, tuple[list[Item], list[Reading] | Features]],
 ) -> None:
     """Add the scores of probes trained on the first judge's labels. Where too few steps are labelled they are None."""
-    for name, (items, readings) in sets.items():
-        here, questions = short_name(name), {item["question"] for item in items}
-        for source in [name, *(other for other in sets if other != name)]:
-            lens = "probe" if source == name else f"probe_from_{short_name(source)}"
-            training = _training(*sets[source], without=set() if source == name else questions)
-            for item in items:
-                item["scores"][lens] = [None] * len(item["lengths"])
-            if not trainable(*training[1:]):
-                ledger.deviate(f"{lens} is undefined on {here}: it needs right and wrong steps from 8 questions each.")
-                continue
-            probe = train_probe(*training, subject.reader.identity, params.seed)
-            if source == name:
-                ledger.outputs[re.sub(r"[^\w.-]+", "_", f"probe-{subject.name}-{here}.json")] = probe.to_json()
-                scores = cross_validated(*training, params.seed)
-            else:
-                ledger.deviate(f"{lens} was trained on the {len(training[0])} solutions whose questions {here} lacks.")
-                scores = [probe(reading) for reading in readings]
-            for item, values in zip([item for item in items if item["lengths"]], scores, strict=True):
-                item["scores"][lens] = _short(values)
+    items = {name: own for name, (own, _) in sets.items()}
+    features = {name: seen if isinstance(seen, Features) else Features(seen) for name, (_, seen) in sets.items()}
+
+    def train(name: str, labels: Sequence[Labels]) -> Probe:
+        return train_probe(features[name], labels, first_labels(items[name])[1], subject.reader.identity, params.seed)
+
+    def learn(source: str, labels: Sequence[Labels], name: str) -> Scores:
+        return train(source, labels).of(features[name]) if features[name].layers else np.zeros(0)
+
+    add_trained(items, "scores", "probe", learn, params.seed, ledger.deviate, transfer=True)
+    for name, own in items.items():
+        if trainable(*(known := first_labels(own))):
+            file = re.sub(r"[^\w.-]+", "_", f"probe-{subject.name}-{short_name(name)}.json")
+            ledger.outputs[file] = train(name, known[0]).to_json()

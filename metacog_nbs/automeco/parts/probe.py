@@ -8,9 +8,11 @@ __all__ = ['Labels', 'Probe', 'trainable', 'train_probe', 'cross_validated']
 # %% ../../../nbs/automeco/parts/03_probe.ipynb #3921ffb2
 import json
 import os
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import tempfile
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +39,48 @@ def _numbers(reading: Reading) -> NDArray[Any]:
 def _states(reading: Reading, layer: int) -> NDArray[Any]:
     return np.hstack([reading.states[:, layer], reading.end_states[:, layer]])
 
+
+def _probabilities(logits: Any) -> lenses.Scores:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+# %% ../../../nbs/automeco/parts/03_probe.ipynb #7ed0acf3
+class Features:
+    """What a probe sees of many readings, a row a step. Without `keep_states`, only the plain numbers."""
+
+    def __init__(self, readings: Iterable[Reading] = (), keep_states: bool = True) -> None:
+        self.keep_states, self._width = keep_states, 0
+        self.layers: dict[int, IO[bytes]] = {}
+        self._numbers = [np.zeros((0, len(_NUMBERS)))]
+        for reading in readings:
+            self.add(reading)
+
+    def add(self, reading: Reading) -> None:
+        self._numbers.append(_numbers(reading))
+        _, depth, self._width = reading.states.shape
+        layers = sorted({round((depth - 1) * share) for share in (0.25, 0.4, 0.55, 0.7, 0.85, 1.0)})
+        try:
+            for layer in layers if self.keep_states else []:
+                if layer not in self.layers:
+                    self.layers[layer] = tempfile.TemporaryFile()  # noqa: SIM115
+                    weakref.finalize(self, self.layers[layer].close)
+                self.layers[layer].write(_states(reading, layer).astype(np.float32).tobytes())
+                self.layers[layer].flush()
+        except OSError as error:
+            raise MetacogError(f"Cannot set the probe's states aside: {error}. Name a larger disk in TMPDIR.") from None
+
+    @property
+    def numbers(self) -> NDArray[Any]:
+        return np.vstack(self._numbers)
+
+    @property
+    def outputs(self) -> NDArray[Any]:
+        """The plain numbers that use no hidden state."""
+        return self.numbers[:, [not name.startswith("coe") for name in _NUMBERS]]
+
+    def states(self, layer: int) -> NDArray[Any]:
+        """One layer, which is read from disk as it is used."""
+        return np.asarray(np.memmap(self.layers[layer], np.float32, "r")).reshape(-1, 2 * self._width)
+
 # %% ../../../nbs/automeco/parts/03_probe.ipynb #09306a03
 _FORMAT = 1
 
@@ -60,7 +104,12 @@ class Probe:
         if any(layer >= depth or len(weights) != 2 * width for layer, weights in self.layers.items()):
             raise MetacogError(f"This probe was trained on another model: {dict(self.model)}.")
         logits = sum(_states(reading, layer) @ weights for layer, weights in self.layers.items())
-        return np.asarray(np.exp(-np.logaddexp(0, -(logits + _numbers(reading) @ self.numbers + self.bias))))
+        return _probabilities(logits + _numbers(reading) @ self.numbers + self.bias)
+
+    def of(self, features: Features) -> lenses.Scores:
+        """The scores of every step in `features`."""
+        logits = sum(np.einsum("ij,j", features.states(layer), weights) for layer, weights in self.layers.items())
+        return _probabilities(logits + features.numbers @ self.numbers + self.bias)
 
     def to_json(self) -> str:
         numbers = dict(zip(_NUMBERS, self.numbers.tolist(), strict=True))
@@ -92,11 +141,13 @@ Labels = Sequence[int | None]
 
 
 def _fit(features: NDArray[Any], labels: NDArray[Any], c: float) -> tuple[NDArray[Any], float]:
-    """Weights and bias for the features as they are; the penalty applies to standardised ones."""
+    """Weights and bias for the features as given. They are standardised in place, and the penalty applies then."""
     from sklearn.linear_model import LogisticRegression
 
     centre, spread = features.mean(0), np.maximum(features.std(0), 1e-4)
-    fitted = LogisticRegression(C=c, max_iter=300, tol=1e-3).fit((features - centre) / spread, labels)
+    features -= centre
+    features /= spread
+    fitted = LogisticRegression(C=c, max_iter=300, tol=1e-3).fit(features, labels)
     weights = (fitted.coef_[0] / spread).astype(float)
     return weights, float(fitted.intercept_[0] - weights @ centre)
 
@@ -121,8 +172,14 @@ def trainable(labels: Sequence[Labels], questions: Sequence[Hashable], least: in
     )
 
 # %% ../../../nbs/automeco/parts/03_probe.ipynb #a3d697f3
+def _known(labels: Sequence[Labels]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The rows of the labelled steps, and their labels."""
+    flat = np.array([label for steps in labels for label in steps], dtype=float)
+    return (rows := np.flatnonzero(~np.isnan(flat))), flat[rows].astype(int)
+
+
 def train_probe(
-    readings: Sequence[Reading],
+    readings: Sequence[Reading] | Features,
     labels: Sequence[Labels],
     questions: Sequence[Hashable],
     model: Mapping[str, Any],
@@ -133,45 +190,65 @@ def train_probe(
 
     if not trainable(labels, questions, least=4):
         raise MetacogError("A probe needs right steps and wrong steps, each from at least 4 questions.")
-    known = np.array([label is not None for steps in labels for label in steps])
-    y = np.array([label for steps in labels for label in steps if label is not None])
+    features, (known, y) = readings if isinstance(readings, Features) else Features(readings), _known(labels)
     groups = [q for q, steps in zip(questions, labels, strict=True) for label in steps if label is not None]
-    depth, folds = readings[0].states.shape[1] - 1, list(_folds(y, groups, 4, seed))
-    candidates = sorted({round(depth * share) for share in (0.25, 0.4, 0.55, 0.7, 0.85, 1.0)})
-    states = {layer: np.vstack([_states(reading, layer) for reading in readings])[known] for layer in candidates}
+    folds = list(_folds(y, groups, 4, seed))
 
     def held_out(layer: int, c: float) -> NDArray[Any]:
         logits = np.zeros(len(y))
         for train, test in folds:
-            weights, bias = _fit(states[layer][train], y[train], c)
-            logits[test] = states[layer][test] @ weights + bias
+            weights, bias = _fit(features.states(layer)[known[train]], y[train], c)
+            logits[test] = features.states(layer)[known[test]] @ weights + bias
         return logits
 
     trials = []
     for c in (0.0005, 0.005):
-        logits = {layer: held_out(layer, c) for layer in candidates}
+        logits = {layer: held_out(layer, c) for layer in features.layers}
         best = sorted(logits, key=lambda layer: -roc_auc_score(y, logits[layer]))[:3]
         total = np.sum([logits[layer] for layer in best], 0)
         trials.append((roc_auc_score(y, total), c, best, total))
     _, c, best, total = max(trials, key=lambda trial: trial[0])
-    mix, bias = _fit(np.column_stack([total, np.vstack([_numbers(reading) for reading in readings])[known]]), y, 0.1)
-    fits = {layer: _fit(states[layer], y, c) for layer in best}
+    mix, bias = _fit(np.column_stack([total, features.numbers[known]]), y, 0.1)
+    fits = {layer: _fit(features.states(layer)[known], y, c) for layer in best}
     bias += float(mix[0]) * sum(offset for _, offset in fits.values())
     layers = {layer: mix[0] * weights for layer, (weights, _) in fits.items()}
     return Probe(layers, mix[1:], bias, model, frozenset(map(str, questions)))
 
-# %% ../../../nbs/automeco/parts/03_probe.ipynb #6813dcf8
+# %% ../../../nbs/automeco/parts/03_probe.ipynb #f5015887
+def outer_folds(labels: Sequence[Labels], questions: Sequence[Hashable], seed: int) -> NDArray[Any]:
+    """Each solution's fold."""
+    pairs = [(i, side) for i, steps in enumerate(labels) for side in ({*steps} - {None} or {1})]
+    (solution, sides), folds = np.array(pairs).T, np.zeros(len(labels), int)
+    for fold, (_, test) in enumerate(_folds(sides, [questions[i] for i in solution], 5, seed)):
+        folds[solution[test]] = fold
+    return folds
+
+
+def hiding(labels: Sequence[Labels], hidden: Iterable[bool]) -> list[Labels]:
+    """`labels`, with None throughout the `hidden` solutions."""
+    return [[None] * len(steps) if hide else steps for steps, hide in zip(labels, hidden, strict=True)]
+
+
+def out_of_fold(
+    learn: Callable[[list[Labels]], lenses.Scores], labels: Sequence[Labels], questions: Sequence[Hashable], seed: int
+) -> lenses.Scores:
+    """Every step's score, as `learn` gives it with the labels of the other folds."""
+    folds = outer_folds(labels, questions, seed)
+    scores = np.array([learn(hiding(labels, folds == fold)) for fold in range(5)])
+    return np.asarray(scores[folds.repeat([len(steps) for steps in labels]), np.arange(scores.shape[1])])
+
+
+def regression(numbers: NDArray[Any], labels: Sequence[Labels], tested: NDArray[Any]) -> lenses.Scores:
+    """The scores of the steps `tested`, by the probe's last regression on `numbers` alone."""
+    known, y = _known(labels)
+    weights, bias = _fit(numbers[known], y, 0.1)
+    return _probabilities(tested @ weights + bias)
+
+# %% ../../../nbs/automeco/parts/03_probe.ipynb #be1d3664
 def cross_validated(
     readings: Sequence[Reading], labels: Sequence[Labels], questions: Sequence[Hashable], seed: int = 0
 ) -> list[lenses.Scores]:
     """Every solution's scores, each from a probe that saw no solution to its question."""
-    scores: dict[int, lenses.Scores] = {}
-    pairs = [(i, side) for i, steps in enumerate(labels) for side in ({*steps} - {None} or {1})]
-    solution, sides = np.array(pairs).T
-    for train, test in _folds(sides, [questions[i] for i in solution], 5, seed):
-        seen = sorted(set(solution[train]))
-        probe = train_probe(
-            [readings[i] for i in seen], [labels[i] for i in seen], [questions[i] for i in seen], {}, seed
-        )
-        scores |= {i: probe(readings[i]) for i in set(solution[test])}
-    return [scores[i] for i in range(len(readings))]
+    seen = Features(readings)
+    scores = out_of_fold(lambda known: train_probe(seen, known, questions, {}, seed).of(seen), labels, questions, seed)
+    return np.split(scores, np.cumsum([len(steps) for steps in labels])[:-1])

@@ -54,8 +54,9 @@ class Scored(StageItem):
     """A solution's steps, in numbers."""
 
     question: str = ""
-    lengths: list[int]  # in tokens
+    lengths: list[int]  # in tokens, or in words where no model read the steps
     scores: dict[str, list[float | None]]  # by lens; None where a probe could not be trained
+    controls: dict[str, list[float | None]] = {}  # the probe's, which are trained as it is
     milliseconds: dict[str, list[float]] = {}  # by lens, for the whole solution: plain, and with MIRA
     rewards: dict[str, list[int | float | None]] = {}  # by judge
     labels: dict[str, list[int | None]] = {}  # by judge, 1 for right; lenses are tested against the first
@@ -71,6 +72,10 @@ class Solved(Scored):
     split: str  # how the steps were found
     truncated: bool
     text: dict[str, Any] = {}
+
+
+def rounded(values: Any) -> list[Any]:
+    return [float(f"{value:.8g}") for value in values]
 
 # %% ../../../nbs/automeco/parts/05_scoring.ipynb #5936af9e
 CONTROLS = ("step_position", "step_length", "constant+mira")

@@ -10,13 +10,13 @@ import json
 import re
 from ast import literal_eval
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...answers.grading import grade
 from ...answers.steps import Steps, join_steps, split_steps
-from ...core.decoding import check_brackets
+from ...core.decoding import check_brackets, read_cell
 from ...core.errors import CapabilityError, MetacogError, unknown
 from ...core.prompts import fill
 from ...core.records import Problem
@@ -57,6 +57,8 @@ class Solution:
     steps: Steps
     truncated: bool = False
     labels: Sequence[int | None] | None = None
+    sub_steps: Sequence[int] = ()  # how many each step has, where the file gives steps as lists
+    scores: Mapping[str, Sequence[float]] = field(default_factory=dict, compare=False)  # by the file that gave them
 
 
 _STOP = ["\nProblem:"]
@@ -89,6 +91,8 @@ def _listed(cell: str) -> Any:
     try:
         return json.loads(cell, strict=False)
     except ValueError:
+        if re.match(r"\s*\[\s*\[", cell) and (nested := read_cell(cell, "")):
+            return nested
         # pandas writes a list with commas and an array without, which Python would join into one string.
         literal = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
         if not re.fullmatch(r"\s*\[[\s,]*\]\s*", re.sub(literal, "", cell)):
@@ -96,7 +100,8 @@ def _listed(cell: str) -> Any:
         return [literal_eval(step) for step in re.findall(literal, cell)]
 
 
-def _steps(row: Row, column: str) -> Steps:
+def _steps(row: Row, column: str) -> tuple[Steps, list[int]]:
+    """The steps, and how many sub-steps each has if all are lists."""
     value = row.get(column)
     if isinstance(value, str) and re.match(r"""\s*\[[\s\[]*["'\]]""", value):  # a list in a spreadsheet's cell
         check_brackets(value, row.where)
@@ -107,7 +112,9 @@ def _steps(row: Row, column: str) -> Steps:
     if not value or not isinstance(value, str | list):
         raise MetacogError(f"{row.where}: {column} must be a list of steps or the text of a solution.")
     try:
-        return split_steps(value) if isinstance(value, str) else join_steps(value)
+        if all(isinstance(step, list) and all(isinstance(part, str) for part in step) for step in value):
+            return join_steps([" ".join(step) for step in value]), [len(step) for step in value]
+        return split_steps(value) if isinstance(value, str) else join_steps(value), []
     except MetacogError as error:
         raise MetacogError(f"{row.where}: {error}") from None
 
@@ -118,9 +125,9 @@ def read_solutions(
     """The solutions in a file. `columns` names the question, steps, label, answer or id column."""
     usual = {
         "question": ["problem", "question"],
-        "steps": ["steps", "response"],
+        "steps": ["steps", "response", "model_output_step_format"],
         "label": LABEL_COLUMNS,
-        "answer": ["answer"],
+        "answer": ["answer", "ground_truth_answer"],
         "id": ["id"],
     }
     named = dict(columns or {})
@@ -137,10 +144,10 @@ def read_solutions(
         question, answer, name = (row.text(found[role]) if found[role] else "" for role in ("question", "answer", "id"))
         if not question:
             raise MetacogError(f"{row.where}: the problem is empty.")
-        steps = _steps(row, found["steps"])
+        steps, sub_steps = _steps(row, found["steps"])
         labels = given.of(row, len(steps.spans)) if found["label"] else None
         problem = Problem(name or str(number), question, answer)
-        solutions.append(Solution(problem, fill(prompts["read"], question=question), steps, labels=labels))
+        solutions.append(Solution(problem, fill(prompts["read"], question=question), steps, False, labels, sub_steps))
     return solutions
 
 # %% ../../../nbs/automeco/parts/04_solutions.ipynb #89ba1430

@@ -45,6 +45,8 @@ def step_frame(items: Sequence[Item | Scored], gamma: float, squash: Any) -> pd.
     columns: dict[tuple[str, str], list[Any]] = {}
     for number, item in enumerate(Scored.parse(items)):
         scores = with_controls(item.scores, item.lengths, gamma, "none" if squash == "sigmoid" else squash)
+        scores |= {"surface": [math.nan] * len(item.lengths), "no_states": [math.nan] * len(item.lengths)}
+        scores |= {name: [math.nan if s is None else s for s in own] for name, own in item.controls.items()}
         origin = {"question": [item.question] * len(item.lengths), "solution": [number] * len(item.lengths)}
         parts: dict[str, Any] = {"score": scores, "reward": item.rewards, "label": item.labels, "of": origin}
         for kind, part in parts.items():
@@ -52,28 +54,74 @@ def step_frame(items: Sequence[Item | Scored], gamma: float, squash: Any) -> pd.
                 columns.setdefault((kind, name), []).extend(values)
     return pd.DataFrame({key: np.array(own, object if key[0] == "of" else float) for key, own in columns.items()})
 
+# %% ../../../nbs/automeco/parts/06_tables.ipynb #285933f3
+def probe_pairs(steps: pd.DataFrame) -> list[tuple[str, str]]:
+    """Each probe, and the control that was trained on the same labels."""
+    return [(name.replace("no_states", "probe", 1), name) for name in steps["score"] if name.startswith("no_states")]
+
+# %% ../../../nbs/automeco/parts/06_tables.ipynb #a6946ecb
+def _add_correlations(results: Results, who: Who, steps: pd.DataFrame) -> None:
+    def of(kind: str, method: str, rows: pd.DataFrame) -> tuple[Estimate, float]:
+        return correlation(kind, rows["score", method], rows["reward"].iloc[:, 0], list(rows["of", "question"]))
+
+    sure = steps[~steps["reward"].iloc[:, 0].between(0.1, 0.9, inclusive="neither")]
+    for method in [name for name in steps["score"] if not name.endswith("+mira")]:
+        for kind in ("spearman", "kendall"):
+            estimate, p = of(kind, method, sure)
+            results.add("correlation", *who, method, kind, estimate)
+            results.add("correlation", *who, method, f"{kind}_p", p, n=len(sure))
+        if len(sure) < len(steps):
+            results.add("correlation", *who, method, "spearman_all", of("spearman", method, steps)[0])
+
+# %% ../../../nbs/automeco/parts/06_tables.ipynb #6b3d826f
+def _at_equal_length(detection: Detection, steps: pd.DataFrame, lenses: Sequence[str]) -> Any:
+    """The draws of the mean AUROC of `lenses`, among steps of like length."""
+    fifth = np.ceil(5 * steps["score", "step_length"].rank(pct=True))
+
+    def lead(scores: pd.Series) -> Any:
+        ranks = scores.rank(pct=True)
+        return sum(detection.draws(ranks + 2 * way * fifth)["auroc"] for way in (1, -1)) - 1
+
+    best = lead(steps["label"].iloc[:, 0])
+    return 0.5 + np.mean([lead(steps["score", name]) for name in lenses], 0) / np.where(best > 1e-12, 2 * best, np.nan)
+
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #7749ea80
 def add_detection(results: Results, who: Who, steps: pd.DataFrame) -> None:
-    """Tables `detection`, `correlation` and `lens_means`."""
+    """Tables `detection`, `probe_lead`, `correlation` and `lens_means`."""
     steps = steps[steps["label"].iloc[:, 0].notna()]
-    detection = Detection(steps["label"].iloc[:, 0], list(steps["of", "question"]))
+    detection, aurocs = Detection(steps["label"].iloc[:, 0], list(steps["of", "question"])), {}
     control = detection.draws(steps["score", "step_length"])["auroc"]
-    sure = steps[~steps["reward"].iloc[:, 0].between(0.1, 0.9, inclusive="neither")]
-    rewards, questions, aurocs = sure["reward"].iloc[:, 0], list(sure["of", "question"]), {}
     for method, scores in steps["score"].items():
         draws = detection.draws(scores)
         aurocs[method] = draws["auroc"]
         for metric, values in (draws | {"lead_over_length": draws["auroc"] - control}).items():
             results.add("detection", *who, method, metric, detection.estimate(values))
-        for kind in () if method.endswith("+mira") else ("spearman", "kendall"):
-            estimate, p = correlation(kind, sure["score", method], rewards, questions)
-            results.add("correlation", *who, method, kind, estimate)
-            results.add("correlation", *who, method, f"{kind}_p", p, n=len(sure))
+    for probe, other in probe_pairs(steps):
+        lead = aurocs.get(probe, math.nan) - aurocs[other]
+        results.add("probe_lead", *who, f"{probe}-{other}", "auroc", detection.estimate(lead))
+    _add_correlations(results, who, steps)
     if lenses := [name for name in PAPER_LENSES if name in aurocs]:
         plain, adjusted = (np.mean([aurocs[name + suffix] for name in lenses], 0) for suffix in ("", "+mira"))
         means = {"mean_auroc": plain, "mean_lead_over_length": plain - control, "mira_auroc_gain": adjusted - plain}
+        means["mean_auroc_equal_length"] = _at_equal_length(detection, steps, lenses)
         for metric, values in means.items():
             results.add("lens_means", *who, f"{len(lenses)}_lenses", metric, detection.estimate(values))
+
+# %% ../../../nbs/automeco/parts/06_tables.ipynb #7847136f
+def add_mira(results: Results, who: Who, steps: pd.DataFrame) -> None:
+    """Table `mira`: the gain in AUROC with the labels as given, and with every step after a wrong one counted wrong."""
+    given, scores = steps["label"].iloc[:, 0], steps["score"].assign(constant=0.0)
+    later = (given == 0).groupby(steps["of", "solution"]).cummax().astype(bool)
+    for reading, labels in {"": given, "_later_wrong": given.mask(later, 0)}.items():
+        known, gains = labels.notna(), {}
+        detection = Detection(labels[known], list(steps["of", "question"][known]))
+        for lens in [name for name in scores if f"{name}+mira" in scores]:
+            plain, adjusted = (detection.draws(scores[lens + suffix][known])["auroc"] for suffix in ("", "+mira"))
+            gains[lens] = adjusted - plain
+            results.add("mira", *who, lens, f"mira_gain{reading}", detection.estimate(gains[lens]))
+        if reading and (paper := [gains[name] for name in PAPER_LENSES if name in gains]):
+            mean = detection.estimate(np.mean(paper, 0))
+            results.add("lens_means", *who, f"{len(paper)}_lenses", f"mira_auroc_gain{reading}", mean)
 
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #0fcceebe
 def add_judges(results: Results, who: Who, steps: pd.DataFrame) -> None:
@@ -138,6 +186,7 @@ def lens_plot(results: Results, who: Who, metric: str, chance: float | None = No
     """One setting's `metric` for every method, plain beside MIRA."""
     frame = results.frame
     rows = frame[(frame.model == who[0]) & (frame.dataset == who[1]) & (frame.metric == metric)]
+    rows = rows[rows.table != "probe_lead"]
     kinds = np.where(rows.method.str.endswith("+mira"), "with MIRA", "plain")
     rows = rows.assign(lens=rows.method.str.removesuffix("+mira"), kind=kinds)
     return interval_plot(rows, f"{metric} (%)", chance, "lens", "kind")
