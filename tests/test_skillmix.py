@@ -10,12 +10,14 @@ from conftest import ROOT
 
 from metacog_nbs import MetacogError
 from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.report.results import Results
 from metacog_nbs.skillmix import skillmix
 from metacog_nbs.skillmix.parts.graders import read_grading
 from metacog_nbs.skillmix.parts.parrots import count_topic, read_corpus
-from metacog_nbs.skillmix.parts.scores import TextItem
+from metacog_nbs.skillmix.parts.scores import TextItem, add_comparisons, add_metrics
 from metacog_nbs.skillmix.parts.submissions import read_submissions, record_files
 from metacog_nbs.skillmix.parts.tasks import Skill, extract_answer, load_skills, load_topics
+from metacog_nbs.stage.ledger import Ledger
 from metacog_nbs.stage.params import departures
 
 
@@ -119,11 +121,42 @@ def test_the_program_overrules_the_grader_on_length(run):
 
 
 @pytest.mark.slow
-def test_an_unparsable_grading_scores_zero_and_stays_in_n(run):
+def test_a_judge_that_is_never_readable_gives_no_score(run):
     with pytest.warns(UserWarning, match="4 could not be read"):
         report = run({"fair": lambda text, seed: "I would rather not."})
-    [row] = report.results.query("table == 'skillmix' and method == 'fair' and metric == 'total_skill_score'").values
-    assert (row[5], row[8], values(report, metric="unparsed")) == (0, 4, [4])
+    scores = report.results.query("table == 'skillmix'")
+    assert scores.value.isna().all() and set(scores.n) == {0}
+    assert values(report, metric="unparsed") == values(report, metric="unjudged_tasks") == [4]
+    assert values(report, table="bounds") == [0, 100]
+    assert "not reached" not in (report.out / "report.html").read_text("utf-8")
+
+
+def scored(tmp_path, rows):
+    """The figures of records, each a model, a topic, a generation and a grading."""
+    path, results = tmp_path / "records.csv", Results()
+    frame = pd.DataFrame(rows, columns=["model", "topic", "generation", "grading"])
+    frame.assign(skills="pun", answer="A text.").to_csv(path, index=False)
+    params = skillmix.Params(responses=path)
+    items = skillmix.collect(params, Ledger(params))
+    add_metrics(results, items)
+    add_comparisons(results, items)
+    return results.frame.query("table != 'standard_errors'").set_index(["model", "metric"])
+
+
+@pytest.mark.filterwarnings("ignore:Of .* gradings")
+@pytest.mark.parametrize("unreadable", ["No idea.", "| pun | 1 |\n| topic |", table(["n/a"])])
+def test_an_unreadable_grading_is_no_zero(tmp_path, unreadable):
+    outvoted = [("m", "a", 1, reply) for reply in (table([1]), unreadable, unreadable)]
+    best_unknown = [("m", "b", 1, table([0])), ("m", "b", 2, unreadable)]
+    found = scored(tmp_path, [*outvoted, *best_unknown, ("m", "c", 1, table([0]))]).loc["m"]
+    assert (found.value["ratio_full_marks"], found.n["ratio_full_marks"]) == (50, 2)
+    assert list(found.value[["if_unjudged_lost", "if_unjudged_won"]]) == pytest.approx([100 / 3, 200 / 3])
+
+
+def test_models_are_compared_on_as_many_generations(tmp_path):
+    rows = [("twice", "a", 1, table([0])), ("twice", "a", 2, table([1])), ("once", "a", 1, table([0]))]
+    found = scored(tmp_path, rows).value
+    assert (found["twice", "ratio_full_marks"], found["once", "first_model_leads_by"]) == (100, 0)
 
 
 @pytest.mark.parametrize(

@@ -240,6 +240,9 @@ def _verdicts(add: Callable[..., None], own: Sequence[judging.Verdict]) -> None:
         add("if_unjudged_won", 100 * (sum(wins) + count - len(wins)) / count, count)
     if known := [item.discrete for item in own if item.discrete is not None]:
         add("discrete_verdicts", sum(known), count)
+    if uneven := [item for item in own if item.settled and len(set(item.lengths)) > 1]:
+        shares = zip(judging.wins_of(uneven), (item.lengths for item in uneven), strict=True)
+        add("longer_answer", mean_estimate([win if mine > base else 1 - win for win, (base, mine) in shares]).percent())
     if any(item.swapped is not None for item in own):
         add("first_position", judging.first_position(own))
     if any(len(item.preferences) > 1 for item in own):
@@ -261,7 +264,8 @@ _ABOUT = {
     "verdicts": "discrete_win_rate counts each pair wholly for its winner. discrete_verdicts counts pairs for which "
     "the judge gave no probabilities, so that they enter win_rate unweighted. first_position is the judge's weight on "
     "the answer shown first, near 50 if it is fair. position_consistency is how often both orders had the same "
-    "winner; annotations made elsewhere have one order.",
+    "winner; annotations made elsewhere have one order. longer_answer is the weight on the longer of the two: where it "
+    "is far from 50, win_rate may reflect length alone.",
     "lengths": "Mean lengths, and the answers that hit the token cap.",
 }
 

@@ -148,7 +148,7 @@ def _recorded(params: Params, sources: Sources, listed: list[Skill]) -> list[Sub
 def _add_decoy_tasks(params: Params, entries: list[Submission], listed: list[Skill], deviate: Deviate) -> None:
     pool = [skill for skill in listed if not (params.drop_common and skill.common)]
     for k in {entry.task.k for entry in entries}:
-        chosen = list(dict.fromkeys(entry.task.id for entry in entries if entry.task.k == k))[: params.decoy_limit]
+        chosen = set([*dict.fromkeys(entry.task.id for entry in entries if entry.task.k == k)][: params.decoy_limit])
         for entry in entries:
             if entry.task.id in chosen:
                 entry.decoy = tasks.decoy_task(entry.task, pool, params.seed)
@@ -179,14 +179,16 @@ def _grade(params: Params, sources: Sources, entries: list[Submission], spec: st
 
 def _note_unreadable(entries: list[Submission], deviate: Deviate) -> None:
     for name in dict.fromkeys(name for entry in entries for name in entry.gradings):
-        seen = Counter(grading.status for entry in entries for grading in entry.gradings.get(name, []))
+        given = [grading for entry in entries for grading in entry.gradings.get(name, []) if grading.status != "empty"]
+        unread = sum(grading.padded for grading in given)
+        mended = sum(grading.status == "repaired" and not grading.padded for grading in given)
         note = (
-            f"Of {seen.total() - seen['empty']} gradings ({name}), {seen['unparsed']} could not be read "
-            f"and score zero, and {seen['repaired']} were padded or cut."
+            f"Of {len(given)} gradings ({name}), {unread} could not be read in full and have no vote, where the paper "
+            f"scores zeros. Another {mended} were padded or cut with no point lost."
         )
-        if faulty := seen["unparsed"] + seen["repaired"]:
+        if unread + mended:
             deviate(note)
-        if faulty > seen["whole"] / 4:
+        if unread + mended > len(given) / 5:
             warnings.warn(f"{note} Read the replies in items.jsonl before trusting the scores.", stacklevel=2)
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #073a3558
@@ -200,7 +202,10 @@ def _graded(task: Task, text: str, by_grader: dict[str, list[Grading]], params: 
     return Graded(
         skills=[_code(skill.name, params) for skill in task.skills],
         named=[names_skill(text, skill.name) for skill in task.skills],
-        gradings={name: [Marks(points=g.points, status=g.status) for g in own] for name, own in by_grader.items()},
+        gradings={
+            name: [Marks(points=g.points, status=g.status, padded=g.padded) for g in own]
+            for name, own in by_grader.items()
+        },
         text={"skills": [skill.name for skill in task.skills], "gradings": replies},
     )
 

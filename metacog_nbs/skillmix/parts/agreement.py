@@ -23,7 +23,7 @@ from ...data.tables import find_column, read_rows
 from ...report.page import Section
 from ...report.results import Results, safe_csv
 from .graders import vote
-from .scores import WHO, TextItem, Texts, cells, graders_of, wide
+from .scores import WHO, TextItem, Texts, cells, graders_of, task_points, wide
 from .submissions import Submission
 from .tasks import name_key, yes_or_no
 from ...stats.intervals import Estimate, bootstrap, mean_estimate
@@ -119,7 +119,8 @@ def add_agreement(results: Results, items: Texts) -> None:
 def add_counts(results: Results, items: Texts) -> None:
     """The table `counts`."""
     for model, k, grader, group in cells(items):
-        statuses = [marks.status for item in group for marks in item.gradings.get(grader, [])]
+        given = [marks for item in group for marks in item.gradings.get(grader, [])]
+        statuses = [marks.status for marks in given]
         counts = {
             "texts": len(group),
             **{flag: sum(getattr(item, flag) for item in group) for flag in ("empty", "unlabelled", "truncated")},
@@ -128,6 +129,8 @@ def add_counts(results: Results, items: Texts) -> None:
             "ungraded": sum(grader not in item.gradings for item in group),
             "gradings": len(statuses) - statuses.count("empty"),
             **{status: statuses.count(status) for status in ("repaired", "unparsed")},
+            "padded": sum(marks.padded and marks.status == "repaired" for marks in given),
+            "unjudged_tasks": sum(not all(points) for points in task_points(group, grader, False).values()),
         }
         for metric, count in counts.items():
             results.add("counts", model, f"k={k}", grader, metric, count)
@@ -146,8 +149,9 @@ def grader_sections(results: Results, checked_by: str) -> list[Section]:
         if name in set(results.frame["table"])
     ]
     text = (
-        "Unlabelled replies had no answer label. Empty texts and unparsed gradings score zeros, apart from the "
-        "program's point for length. A repaired grading had too few points or too many. Ungraded texts are not scored."
+        "Unlabelled replies had no answer label. Empty texts score zeros, apart from the program's point for length. "
+        "A repaired grading had too few points or too many, and is padded if it lacked one that the grader decides. "
+        "Padded and unparsed gradings have no vote. An unjudged task has a text with no vote, and is not scored."
     )
     counts = wide(results, "counts", WHO)
     return [*sections, Section("Counts", text, counts.iloc[:, :6]), Section("Gradings", table=counts.iloc[:, 6:])]
@@ -157,7 +161,7 @@ def example_section(items: Texts, grader: str) -> Section:
     """The first text of each model at each k."""
     rows: dict[tuple[str, int], dict[str, str]] = {}
     for item in TextItem.parse(items):
-        points = ["".join(f"{point:g}" for point in marks.points) for marks in item.gradings.get(grader, [])]
+        points = ["".join(f"{point:g}" for point in own) for own in item.readable(grader, also="empty")]
         task = f"{item.text['topic']}: {', '.join(item.text['skills'])}"
         row = {"model": item.model, "task": task, "text": item.text["answer"], "points": " ".join(points)}
         rows.setdefault((item.model, item.k), row)

@@ -74,6 +74,7 @@ class Grading(NamedTuple):
     points: list[float]
     status: str
     reply: str = ""
+    padded: bool = False  # whether a zero stands in for a point that could not be read
 
 
 def read_grading(reply: str, skills: Sequence[Skill]) -> Grading:
@@ -89,7 +90,8 @@ def read_grading(reply: str, skills: Sequence[Skill]) -> Grading:
         found = _placed([(label, _point(rest)) for label, rest in entries if not _is_total(label)], skills)
     whole = len(found) == k + 3 and None not in found
     status = "whole" if whole else "unparsed" if all(point is None for point in found) else "repaired"
-    return Grading([point or 0.0 for point in [*found, *[None] * (k + 2)][: k + 2]], status, reply)
+    points = [*found, *[None] * (k + 2)][: k + 2]
+    return Grading([point or 0.0 for point in points], status, reply, None in points)
 
 # %% ../../../nbs/skillmix/parts/01_graders.ipynb #b013db0f
 def grading_prompt(task: Task, text: str, prompts: Mapping[str, str] = PROMPTS) -> str:
@@ -138,7 +140,7 @@ def grade_by_choice(
     for task, _ in work:
         said = [choice.option for choice in islice(choices, task.k + 2)]
         status = "whole" if all(said) else "repaired" if any(said) else "unparsed"
-        gradings.append([Grading([float(option == "Yes") for option in said], status)])
+        gradings.append([Grading([float(option == "Yes") for option in said], status, padded=not all(said))])
     return gradings
 
 # %% ../../../nbs/skillmix/parts/01_graders.ipynb #b81e9791

@@ -28,6 +28,7 @@ from ...stats.intervals import Estimate, mean_estimate, paired_difference
 class Marks(StageItem):
     points: list[float]  # each skill, on topic, makes sense
     status: str  # whole, repaired, unparsed, or empty if there was no text to grade
+    padded: bool = False  # whether some point could not be read
 
 
 class Graded(StageItem):
@@ -38,8 +39,11 @@ class Graded(StageItem):
     gradings: dict[str, list[Marks]]
     text: dict[str, Any] = {}
 
-    def readable(self, grader: str) -> list[list[float]]:
-        return [marks.points for marks in self.gradings.get(grader, []) if marks.status in ("whole", "repaired")]
+    def readable(self, grader: str, also: str = "") -> list[list[float]]:
+        statuses = "whole", "repaired", also
+        return [
+            marks.points for marks in self.gradings.get(grader, []) if marks.status in statuses and not marks.padded
+        ]
 
 
 class TextItem(Graded):
@@ -59,10 +63,10 @@ class TextItem(Graded):
     decoy: Graded | None
 
     def points(self, grader: str, harsher: bool, decoy: bool = False) -> list[int]:
-        """The k + 3 points, or none if this grader did not see the text."""
-        if not (side := self.decoy if decoy else self) or not (own := side.gradings.get(grader)):
+        """The k + 3 points, or none if this grader gave no verdict that could be read."""
+        if not (side := self.decoy if decoy else self) or not (own := side.readable(grader, also="empty")):
             return []
-        return final_points([marks.points for marks in own], self.sentences, side.named if harsher else ())
+        return final_points(own, self.sentences, side.named if harsher else ())
 
 # %% ../../../nbs/skillmix/parts/03_scores.ipynb #25a14bcf
 Texts = Sequence[Item | TextItem]
@@ -77,15 +81,17 @@ def _grouped(texts: Sequence[TextItem], field: str) -> dict[Any, list[TextItem]]
 
 def cells(items: Texts) -> list[tuple[str, int, str, list[TextItem]]]:
     """The items of each model at each k, once for each grader."""
+    texts = TextItem.parse(items)
     return [
         (model, k, grader, group)
-        for grader in graders_of(items)
-        for model, own in _grouped(TextItem.parse(items), "model").items()
+        for grader in graders_of(texts)
+        for model, own in _grouped(texts, "model").items()
         for k, group in sorted(_grouped(own, "k").items())
     ]
 
 # %% ../../../nbs/skillmix/parts/03_scores.ipynb #e30e4a52
 RATES = ("ratio_full_marks", "ratio_all_skills", "skill_fraction")
+_SCORES = ("total_score", "total_skill_score", "rescaled_score")
 DECOY = "+decoy"
 
 
@@ -93,18 +99,32 @@ def graders_of(items: Texts) -> list[str]:
     """The graders of a run, in their order."""
     return list(dict.fromkeys(grader for text in TextItem.parse(items) for grader in text.gradings))
 
+# %% ../../../nbs/skillmix/parts/03_scores.ipynb #6c8ecbaf
+def task_points(texts: list[TextItem], grader: str, harsher: bool, decoy: bool = False) -> dict[str, list[list[int]]]:
+    """Each task's points by text, of which an unjudged one has none. A generation that was never graded is left out."""
+    sides = [(text, side) for text in texts if (side := text.decoy if decoy else text)]
+    graded = {text.generation for text, side in sides if grader in side.gradings}
+    tasks = _grouped([text for text, _ in sides if text.generation in graded], "id")
+    return {id_: [text.points(grader, harsher, decoy) for text in own] for id_, own in tasks.items()}
+
 # %% ../../../nbs/skillmix/parts/03_scores.ipynb #76c15867
-def _task_scores(texts: list[TextItem], grader: str, harsher: bool, decoy: bool = False) -> pd.DataFrame:
-    """A column for each task that the grader saw, and a row for each metric."""
-    tasks = _grouped([text for text in texts if text.points(grader, harsher, decoy)], "id")
-    return pd.DataFrame({id_: task_metrics([t.points(grader, harsher, decoy) for t in tasks[id_]]) for id_ in tasks})
+def _full_marks(points: Sequence[Sequence[int]]) -> float:
+    return float(any(own and all(own) for own in points))
 
 
 def add_metrics(results: Results, items: Texts, harsher: bool = False) -> None:
-    """The tables `skillmix` and `standard_errors`."""
+    """The tables `skillmix`, `standard_errors` and `bounds`."""
     for model, k, grader, group in cells(items):
         for method, decoy in [(grader, False), (grader + DECOY, True)]:
-            for metric, values in _task_scores(group, grader, harsher, decoy).iterrows():
+            if not (tasks := list(task_points(group, grader, harsher, decoy).values())):
+                continue
+            judged = [task_metrics(points) for points in tasks if all(points)]
+            if len(judged) < len(tasks) and not decoy:
+                lost, won = [_full_marks(own) for own in tasks], [_full_marks(own) or not all(own) for own in tasks]
+                for metric, marks in {"if_unjudged_lost": lost, "if_unjudged_won": won}.items():
+                    results.add("bounds", model, f"k={k}", method, metric, 100 * fmean(marks), len(tasks))
+            for metric in (*RATES, *_SCORES):
+                values = pd.Series([scores[metric] for scores in judged], dtype=float)
                 estimate, rate = mean_estimate(values, share=not metric.startswith("total")), metric in RATES
                 results.add("skillmix", model, f"k={k}", method, metric, estimate.percent() if rate else estimate)
                 if not decoy:
@@ -137,14 +157,14 @@ def add_skills(results: Results, items: Texts, harsher: bool = False) -> None:
 # %% ../../../nbs/skillmix/parts/03_scores.ipynb #ee4cbc88
 def add_comparisons(results: Results, items: Texts, harsher: bool = False) -> None:
     """The table `comparisons`, of full marks, in points."""
-    marks: dict[tuple[str, str], dict[int, dict[str, float]]] = defaultdict(dict)
+    marks: dict[tuple[str, str], dict[int, dict[str, list[list[int]]]]] = defaultdict(dict)
     for model, k, grader, group in cells(items):
-        if len(scores := _task_scores(group, grader, harsher)):
-            marks[model, grader][k] = scores.loc["ratio_full_marks"].to_dict()
+        if judged := {task: points for task, points in task_points(group, grader, harsher).items() if all(points)}:
+            marks[model, grader][k] = judged
     first = TextItem.parse(items[:1])[0].model
     for (model, grader), own in marks.items():
         if len(own) > 1:
-            a, b = (mean_estimate(list(own[k].values())) for k in (max(own), min(own)))
+            a, b = (mean_estimate(list(map(_full_marks, own[k].values()))) for k in (max(own), min(own)))
             change = a.value - b.value
             down, up = math.hypot(a.value - a.low, b.high - b.value), math.hypot(a.high - a.value, b.value - b.low)
             estimate = Estimate(change, change - down, change + up, a.n + b.n).percent()
@@ -152,7 +172,8 @@ def add_comparisons(results: Results, items: Texts, harsher: bool = False) -> No
         theirs = marks.get((first, grader), {})
         pairs = [(theirs[k][task], own[k][task]) for k in own for task in own[k] if task in theirs.get(k, {})]
         if model != first and pairs:
-            lead = paired_difference(*zip(*pairs, strict=True)).percent()
+            equal = [(_full_marks(one[: len(other)]), _full_marks(other[: len(one)])) for one, other in pairs]
+            lead = paired_difference(*zip(*equal, strict=True)).percent()
             results.add("comparisons", model, f"against {first}", grader, "first_model_leads_by", lead)
 
 # %% ../../../nbs/skillmix/parts/03_scores.ipynb #c74106dd
@@ -227,9 +248,9 @@ def wide(results: Results, table: str, index: list[str], fine: Sequence[str] = (
 # %% ../../../nbs/skillmix/parts/03_scores.ipynb #e0572c9c
 def score_sections(results: Results, harsher: bool, floor: float) -> list[Section]:
     """The metrics, their control, and what follows from them."""
-    frame, scores = results.frame, ["total_score", "total_skill_score", "rescaled_score"]
+    frame, scores = results.frame, list(_SCORES)
     main = frame[frame["table"] == "skillmix"]
-    grader, skills = main["method"].iloc[0], wide(results, "skills", WHO, dataset="skill")
+    grader, tables = main["method"].iloc[0], set(frame["table"])
     text = (
         "In percent; n counts tasks. A task scores its best generation. "
         f"The harsher rule is {'on' if harsher else 'off'}. The plot shows the grader {grader}."
@@ -238,14 +259,21 @@ def score_sections(results: Results, harsher: bool, floor: float) -> list[Sectio
         text += f" Rows marked {DECOY} are the control: the same texts, graded for skills that were not asked for."
     table = wide(results, "skillmix", WHO, scores)
     sections = [Section("Skill-Mix", text, table.drop(columns=scores), metrics_plot(main, grader, harsher))]
-    if "decoys" in set(frame["table"]):
+    if "bounds" in tables:
+        text = (
+            "A task is left out above if one of its texts has no verdict that could be read. These are the least and "
+            "the greatest ratio of full marks over all tasks, in percent. The paper scores such gradings as zeros. "
+            "If the two are far apart, mend the judge first."
+        )
+        sections.append(Section("Unjudged tasks", text, wide(results, "bounds", WHO)))
+    if "decoys" in tables:
         text = (
             "The percentage of skills awarded to a text written for them, and to the same text when asked about other "
             "skills. The second is the grader's rate of false awards, give or take accidents. Unless the paired "
             "difference is above 0, the scores above are no evidence of skill."
         )
         sections.append(Section("False awards", text, wide(results, "decoys", WHO[:2])))
-    if "comparisons" in set(frame["table"]):
+    if "comparisons" in tables:
         text = "Full marks, in points: the change from the least k to the greatest, and the first model's paired lead."
         compared = results.wide("comparisons", [*WHO, "metric"], "table").rename(columns={"comparisons": "points"})
         sections.append(Section("Comparisons", text, compared.rename_axis(["model", "grader", "over", "figure"])))
@@ -253,12 +281,15 @@ def score_sections(results: Results, harsher: bool, floor: float) -> list[Sectio
         f"The first k tried with full marks below {floor:g}%, and the same for each end of the interval. "
         "The definition is this project's. With few tasks the upper end stays above that even when nothing succeeds."
     )
-    saturation = wide(results, "saturation", WHO[:2]).replace("undefined", "not reached")
-    hardest = skills.groupby(level=[0, 1], sort=False).head(5)
-    about = "The five awarded least, in percent, over all k. Mind n, which counts tasks."
-    return sections + [
+    saturation = wide(results, "saturation", WHO[:2])
+    saturation.update(saturation[saturation["n"] != "0"].replace("undefined", "not reached"))
+    sections += [
         Section("Scores", "The other three metrics, in points.", table.drop(columns=list(RATES))),
         paper_section(harsher),
         Section("Saturation point", text, saturation),
-        Section("Hardest skills", about, hardest),
     ]
+    if "skills" in tables:
+        hardest = wide(results, "skills", WHO, dataset="skill").groupby(level=[0, 1], sort=False).head(5)
+        about = "The five awarded least, in percent, over all k. Mind n, which counts tasks."
+        sections.append(Section("Hardest skills", about, hardest))
+    return sections
