@@ -28,9 +28,7 @@ def _reply_length(tokens: Sequence[int], ends: Sequence[int]) -> int:
 Spans = Sequence[tuple[int, int]]
 
 
-class Baseline:
-    """A plain transformers model."""
-
+class _Sampler:
     def __init__(self, source: str, revision: str | None, device: str, dtype: torch.dtype) -> None:
         self.network = AutoModelForCausalLM.from_pretrained(
             source, revision=revision, dtype=dtype, device_map=device, use_kernels=False
@@ -63,6 +61,10 @@ class Baseline:
         torch.manual_seed(0)
         output, width = self._generate(prompts, temperature, max_tokens, num_return_sequences=n)
         return sum(_reply_length(row, self._ends) for row in output.sequences[:, width:].tolist())
+
+# %% ../../nbs/bench/01_baselines.ipynb #049749cb
+class Baseline(_Sampler):
+    """A plain transformers model."""
 
     def sample_and_read(
         self, prompt: str, temperature: float, max_tokens: int, split: Callable[[str], Spans]

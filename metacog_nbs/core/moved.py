@@ -41,6 +41,10 @@ MOVES = {
     "launch.rebuild": "evidence.rebuild",
     "launch.reproduce": "evidence.reproduce",
     "launch.workloads": "bench.workloads",
+}
+
+# %% ../../nbs/core/06_moved.ipynb #b3d505d1
+MOVES |= {
     "models.api": "models.remote.api",
     "models.attention": "models.local.attention",
     "models.batches": "models.remote.batches",

@@ -78,8 +78,20 @@ class Skips:
         skip = shlex.quote(",".join(f'"{name}"' if "," in name else name for name in [*self.ids, *ids]))
         return f" Shorten the prompts, or leave their questions out with `-p skip {skip}`." if ids else ""
 
-# %% ../../nbs/stage/03_sources.ipynb #701c9895
+# %% ../../nbs/stage/03_sources.ipynb #648571af
 _Columns = Mapping[str, str] | None
+
+
+def _prompts(defaults: Mapping[str, str], path: str, dataset: str, deviate: Deviate) -> dict[str, str]:
+    prompts = load_prompts(defaults, path, dataset)
+    deviate("The prompts are this project's wording, not the paper's.")
+    if path and prompts == defaults:
+        deviate(f"{short_name(path)} changed no prompt for {short_name(dataset)}.")
+        warnings.warn(f"{path} changes no prompt for {dataset}. Check its section names.", stacklevel=3)
+    for name in defaults:
+        if prompts[name] != defaults[name]:
+            deviate(f"The prompt {name!r} was overridden for {short_name(dataset)}: {prompts[name]!r}")
+    return prompts
 
 # %% ../../nbs/stage/03_sources.ipynb #aa0e5c79
 class Sources:
@@ -142,14 +154,4 @@ class Sources:
 
     def prompts(self, defaults: Mapping[str, str], dataset: str = "") -> dict[str, str]:
         """A study's templates, with the user's overrides."""
-        prompts = load_prompts(defaults, self.params.prompts, dataset)
-        self.deviate("The prompts are this project's wording, not the paper's.")
-        if self.params.prompts and prompts == defaults:
-            self.deviate(f"{short_name(self.params.prompts)} changed no prompt for {short_name(dataset)}.")
-            warnings.warn(
-                f"{self.params.prompts} changes no prompt for {dataset}. Check its section names.", stacklevel=2
-            )
-        for name in defaults:
-            if prompts[name] != defaults[name]:
-                self.deviate(f"The prompt {name!r} was overridden for {short_name(dataset)}: {prompts[name]!r}")
-        return prompts
+        return _prompts(defaults, self.params.prompts, dataset, self.deviate)

@@ -20,26 +20,37 @@ from .prompts import pick_shape
 from .repository import Draw, Exemplar, Repository, in_order
 from ...stage.ledger import Ledger
 
+# %% ../../../nbs/skills/parts/08_matching.ipynb #c52fa2f9
+_Sets = Mapping[str, Sequence[Problem]]
+
+
+def _check_request(params: PickingParams, asker: Mapping[str, str], sets: _Sets) -> str:
+    """What needs topics, if anything does. `asker` gives, for each need, a rule that has it."""
+    topical = f"The method {asker['topics']}" if "topics" in asker else ""
+    topical = "by_topic" if params.by_topic and "skills" in asker else topical
+    for name, problems in sets.items() if topical else ():
+        check_topics(problems, short_name(name), topical)
+    if params.test_labels and len(params.teacher) > 1:
+        raise MetacogError("test_labels takes the teacher's place, so there are no teachers to compare.")
+    return topical
+
+
+def _check_pool(pool: Sequence[Exemplar], sets: _Sets, topical: str) -> None:
+    topics = {exemplar.topic for exemplar in pool} - {""}
+    for name, problems in sets.items():
+        if not any(problem.topic in topics for problem in problems):
+            raise MetacogError(f"{topical} needs topics, and no exemplar has one of those in {short_name(name)}.")
+
 # %% ../../../nbs/skills/parts/08_matching.ipynb #8e152a55
 class Matcher:
     """Finds exemplars for the test questions in `sets`, which holds them by data set."""
 
     def __init__(
-        self,
-        params: PickingParams,
-        ledger: Ledger,
-        training: Training,
-        rules: Collection[str],
-        sets: Mapping[str, Sequence[Problem]],
+        self, params: PickingParams, ledger: Ledger, training: Training, rules: Collection[str], sets: _Sets
     ) -> None:
         self._params, self._ledger = params, ledger
         asker = {need: rule for rule in rules for need in needs(rule)}
-        skilled, topical = "skills" in asker, f"The method {asker['topics']}" if "topics" in asker else ""
-        topical = "by_topic" if params.by_topic and skilled else topical
-        for name, problems in sets.items() if topical else ():
-            check_topics(problems, short_name(name), topical)
-        if params.test_labels and len(params.teacher) > 1:
-            raise MetacogError("test_labels takes the teacher's place, so there are no teachers to compare.")
+        skilled, topical = "skills" in asker, _check_request(params, asker, sets)
         if "embedder" in asker or (skilled and params.picking == "nearest"):
             ledger.roster.model(params.embedder)
         if skilled or params.repository:
@@ -48,10 +59,7 @@ class Matcher:
         else:
             self.pool = in_order(map(Exemplar.of, training.load(params.train_limit) if rules else []))
         self._repositories = repositories if skilled else {}
-        topics = {exemplar.topic for exemplar in self.pool} - {""}
-        for name, problems in sets.items() if topical else ():
-            if not any(problem.topic in topics for problem in problems):
-                raise MetacogError(f"{topical} needs topics, and no exemplar has one of those in {short_name(name)}.")
+        _check_pool(self.pool, sets if topical else {}, topical)
 
     def pick(self, problems: Sequence[Problem], prompts: Mapping[str, str]) -> dict[str, list[Pick]]:
         """The skills that each teacher gives `problems`."""
