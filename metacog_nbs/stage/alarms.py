@@ -67,7 +67,7 @@ class Alarms:
         tally.seen, tally.wrong = tally.seen + 1, tally.wrong + wrong
         tally.counts.update([trouble] if trouble else [])
         for kind in filter(None, [trouble, "wrong" * wrong]):
-            read = f", read as {grade.answer!r:.60}; the gold is {gold!r:.60}" if grade is not None and gold else ""
+            read = f", read as {grade.answer!r:.60} against {gold!r:.60}" if grade is not None and grade.answer else ""
             tally.example(kind, f"{name}: {'…' * (len(reply) > 120)}{reply[-120:]!r}{read}" if self.keep_text else name)
 
     def missing(self, what: str, names: Sequence[str], total: int, kind: str = "missing") -> None:
