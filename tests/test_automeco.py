@@ -25,6 +25,7 @@ from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.report.papers import paper_figures
 from metacog_nbs.stage.items import without_text
 from metacog_nbs.stage.ledger import Ledger
+from metacog_nbs.stage.running import gather
 
 
 @pytest.fixture(scope="module")
@@ -240,3 +241,22 @@ def test_a_damaged_item_is_refused(stage):
     item = {"model": "m", "dataset": "d", "id": "1", "split": "given", "truncated": False, "lengths": [], "scores": {}}
     with pytest.raises(MetacogError, match="Item 1, question"):
         stage.analyse([item], stage.Params())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_checker_grades_rollouts_and_samples_and_an_unchecked_question_is_left_out(reader, tmp_path):
+    (tmp_path / "a.json").write_text(
+        json.dumps([{"id": q, "question": f"Town {q}?", "answer": "Beijing"} for q in "xyz"])
+    )
+    writer = ScriptedModel(lambda text, seed: "Step 1: Think.\nAnswer: Peking")
+    writer.can_prefill = True
+    judge = ScriptedModel(lambda text, seed: "Ha." if "Town y?" in text else "Yes", name="j")
+    for checker, ids, right in [("auto", "xyz", False), ("judge:j", "xz", True)]:
+        values = {"model": "w", "reader": reader, "dataset": tmp_path / "a.json", "limit": None, "lenses": "ppl"}
+        params = best_of_n.Params(**values, n_samples=2, checker=checker)
+        items = gather(best_of_n.collect, ledger := Ledger(params, {"w": writer, "j": judge}))
+        assert {item["id"] for item in items} == set(ids)
+        assert {item["correct"] for item in items if "sample" in item} == {right}
+        assert {label for item in items if "sample" not in item for label in item["labels"]["rollouts"]} == {right}
+        assert len(ledger.alarms.sounded()) == (0 if right else 2)

@@ -13,6 +13,7 @@ from metacog_nbs.automeco.parts.probe import out_of_fold, regression
 from metacog_nbs.automeco.parts.solutions import read_solutions
 from metacog_nbs.automeco.parts.tables import add_detection, add_mira, step_frame
 from metacog_nbs.launch.stages import stage_params
+from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.report.results import Results
 from metacog_nbs.stage.ledger import Ledger
 
@@ -181,3 +182,16 @@ def test_a_lens_may_pass_over_what_the_vote_passes_over():
     assert values(results, "best_of_n")["maxprob"].tolist() == [0, -100, 0]
     luck = values(results, "best_of_n")["random", "accuracy"]
     assert values(results, "selection_means")["constant"].item() == -luck
+    for sample in samples:
+        sample["answer_group"] = None  # as for programs
+    best_of_n._add_selection(results := Results(), ("m", "d"), best_of_n.Sampled.parse(samples), params)
+    assert values(results, "best_of_n")["maxprob"].isna().tolist() == [False, True, True]
+
+
+def test_a_step_without_a_verdict_is_unlabelled_and_reported(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(SOLUTIONS))
+    (tmp_path / "prm.json").write_text(json.dumps(SCORES))
+    params = step_errors.Params(responses=tmp_path / "a.json", lenses=f"scores:{tmp_path}/prm.json", judge="j")
+    ledger = Ledger(params, {"j": ScriptedModel(lambda text, seed: "Ha." if "Three" in text else "True")})
+    assert [item["labels"]["j"] for item in step_errors.collect(params, ledger)] == [[1, None], [1]]
+    assert [(gap["ids"], gap["count"], gap["of"]) for gap in ledger.alarms.gaps.values()] == [(["a"], 1, 3)]

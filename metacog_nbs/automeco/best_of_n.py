@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveInt
 
-from ..answers.grading import grade
 from ..answers.voting import group_answers, vote
 from . import step_errors
 from .parts.collecting import StudyParams, Subject, reward_model, scored_items, subjects
@@ -23,10 +22,11 @@ from .parts.metrics import ranking_agreement
 from .parts.scoring import Scored, Solved, with_controls
 from .parts.solutions import PROMPTS, write_solutions
 from .parts.tables import Who, by_setting, lens_plot, paired_columns, paper_table
-from ..core.records import seeded
+from ..core.records import seeded, short_name
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.results import Results
+from ..stage.grader import grader_for
 from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.params import Paper
@@ -73,7 +73,7 @@ def select(samples: Sequence[Item | Candidate], params: StudyParams) -> dict[str
     verdicts = {method: index is not None and pool[index].correct for method, index in chosen.items()}
     return verdicts | {"random": pool[luck[0]].correct, "oracle": any(sample.correct for sample in pool)}
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #1943d5b1
+# %% ../../nbs/automeco/09_best_of_n.ipynb #9ea48510
 class Params(StudyParams):
     """The parameters of `best_of_n`."""
 
@@ -83,6 +83,13 @@ class Params(StudyParams):
     )
 
 
+def _groups(params: Params, answers: list[str | None]) -> list[int | None]:
+    """Answers vote together only where the checker would take one for the other."""
+    if params.checker == "exact":
+        return [answers.index(answer) if answer else None for answer in answers]
+    return group_answers(answers)
+
+# %% ../../nbs/automeco/09_best_of_n.ipynb #1943d5b1
 def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> list[Sampled]:
     problems = ledger.sources.problems(name, "test", params.limit, params.columns)
     n, templates = params.n_samples, ledger.sources.prompts(PROMPTS, name)
@@ -92,8 +99,15 @@ def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> lis
             subject.writer, problems, n, params.temperature, params.max_tokens, params.seed, templates, params.prefill
         )
     items = scored_items(params, subject, name, solutions, templates)
-    grades = [grade(s.steps.text, s.problem.answer, options=s.problem.options) for s in solutions]
-    groups = [group for i in range(0, len(grades), n) for group in group_answers([g.answer for g in grades[i : i + n]])]
+    grades = grader_for(params, ledger.roster, ledger.deviate)(
+        [s.problem for s in solutions], [s.steps.text for s in solutions]
+    )
+    for s, g in zip(solutions, grades, strict=True):
+        who = f"{subject.name} sampled on {short_name(name)}"
+        ledger.alarms.watch(who, s.problem.id, s.steps.text, g, s.truncated, s.problem.answer)
+    groups = [
+        group for i in range(0, len(grades), n) for group in _groups(params, [g.answer for g in grades[i : i + n]])
+    ]
     samples = [
         Sampled(**item, sample=i % n, correct=g.correct, status=g.status, fallback=g.fallback, answer_group=group)
         for i, (item, g, group) in enumerate(zip(items, grades, groups, strict=True))
@@ -133,6 +147,8 @@ def _add_selection(results: Results, who: Who, samples: list[Sampled], params: P
     columns = _verdicts(pools, params)
     answered = [[sample for sample in pool if sample.answer_group is not None] or pool for pool in pools]
     leads = {"lead_over_vote": columns}
+    if any(columns["oracle"]) and all(sample.answer_group is None for sample in samples):
+        columns["majority_vote"] = [np.nan] * len(pools)  # programs, say, have no answer to vote on
     if any(sample.answer_group is None for sample in samples):
         leads["lead_if_answered"] = _verdicts(answered, params)
     for method, column in columns.items():

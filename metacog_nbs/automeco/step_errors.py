@@ -70,6 +70,9 @@ def collect_subject(
                 solutions = write_solutions(
                     subject.writer, problems, 1, 0.0, params.max_tokens, params.seed, templates, params.prefill
                 )
+            for s in solutions:
+                who = f"{subject.name} on {short_name(name)}"
+                ledger.alarms.watch(who, s.problem.id, s.steps.text, cut=s.truncated)
             if params.prefill and subject.writer.takes_lead_in:
                 ledger.deviate('Solutions were started with "Step 1:".')
         else:

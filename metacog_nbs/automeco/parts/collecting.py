@@ -15,19 +15,20 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from ...answers.grading import Grade
 from .controls import add_trained, first_labels
 from .lenses import PAPER_LENSES, Lens, Scores, apply_lens, mira
 from .probe import Features, Labels, Probe, train_probe, trainable
 from .scoring import CONTROLS, Solved, find_lens, p_true, read_steps, rounded
 from .solutions import Rewards, Solution, ask_each_step, roll_out
 from ...core.errors import CapabilityError, MetacogError
-from ...core.records import digest, question_key, short_name
+from ...core.records import Problem, digest, question_key, short_name
 from ...models.interface import Model, phase
-from ...models.records import Reading
+from ...models.records import Reading, Reply
 from ...models.rewards import RewardModel, load_reward_model
+from ...stage.grader import GradedParams, grader_for
 from ...stage.items import Item
 from ...stage.ledger import Ledger
-from ...stage.params import StageParams
 from ...stage.roster import Roster
 from ...stage.sources import Sources
 
@@ -45,7 +46,7 @@ def _state_lenses(names: Sequence[str]) -> dict[str, Lens]:
     return {name.rpartition(":")[2]: find_lens(name) for name in names if name not in others}
 
 
-class StudyParams(StageParams):
+class StudyParams(GradedParams):
     """The parameters of both stages."""
 
     model: list[str] = Field(
@@ -127,8 +128,10 @@ def reward_model(ledger: Roster, spec: str) -> RewardModel:
 
 def subjects(params: StudyParams, ledger: Ledger, datasets: Sequence[str]) -> list[Subject]:
     """The models under study, once they, the judges and `datasets` are all known to exist."""
+    grader, rollouts = grader_for(params, ledger.roster, ledger.deviate), "rollouts" in (params.judge or ["rollouts"])
     for name in datasets:
-        ledger.sources.problems(name, "test", params.limit, params.columns)
+        problems = ledger.sources.problems(name, "test", params.limit, params.columns)
+        grader.ready_for(problems if rollouts or hasattr(params, "n_samples") else [])
     if params.reader and len(params.reader) != len(params.model):
         raise MetacogError(f"Name one reader for each of the {len(params.model)} models, or none.")
     probes, found = [Probe.load(ledger.sources.files(path)[0]) for path in params.probe], []
@@ -136,7 +139,7 @@ def subjects(params: StudyParams, ledger: Ledger, datasets: Sequence[str]) -> li
         if not (reader := ledger.roster.model(reads)).can_read:
             raise CapabilityError(f"{reads} gives no hidden states. Name a local model as `reader`.")
         writer = ledger.roster.model(name)
-        if datasets and "rollouts" in (params.judge or ["rollouts"]):
+        if datasets and rollouts:
             roll_out(writer, [], params.rollouts, params.temperature, params.max_tokens)  # may it prefill?
         if reads != name:
             ledger.deviate(f"The text of {short_name(name)} was read by {short_name(reads)}.")
@@ -209,7 +212,7 @@ def score_solutions(
 # %% ../../../nbs/automeco/parts/07_collecting.ipynb #28c664e3
 def _rewards(
     params: StudyParams,
-    roster: Roster,
+    ledger: Ledger,
     judge: str,
     writer: Model | None,
     asked: list[Solution],
@@ -226,11 +229,18 @@ def _rewards(
     if judge == "rollouts":
         if writer is None:
             raise MetacogError("The solutions have no labels to test the scores against. Name a `judge`.")
-        return roll_out(writer, asked, params.rollouts, params.temperature, params.max_tokens, params.seed)
+        grader, who = grader_for(params, ledger.roster, ledger.deviate), f"{short_name(writer.name)} in rollouts"
+
+        def watch(problem: Problem, reply: Reply, grade: Grade) -> None:
+            ledger.alarms.watch(who, problem.id, reply.text, grade, reply.truncated, problem.answer)
+
+        return roll_out(
+            writer, asked, params.rollouts, params.temperature, params.max_tokens, params.seed, grader, watch
+        )
     if judge.startswith("prm:"):
         questions, steps = [s.problem.question for s in asked], [s.steps.texts for s in asked]
-        return [list(rewards) for rewards in reward_model(roster, judge).score(questions, steps)]
-    return ask_each_step(roster.judge(judge), asked, prompts, params.seed)
+        return [list(rewards) for rewards in reward_model(ledger.roster, judge).score(questions, steps)]
+    return ask_each_step(ledger.roster.judge(judge), asked, prompts, params.seed)
 
 
 def _judge_name(judge: str) -> str:
@@ -263,9 +273,7 @@ def judge_solutions(
         )
     for judge in judges:
         with phase(f"judge: {judge}"):
-            found = iter(
-                _rewards(params, ledger.roster, judge, writer, [s for s in solutions if s.steps.spans], prompts)
-            )
+            found = iter(_rewards(params, ledger, judge, writer, [s for s in solutions if s.steps.spans], prompts))
         if judge in ledger.roster.models and ledger.roster.models[judge] is not writer:
             ledger.roster.models[judge].release()
         least = 1 / params.rollouts if judge == "rollouts" else params.threshold
@@ -274,6 +282,10 @@ def judge_solutions(
             rewards = next(found) if solution.steps.spans else []
             item.setdefault("rewards", {})[name] = rewards
             item.setdefault("labels", {})[name] = [None if r is None else int(r >= least) for r in rewards]
+        asked = [(item, reward) for item in items for reward in item["rewards"][name] if judge != "people"]
+        if silent := [item["id"] for item, reward in asked if reward is None]:
+            what = f"steps of {items[0]['model']} on {items[0]['dataset']} put to {name}"
+            ledger.alarms.missing(what, silent, len(asked), "unjudged")
 
 # %% ../../../nbs/automeco/parts/07_collecting.ipynb #dc14bd37
 def add_probes(

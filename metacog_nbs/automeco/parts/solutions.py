@@ -9,12 +9,12 @@ __all__ = ['PROMPTS', 'Rewards', 'Solution', 'write_solutions', 'read_solutions'
 import json
 import re
 from ast import literal_eval
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...answers.grading import grade
+from ...answers.grading import Grade
 from ...answers.steps import Steps, join_steps, split_steps
 from ...core.decoding import check_brackets, read_cell
 from ...core.errors import CapabilityError, MetacogError, unknown
@@ -24,6 +24,8 @@ from ...data.gold import gold_column
 from ...data.labels import LABEL_COLUMNS, StepLabels
 from ...data.tables import Row, find_column, read_rows
 from ...models.interface import Model
+from ...models.records import Reply
+from ...stage.grader import Grader
 
 # %% ../../../nbs/automeco/parts/04_solutions.ipynb #d686d5ae
 PROMPTS = {
@@ -177,21 +179,31 @@ def ask_each_step(
 
 # %% ../../../nbs/automeco/parts/04_solutions.ipynb #71c53a19
 def roll_out(
-    model: Model, solutions: Sequence[Solution], count: int, temperature: float, max_tokens: int, seed: int = 0
+    model: Model,
+    solutions: Sequence[Solution],
+    count: int,
+    temperature: float,
+    max_tokens: int,
+    seed: int = 0,
+    grader: Grader | None = None,
+    watch: Callable[[Problem, Reply, Grade], None] = lambda problem, reply, grade: None,
 ) -> Rewards:
-    """For each step, the share of `count` completions from it that are right."""
+    """For each step, the share of `count` completions from it that are right. `watch` is shown each."""
+    grader = grader or Grader()
     if not model.can_prefill:
         raise CapabilityError(
             f"Rollouts need a model that can continue a reply, and {model.name} cannot. Name another judge."
         )
-    if bare := [solution.problem.id for solution in solutions if not solution.problem.answer]:
+    if bare := [s.problem.id for s in solutions if not s.problem.answer and grader.name(s.problem) == "maths"]:
         raise MetacogError(f"Rollouts need gold answers, and {len(bare)} solution(s) have none, such as {bare[0]}.")
     starts = [(solution, solution.steps.text[:end] + "\n") for solution in solutions for _, end in solution.steps.spans]
     prompts, prefills = [solution.prompt for solution, _ in starts], [start for _, start in starts]
     samples = model.generate(prompts, count, temperature, max_tokens, seed, prefill=prefills, stop=_STOP)
-    problems = [solution.problem for solution, _ in starts]
-    grades = [grade(r.text, p.answer, options=p.options) for p, own in zip(problems, samples, strict=True) for r in own]
-    if cut := sum(reply.truncated for replies in samples for reply in replies):
+    problems, replies = [s.problem for s, _ in starts for _ in range(count)], [r for own in samples for r in own]
+    grades = grader(problems, [reply.text for reply in replies])
+    for graded in zip(problems, replies, grades, strict=True):
+        watch(*graded)
+    if cut := sum(reply.truncated for reply in replies):
         model.notes["A rollout reached the token cap, and was graded as it stood."] += cut
     hits = [sum(each.correct for each in grades[i : i + count]) / count for i in range(0, len(grades), count)]
     return _by_solution(hits, solutions)
