@@ -259,4 +259,5 @@ def test_the_checker_grades_rollouts_and_samples_and_an_unchecked_question_is_le
         assert {item["id"] for item in items} == set(ids)
         assert {item["correct"] for item in items if "sample" in item} == {right}
         assert {label for item in items if "sample" not in item for label in item["labels"]["rollouts"]} == {right}
-        assert len(ledger.alarms.sounded()) == (0 if right else 2)
+        troubles = [list(alarm["counts"]) for alarm in ledger.alarms.sounded()]
+        assert troubles == ([["unjudged"]] if right else [["wrong"], ["wrong"]])
