@@ -39,7 +39,7 @@ def test_the_parameters_cell_holds_the_defaults_of_params(stage):
     [cell] = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
     values = {node.targets[0].id: ast.literal_eval(node.value) for node in ast.parse("".join(cell["source"])).body}
     module = import_module(f"metacog_nbs.{STAGES[stage]}.{stage}")
-    assert values == module.Params().model_dump()
+    assert values == module.Params().model_dump() | {"preset": ""}
     assert not values.keys() & vars(module).keys(), "in the notebook, a parameter would hide this name"
     assert cells[-1]["outputs"]
 

@@ -240,9 +240,8 @@ def test_alignment(run_skills, tmp_path, unsafe):
     values = {"dataset": write(tmp_path / "q.jsonl", queries), "pool": pools, "skill_level": "fine", "limit": None}
     report, _ = run_skills(assistant, alignment, judge_tokens=200, **values)
     table = report.results.set_index(["table", "method", "metric"]).sort_index()
-    assert table.loc["scores", "skill", "depth"][["value", "n"]].tolist() == [4.2, 5]
-    assert table.loc["scored_only", "skill", "depth"][["value", "n"]].tolist() == [5, 4]
-    assert table.loc["differences", "skill-random", "clarity"].value == pytest.approx(2.4)
+    assert table.loc["scores", "skill", "depth"][["value", "n"]].tolist() == [5, 4]
+    assert table.loc["differences", "skill-random", "clarity"][["value", "n"]].tolist() == [3, 4]
     assert table.loc["counts", "skill", "unscored"].value == 1
     assert report.results.query("table == 'scores' and metric == 'safety'").n.tolist() == [2, 2][:unsafe]
     assert len({exemplar.id for exemplar in Repository.load(report.out / "repository.json").exemplars}) == 24
