@@ -56,4 +56,5 @@ def subset(rows: Sequence[_T], limit: int | None, seed: int = 0, from_end: bool 
 # %% ../../nbs/core/01_records.ipynb #c332e127
 def short_name(spec: str) -> str:
     """A name for tables: a path keeps only its last two parts, and a hub name stays whole."""
-    return "/".join(Path(spec).parts[-2:]) if Path(spec).is_absolute() else spec
+    path = Path(spec.removeprefix("vllm:"))
+    return "vllm:" * spec.startswith("vllm:") + "/".join(path.parts[-2:]) if path.is_absolute() else spec

@@ -96,8 +96,8 @@ class Probe:
     questions: frozenset[str] = frozenset()
 
     def fits(self, identity: Mapping[str, Any]) -> bool:
-        """Whether the probe was trained on this model, in whatever number format."""
-        return {**self.model, "dtype": ""} == {**identity, "dtype": ""}
+        """Whether the probe was trained on this model, in whatever number format, and whatever did the sampling."""
+        return {**self.model, "dtype": "", "vllm": ""} == {**identity, "dtype": "", "vllm": ""}
 
     def __call__(self, reading: Reading) -> lenses.Scores:
         _, depth, width = reading.states.shape

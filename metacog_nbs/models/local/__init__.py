@@ -9,10 +9,11 @@ __all__ = ['Weights', 'LocalModel']
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from functools import cached_property, partial
 from typing import Any, Literal
+from weakref import WeakSet
 
 from pydantic import PositiveInt
 
@@ -23,7 +24,7 @@ from ..interface import Keep, Model
 from .chat import Chat
 from .checkpoints import find_checkpoint
 from .reward_files import Files
-from ..records import Choice, Job, Question, Refused
+from ..records import Choice, Job, Passage, Question, Refused
 
 # %% ../../../nbs/models/local/10_local.ipynb #84949e4c
 class _Checkpoint(Model):
@@ -66,22 +67,31 @@ class _Checkpoint(Model):
             raise MetacogError(f"Cannot load the tokenizer of {self.name}: {' '.join(str(error).split())}") from None
 
 # %% ../../../nbs/models/local/10_local.ipynb #beb2f09f
+_LOADED: WeakSet["Weights"] = WeakSet()
+
+
 class Weights(_Checkpoint):
     """A checkpoint that is loaded on demand."""
 
-    _misfit = ""
+    _misfit, _greedy = "", False
+
+    def _make_room(self, for_all: bool = False) -> None:
+        for model in [model for model in _LOADED if for_all or model._greedy]:
+            model.release()
+        _LOADED.add(self)
 
     def _load(self, kind: str) -> Any:
         import transformers
 
         from metacog_nbs.models.local.devices import load_network
 
+        self._make_room()
         revision = self._checkpoint.get("revision")
         network = load_network(
             getattr(transformers, kind), self.source, revision, self.device, self.dtype, adapter=self._adapter
         )
         dtype = "int8" if self.dtype == "int8" else str(network.dtype).removeprefix("torch.")
-        self.runtime = {"device": str(network.device), "dtype": dtype}
+        self.runtime |= {"device": str(network.device), "dtype": dtype}
         return network
 
     @cached_property
@@ -147,6 +157,13 @@ def _persist(
         if left:
             devices.free_memory()
 
+# %% ../../../nbs/models/local/10_local.ipynb #daddaa40
+def refuse_long(model: Model, sizes: Mapping[Job, int], context: int) -> None:
+    if long := {job.item: size for job, size in sizes.items() if size > context}:
+        listed = ", ".join(f"prompt {item + 1} needs {size}" for item, size in list(long.items())[:10])
+        message = f"{len(long)} prompt(s) exceed the {context} tokens that {model.name} can see: {listed}."
+        raise Refused(f"{message} The others are stored.", (job for job in sizes if job.item in long))
+
 # %% ../../../nbs/models/local/10_local.ipynb #09d45487
 def _drive(
     model: Weights,
@@ -173,73 +190,80 @@ def _drive(
     narrow = max(128, 2**18 // network.get_input_embeddings().weight.shape[1])
     batch, chunk = (64, min(narrow, 512)) if network.device.type == "cpu" else (256, 4096)
     _persist(model, [job for job, size in sizes.items() if size <= context], keep, attempt, batch, chunk)
-    if long := {job.item: size for job, size in sizes.items() if size > context}:
-        listed = ", ".join(f"prompt {item + 1} needs {size}" for item, size in list(long.items())[:10])
-        message = f"{len(long)} prompt(s) exceed the {context} tokens that {model.name} can see: {listed}."
-        raise Refused(f"{message} The others are stored.", (job for job in sizes if job.item in long))
+    refuse_long(model, sizes, context)
 
-# %% ../../../nbs/models/local/10_local.ipynb #b2e66d9a
+# %% ../../../nbs/models/local/10_local.ipynb #aad2e302
+class Drafts:
+    """The prompts of some jobs as tokens, and what the tokens written after them amount to."""
+
+    def __init__(self, model: Weights, jobs: Sequence[Job], declared_ends: int | list[int] | None) -> None:
+        self.chat = chat = Chat(model.tokenizer, model.thinking)
+        self.requests, self.prompts, self.begun = {job.item: job.request for job in jobs}, {}, {}
+        for item, request in self.requests.items():
+            text = chat.opening(request.messages, request.prefill, request.chat) + chat.native(request.prefill)
+            self.prompts[item] = chat.encode(text, request.chat).input_ids
+            self.begun[item] = request.prefill or "<think>" * text.rstrip().endswith("<think>")
+            if not self.prompts[item]:
+                raise MetacogError(f"Prompt {item + 1} is empty.")
+        declared = declared_ends if isinstance(declared_ends, list) else [declared_ends]
+        self.end_tokens = {model.tokenizer.eos_token_id, chat.end_of_turn, *declared} - {None}
+        self.sizes = {job: len(self.prompts[job.item]) + 1 for job in jobs}
+
+    def written(self, item: int, tokens: list[int]) -> tuple[str, int | None]:
+        """The reply so far, and where a stop string cuts it."""
+        text = self.begun[item] + self.chat.decode(tokens, after=self.prompts[item])
+        return text, find_stop(text, self.requests[item].stop, len(self.begun[item]))
+
+    def ends(self, item: int, tokens: list[int]) -> bool:
+        """Whether the last of `tokens` ends the reply."""
+        stops = self.requests[item].stop
+        tail = max((len(stop.encode()) + 1 for stop in stops), default=0)
+        recent = self.chat.decode(tokens[-tail:], after=tokens[:-tail]) if stops else ""
+        seen = any(stop in recent for stop in stops)
+        return tokens[-1] in self.end_tokens or (seen and self.written(item, tokens)[1] is not None)
+
+    def record(self, job: Job, tokens: list[int], finish_reason: str, logprobs: Sequence[float]) -> dict[str, Any]:
+        """What to store of a finished reply."""
+        text, cut = self.written(job.item, tokens[:-1] if tokens[-1] in self.end_tokens else tokens)
+        counts = {"n_tokens": len(tokens), "prompt_tokens": len(self.prompts[job.item])}
+        more: dict[str, Any] = {"logprobs": logprobs} if job.request.logprobs else {}
+        if finish_reason == "length" and len(tokens) < job.request.max_tokens:
+            more["notes"] = ["The model's context filled up before a reply reached its cap."]
+        return {"text": text[:cut], "finish_reason": finish_reason, **counts, **more}
+
+# %% ../../../nbs/models/local/10_local.ipynb #443925c4
 def _sample(model: Weights, jobs: list[Job], keep: Keep) -> None:
     from metacog_nbs.models.local.tokens import Row
 
-    chat, requests = Chat(model.tokenizer, model.thinking), {job.item: job.request for job in jobs}
-    texts = {item: chat.opening(r.messages, r.prefill, r.chat) + chat.native(r.prefill) for item, r in requests.items()}
-    prompts = {item: chat.encode(text, requests[item].chat).input_ids for item, text in texts.items()}
-    if empty := [item for item, prompt in prompts.items() if not prompt]:
-        raise MetacogError(f"Prompt {empty[0] + 1} is empty.")
-    declared = model.network.generation_config.eos_token_id
-    end_tokens = {
-        model.tokenizer.eos_token_id,
-        chat.end_of_turn,
-        *(declared if isinstance(declared, list) else [declared]),
-    }
-
-    def written(item: int, tokens: list[int]) -> tuple[str, int | None]:
-        begun = requests[item].prefill or "<think>" * texts[item].rstrip().endswith("<think>")
-        text = begun + chat.decode(tokens, after=prompts[item])
-        return text, find_stop(text, requests[item].stop, len(begun))
-
-    def ends(item: int, tokens: list[int]) -> bool:
-        stops = requests[item].stop
-        tail = max((len(stop.encode()) + 1 for stop in stops), default=0)
-        recent = chat.decode(tokens[-tail:], after=tokens[:-tail]) if stops else ""
-        seen = any(stop in recent for stop in stops)
-        return tokens[-1] in end_tokens or (seen and written(item, tokens)[1] is not None)
-
-    def value(job: Job, row: Row) -> dict[str, Any]:
-        text, cut = written(job.item, row.tokens[:-1] if row.tokens[-1] in end_tokens else row.tokens)
-        counts = {"n_tokens": len(row.tokens), "prompt_tokens": len(row.prompt)}
-        logprobs: dict[str, Any] = {"logprobs": row.logprobs} if job.request.logprobs else {}
-        full = row.finish_reason == "length" and len(row.tokens) < job.request.max_tokens
-        more = logprobs | ({"notes": ["The model's context filled up before a reply reached its cap."]} if full else {})
-        return {"text": text[:cut], "finish_reason": row.finish_reason, **counts, **more}
+    drafts = Drafts(model, jobs, model.network.generation_config.eos_token_id)
 
     def work(path: Any, left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
-        rows = {}
-        for job in left:
-            request, prompt, (stem, index) = job.request, prompts[job.item], job.key.split(":")
-            cap, seed = min(request.max_tokens, model.context - len(prompt)), (int(index), int(stem, 16))
-            rows[Row(prompt, cap, request.temperature, request.top_p, seed, partial(ends, job.item))] = job
-        path.sample(model.network, list(rows), lambda row: kept(rows[row], value(rows[row], row)), batch, chunk)
+        def finished(row: Row) -> None:
+            kept(rows[row], drafts.record(rows[row], row.tokens, row.finish_reason, row.logprobs))
 
-    _drive(model, {job: len(prompts[job.item]) + 1 for job in jobs}, keep, work, extra=jobs[0].request.max_tokens)
+        rows: dict[Row, Job] = {}
+        for job in left:
+            request, prompt, (stem, index) = job.request, drafts.prompts[job.item], job.key.split(":")
+            cap, seed = min(request.max_tokens, model.context - len(prompt)), (int(index), int(stem, 16))
+            rows[Row(prompt, cap, request.temperature, request.top_p, seed, partial(drafts.ends, job.item))] = job
+        path.sample(model.network, list(rows), finished, batch, chunk)
+
+    _drive(model, drafts.sizes, keep, work, extra=jobs[0].request.max_tokens)
 
 # %% ../../../nbs/models/local/10_local.ipynb #c884e942
-def _read(model: Weights, jobs: list[Job], keep: Keep) -> None:
+def _read(model: "LocalModel", jobs: list[Job], keep: Keep) -> None:
     from metacog_nbs.models.local.scoring import Tally, token_steps
 
     if not model.tokenizer.is_fast:
         raise CapabilityError(f"The tokenizer of {model.name} gives no character offsets, so steps cannot be found.")
     chat, passages = Chat(model.tokenizer, model.thinking), {}
     for job in jobs:
+        tokens, offsets = model._tokenised(chat, job.request)
         response = job.request.response
-        opening = chat.opening(job.request.messages, response, job.request.chat)
-        encoding = chat.encode(opening + chat.native(response), job.request.chat, offsets=True)
         spans = [(len(chat.native(response[:a])), len(chat.native(response[:b]))) for a, b in job.request.spans]
-        offsets = [(start - len(opening), end - len(opening)) for start, end in encoding.offset_mapping]
         if not (first := next(i for i, (_, end) in enumerate(offsets) if end > 0)):
             raise MetacogError(f"Prompt {job.item + 1} is empty, so nothing predicts the response's first token.")
-        passages[job] = encoding.input_ids, first, token_steps(offsets[first:], spans)
+        passages[job] = tokens, first, token_steps(offsets[first:], spans)
 
     def work(path: Any, left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
         tallies = {i: Tally(*passages[job]) for i, job in enumerate(left)}
@@ -254,10 +278,9 @@ def _read(model: Weights, jobs: list[Job], keep: Keep) -> None:
 
     _drive(model, {job: len(passage[0]) for job, passage in passages.items()}, keep, work)
 
-# %% ../../../nbs/models/local/10_local.ipynb #cee52d45
-def _weigh_options(model: Weights, jobs: list[Job], keep: Keep) -> None:
-    from metacog_nbs.models.local.scoring import forks, option_probabilities
-
+# %% ../../../nbs/models/local/10_local.ipynb #33a4b4a7
+def option_tokens(model: Weights, jobs: Sequence[Job]) -> dict[Job, list[list[int]]]:
+    """Each question followed by each of its options, as tokens."""
     chat, options = Chat(model.tokenizer, thinking=False), {}
     for job in jobs:
         replies = [job.request.prefill + option for option in job.request.options]
@@ -265,6 +288,13 @@ def _weigh_options(model: Weights, jobs: list[Job], keep: Keep) -> None:
         options[job] = [chat.encode(opening + chat.native(reply)).input_ids for reply in replies]
         if len(set(map(tuple, options[job]))) < len(replies):
             raise MetacogError(f"The tokenizer of {model.name} cannot tell all the options apart.")
+    return options
+
+# %% ../../../nbs/models/local/10_local.ipynb #cee52d45
+def _weigh_options(model: Weights, jobs: list[Job], keep: Keep) -> None:
+    from metacog_nbs.models.local.scoring import forks, option_probabilities
+
+    options = option_tokens(model, jobs)
 
     def work(path: Any, left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
         trees = {job: forks(options[job]) for job in left}
@@ -317,10 +347,19 @@ class LocalModel(Weights):
     def _read(self, jobs: list[Job], keep: Keep) -> None:
         _read(self, jobs, keep)
 
+    def _tokenised(self, chat: Chat, passage: Passage) -> tuple[list[int], list[tuple[int, int]]]:
+        """The tokens of prompt and response, and the characters that each covers, counted from the response's first."""
+        opening = chat.opening(passage.messages, passage.response, passage.chat)
+        encoding = chat.encode(opening + chat.native(passage.response), passage.chat, offsets=True)
+        return encoding.input_ids, [(a - len(opening), b - len(opening)) for a, b in encoding.offset_mapping]
+
+    def _weigh(self, jobs: list[Job], keep: Keep) -> None:
+        _weigh_options(self, jobs, keep)
+
     def _choose(self, questions: list[Question]) -> list[Choice]:
         if not questions or len(options := questions[0].options) == 1:
             return [Choice(question.options[0], {question.options[0]: 1.0}) for question in questions]
-        values = self._fulfil("choose", questions, partial(_weigh_options, self))
+        values = self._fulfil("choose", questions, self._weigh)
         chances = [dict(zip(options, value["probabilities"], strict=True)) for value in values]
         return [Choice(max(chance, key=chance.__getitem__), chance) for chance in chances]
 
