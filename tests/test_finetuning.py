@@ -68,7 +68,7 @@ def test_labels_cover_the_response_and_a_stop_token_that_is_also_padding(run, tm
     tokenizer.save_pretrained(tmp_path / "base")
     [folder] = (run(epochs=1).out / "checkpoints").iterdir()
     rows = [{"input_ids": each.input_ids, "labels": each.labels} for each in (short, long)]
-    batch = training._trainer(folder).data_collator(rows)
+    batch = training._trainer(folder, save_steps=1).data_collator(rows)
     assert batch["labels"][0, -5:].tolist() == [-100, short.labels[-2], 2, -100, -100]
 
 
@@ -104,35 +104,70 @@ def test_the_heldout_loss_is_transformers_own(run):
     assert figure(report, "heldout_loss") == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
-def test_a_killed_run_resumes_to_the_same_weights(run, monkeypatch, lora_rank):
-    whole, keep, kept = run("whole", lora_rank=lora_rank), training._keep_epoch, []
+@pytest.mark.parametrize(("lora_rank", "fatal"), [(0, 4), (4, 4), (0, 3)])
+def test_a_killed_run_resumes_from_its_step_to_the_same_weights(run, tmp_path, monkeypatch, lora_rank, fatal):
+    save_tiny(tmp_path / "base", template=None, attention_dropout=0.2)
+    whole, keep, kept = run("whole", lora_rank=lora_rank), training._keep_progress, []
 
-    def die_once(folder, recipe, state):
-        kept.append(round(state.epoch))
-        if kept == [1, 2]:
+    def die_once(folder, state):
+        kept.append(state.global_step)
+        if len(kept) == fatal:
             raise KeyboardInterrupt
-        keep(folder, recipe, state)
+        keep(folder, state)
 
-    monkeypatch.setattr(training, "_keep_epoch", die_once)
+    monkeypatch.setattr(training, "_keep_progress", die_once)
     with pytest.raises(KeyboardInterrupt):
-        run(lora_rank=lora_rank)
-    resumed = run(lora_rank=lora_rank)
+        run(lora_rank=lora_rank, save_steps=1)
+    resumed = run(lora_rank=lora_rank, save_steps=1)
     run(lora_rank=lora_rank, offline=True)
-    assert kept == [1, 2, 2] and losses(resumed) == pytest.approx(losses(whole))
+    assert kept == sorted([1, 2, 3, 4, fatal]) and losses(resumed) == pytest.approx(losses(whole))
     torch.testing.assert_close(weights(resumed), weights(whole))
     before = weights(resumed, "untuned")
     same = {name for name, tensor in weights(resumed).items() if torch.equal(tensor, before[name])}
     assert ("model.embed_tokens.weight" in same) == bool(lora_rank) and not any("proj" in name for name in same)
 
 
+def test_passes_do_not_change_the_result(run):
+    assert losses(run("passes", micro_batch=1)) == pytest.approx(losses(run("one", micro_batch=4)), abs=1e-3)
+
+
+# Before each worker starts: note the share of the weights that it holds, and die in the fourth step, once.
+WATCHED = """
+import os, pathlib, sys
+from metacog_nbs.instruct.parts import training
+keep = training._keep_epoch
+def watch(folder, recipe, state, network):
+    frozen = [p for p in network.parameters() if p.requires_grad != bool(recipe.lora_rank)]
+    with open(folder / "shares", "a") as file:
+        print(state.global_step, sum(p.to_local().numel() for p in frozen) / sum(p.numel() for p in frozen), file=file)
+    if state.global_step == 4 and os.environ["DIE"]:
+        sys.exit("KilledError: pre-empted")
+    keep(folder, recipe, state, network)
+training._keep_epoch = watch
+"""
+
+
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two processes need two GPUs, or none")
-def test_passes_and_processes_do_not_change_the_result(run):
-    one, passes = run("one", micro_batch=4), run("passes", micro_batch=1)
-    two = run("two", processes=2)
-    assert losses(passes) == pytest.approx(losses(one), abs=1e-3)
+@pytest.mark.parametrize(("kind", "lora_rank", "killed"), [("llama", 0, True), ("llama", 4, False)])
+def test_two_processes_hold_half_each_and_reach_the_weights_of_one(run, tmp_path, monkeypatch, kind, lora_rank, killed):
+    save_tiny(tmp_path / "base", kind, template=None, tie_word_embeddings=bool(lora_rank))
+    one, values = run("one", lora_rank=lora_rank), {"processes": 2, "save_steps": 1, "lora_rank": lora_rank}
+    monkeypatch.setattr(training, "_WORKER", WATCHED + training._WORKER)
+    if killed:
+        monkeypatch.setenv("DIE", "1")
+        with pytest.raises(MetacogError, match="processes failed: pre-empted"):
+            run(**values)
+        [folder] = (tmp_path / "out/checkpoints").iterdir()
+        assert training.progress(folder)["checkpoint"] == "checkpoint-3"
+        first, second = (path.stat().st_size for path in folder.glob("resume/checkpoint-3/*.distcp"))
+        assert first == pytest.approx(second, rel=0.25)
+    monkeypatch.setenv("DIE", "")
+    two = run(**values)
+    [shares] = two.out.glob("checkpoints/*/shares")
+    seen = [line.split() for line in shares.read_text().splitlines()]
+    assert [step for step, _ in seen].count("2") == 2 and all(0.49 < float(share) < 0.51 for _, share in seen)
     assert losses(two) == pytest.approx(losses(one), abs=1e-3)
-    assert figure(two, "heldout_loss") == pytest.approx(figure(one, "heldout_loss"), abs=1e-2)
+    torch.testing.assert_close(weights(two), weights(one), atol=1e-3, rtol=0)
 
 
 def test_a_few_verdicts_do_not_choose_the_epoch():

@@ -69,7 +69,10 @@ class Params(StageParams):
     precision: Literal["auto", "float32", "bfloat16"] = Field(default="auto", description="auto is bfloat16 on a GPU")
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations, to save memory")
     processes: PositiveInt = Field(default=1, description="Training processes, one a GPU")
-    accelerate_config: str = Field(default="", description="For several processes; by default the bundled FSDP one")
+    accelerate_config: str = Field(default="", description="A file for `accelerate launch`, in place of our sharding")
+    save_steps: PositiveInt = Field(
+        default=25, description="Steps between the checkpoints that a killed run resumes from"
+    )
     weights: str = Field(default="", description="The folder for checkpoints and the result; by default `out`")
     judge: str = Field(default="", description="The model whose win rate chooses the epoch; without one, loss does")
     both_orders: bool = Field(default=True, description="Judge each pair in both orders")
@@ -117,7 +120,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     roster, sources, deviate = ledger.roster, ledger.sources, ledger.deviate
     home = user_path(params.weights) if params.weights else params.folder("finetuning")
     base = training.trainable(roster.model(params.model), params.model, home)
-    config, judge = training.launch_config(params.accelerate_config, params.processes), None
+    config, judge = training.launch_config(params.accelerate_config), None
     if params.judge:
         prompts = sources.prompts(JUDGE_PROMPTS, params.dataset)
         judge = partial(judge_items, roster.judge(params.judge), prompts, params.both_orders, params.seed)
@@ -154,7 +157,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         own.name = f"epoch-{epoch}"
         return roster.models.setdefault(own.name, own)
 
-    training.train(folder, recipe, tokenizer, kept, config)
+    training.train(folder, recipe, tokenizer, kept, config, params.save_steps)
     measured = exam.measure(folder, recipe, load, tokenizer.decode([Chat(tokenizer).end_of_turn]))
     by = best_epoch(measured)[1]
     deviate(f"The epoch was chosen by held-out {by}; the paper is understood to use the length-controlled win rate.")

@@ -13,7 +13,7 @@ import shutil
 import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from subprocess import PIPE, STDOUT
@@ -23,8 +23,9 @@ import psutil
 from tqdm import tqdm
 
 from ...core.errors import MetacogError
-from ...core.settings import resource, user_path, write_whole
+from ...core.settings import user_path, write_whole
 from .encoding import Encoded
+from .sharding import ShardedCheckpoints, export_weights, sharded_by
 from ...models.interface import Model
 from ...models.local import Weights
 from ...models.local.chat import Chat
@@ -140,7 +141,7 @@ def _prepare(folder: Path, recipe: Recipe, tokenizer: Any, examples: Sequence[En
             tokenizer.save_pretrained(partial)
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #af2aae51
-def _keeper(folder: Path, recipe: Recipe) -> Any:
+def _keeper(folder: Path, recipe: Recipe, save_steps: int) -> Any:
     from accelerate import PartialState
     from transformers import TrainerCallback
 
@@ -154,10 +155,15 @@ def _keeper(folder: Path, recipe: Recipe) -> Any:
                 raise MetacogError(f"The loss is {logs['loss']} at step {state.global_step}. Lower learning_rate.")
             self.bar.update("loss" in logs)
 
-        def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            control.should_save = not (state.epoch % 1 and state.global_step % save_steps)
+
+        def on_save(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
             PartialState().wait_for_everyone()
+            if not state.epoch % 1:
+                _keep_epoch(folder, recipe, state, model)
             if state.is_world_process_zero:
-                _keep_epoch(folder, recipe, state)
+                _keep_progress(folder, state)
             PartialState().wait_for_everyone()
 
         def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -165,13 +171,24 @@ def _keeper(folder: Path, recipe: Recipe) -> Any:
 
     return Keeper()
 
+# %% ../../../nbs/instruct/parts/07_training.ipynb #b812b4e4
+def _checkpoint(folder: Path, state: Any) -> Path:
+    return folder / "resume" / f"checkpoint-{state.global_step}"
 
-def _keep_epoch(folder: Path, recipe: Recipe, state: Any) -> None:
-    epoch, checkpoint = round(state.epoch), folder / "resume" / f"checkpoint-{state.global_step}"
-    with _whole_folder(folder / f"epoch-{epoch}") as partial:
-        _copy_weights(checkpoint, partial, recipe.dtype)
-        if not recipe.lora_rank:
+
+def _keep_epoch(folder: Path, recipe: Recipe, state: Any, network: Any) -> None:
+    first = state.is_world_process_zero
+    with _whole_folder(folder / f"epoch-{round(state.epoch)}") if first else nullcontext() as partial:
+        if network.is_distributed_loading_by_transformers and not recipe.lora_rank:
+            export_weights(network, partial, recipe.dtype)
+        elif partial:
+            _copy_weights(_checkpoint(folder, state), partial, recipe.dtype)
+        if partial and not recipe.lora_rank:
             _copy_settings(folder / "epoch-0", partial)
+
+
+def _keep_progress(folder: Path, state: Any) -> None:
+    epoch, checkpoint = int(state.epoch), _checkpoint(folder, state)
     names = ("step", "epoch", "loss", "learning_rate")
     steps = [{name: log[name] for name in names} for log in state.log_history if "loss" in log]
     write_whole(folder / "progress.json", json.dumps({"epoch": epoch, "checkpoint": checkpoint.name, "steps": steps}))
@@ -200,7 +217,7 @@ def _arguments(folder: Path, recipe: Recipe) -> Any:
         seed=recipe.seed % 2**32,
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
-        save_strategy="epoch",
+        save_strategy="no",  # the keeper asks for each checkpoint
         logging_steps=1,
         logging_nan_inf_filter=False,
         dataloader_pin_memory=False,
@@ -211,7 +228,7 @@ def _arguments(folder: Path, recipe: Recipe) -> Any:
     return arguments
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #61c77203
-def _trainer(folder: Path) -> Any:
+def _trainer(folder: Path, save_steps: int, sharded: bool = False) -> Any:
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
@@ -222,6 +239,9 @@ def _trainer(folder: Path) -> Any:
         def _send_telemetry(self) -> None:
             """TRL would report each run to the hub."""
 
+    class ShardedTrainer(ShardedCheckpoints, Trainer):
+        pass
+
     recipe = Recipe(**json.loads((folder / "recipe.json").read_text()))
     arguments = _arguments(folder, recipe)
     logging.disable_progress_bar()
@@ -229,15 +249,19 @@ def _trainer(folder: Path) -> Any:
     lora = LoraConfig(
         r=recipe.lora_rank, lora_alpha=recipe.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM"
     )
-    trainer = Trainer(
-        AutoModelForCausalLM.from_pretrained(
-            folder / "epoch-0", dtype=recipe.dtype if recipe.lora_rank else "float32", use_kernels=False
-        ),
+    network = AutoModelForCausalLM.from_pretrained(
+        folder / "epoch-0",
+        dtype=recipe.dtype if recipe.lora_rank else "float32",
+        use_kernels=False,
+        distributed_config=sharded_by(folder / "epoch-0", recipe.processes) if sharded else None,
+    )
+    trainer = (ShardedTrainer if sharded and not recipe.lora_rank else Trainer)(
+        network,
         arguments,
         train_dataset=Dataset.from_list(json.loads((folder / "examples.json").read_text())),
         processing_class=AutoTokenizer.from_pretrained(folder / "epoch-0"),
         peft_config=lora if recipe.lora_rank else None,
-        callbacks=[_keeper(folder, recipe)],
+        callbacks=[_keeper(folder, recipe, save_steps)],
     )
     trainer.remove_callback(PrinterCallback)
     if (found := trainer.accelerator.num_processes) != recipe.processes:
@@ -245,14 +269,14 @@ def _trainer(folder: Path) -> Any:
     return trainer
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #a8a70c21
-def _work(folder: Path) -> None:
-    """Train from the last finished epoch. Every process of a launch runs this."""
+def _work(folder: Path, save_steps: int, sharded: bool = False) -> None:
+    """Train from the last checkpoint. Every process of a launch runs this."""
     from metacog_nbs.models.local.devices import avoid_planned_attention, free_memory, out_of_memory
 
     avoid_planned_attention()
     last = progress(folder).get("checkpoint")
     try:
-        _trainer(folder).train(resume_from_checkpoint=last and str(folder / "resume" / last))
+        _trainer(folder, save_steps, sharded).train(resume_from_checkpoint=last and str(folder / "resume" / last))
     except (RuntimeError, MemoryError) as error:
         if not out_of_memory(error):
             raise
@@ -264,30 +288,34 @@ def _work(folder: Path) -> None:
         free_memory()
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #9abb5592
-_WORKER = "import sys, pathlib, metacog_nbs.instruct.parts.training as t; t._work(pathlib.Path(sys.argv[1]))"
+_WORKER = "from pathlib import Path; from metacog_nbs.instruct.parts.training import _work; _work(Path({!a}), {}, {})"
 
 
-def launch_config(named: str, processes: int) -> Path | None:
-    """The configuration for accelerate, or None to train in this process."""
-    if not named:
-        return resource("data/accelerate_fsdp.yaml") if processes > 1 else None
-    if not (path := user_path(named)).is_file():
-        raise MetacogError(f"There is no accelerate configuration {path}.")
-    return path
+def launch_config(named: str) -> Path | None:
+    """The configuration for accelerate, if one is named."""
+    if named and not user_path(named).is_file():
+        raise MetacogError(f"There is no accelerate configuration {user_path(named)}.")
+    return user_path(named) if named else None
 
 
-def _launch(folder: Path, recipe: Recipe, config: Path) -> None:
+def _launcher(recipe: Recipe, config: Path | None) -> list[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = {
-        "config_file": config,
-        "num_processes": recipe.processes,
-        "mixed_precision": "bf16" if recipe.dtype == "bfloat16" else "no",
-        "main_process_ip": "127.0.0.1",
-        "main_process_port": port,
-    }
-    command = [sys.executable, "-m", "accelerate.commands.launch", *(f"--{k}={v}" for k, v in options.items())]
-    command += ["--no_python", sys.executable, "-c", _WORKER, str(folder)]
+    options: dict[str, Any] = {"nproc_per_node": recipe.processes, "master_addr": "127.0.0.1", "master_port": port}
+    if config:
+        options = {
+            "config_file": config,
+            "num_processes": recipe.processes,
+            "mixed_precision": "bf16" if recipe.dtype == "bfloat16" else "no",
+            "main_process_ip": "127.0.0.1",
+            "main_process_port": port,
+        }
+    module = "accelerate.commands.launch" if config else "torch.distributed.run"
+    return [sys.executable, "-m", module, *(f"--{name}={value}" for name, value in options.items()), "--no_python"]
+
+
+def _launch(folder: Path, recipe: Recipe, config: Path | None, save_steps: int) -> None:
+    command = [*_launcher(recipe, config), sys.executable, "-c", _WORKER.format(str(folder), save_steps, not config)]
     faults, log = [], folder / "launch.log"
     with log.open("w") as file, psutil.Popen(command, stdout=PIPE, stderr=STDOUT, text=True) as job:
         try:
@@ -300,17 +328,22 @@ def _launch(folder: Path, recipe: Recipe, config: Path) -> None:
             raise
     if job.returncode or progress(folder)["epoch"] < recipe.epochs:
         cause = next(filter(None, faults), f"exit status {job.returncode}")
-        raise MetacogError(f"Training under accelerate failed: {cause.rstrip('.')}. All its output is in {log}.")
+        raise MetacogError(f"The training processes failed: {cause.rstrip('.')}. All its output is in {log}.")
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #b3f258db
-def train(folder: Path, recipe: Recipe, tokenizer: Any, examples: Sequence[Encoded], config: Path | None) -> None:
+def train(
+    folder: Path, recipe: Recipe, tokenizer: Any, examples: Sequence[Encoded], config: Path | None, save_steps: int
+) -> None:
     if progress(folder)["epoch"] < recipe.epochs:
         import torch
 
         if 0 < (gpus := torch.cuda.device_count()) < recipe.processes:
             raise MetacogError(f"{recipe.processes} processes need a GPU each, and this machine shows {gpus}.")
         _prepare(folder, recipe, tokenizer, examples)
-        _launch(folder, recipe, config) if config else _work(folder)
+        if config or recipe.processes > 1:
+            _launch(folder, recipe, config, save_steps)
+        else:
+            _work(folder, save_steps)
     shutil.rmtree(folder / "resume", ignore_errors=True)
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #319a1d1d
