@@ -1,5 +1,5 @@
-# Full fine-tuning of an 8B model on one machine. `finetuning` launches with this file when `processes` is above 1, and
-# sets the number of processes and the precision itself.
+# Full fine-tuning of an 8B model on one machine. `finetuning` launches with this file if `accelerate_config` names it,
+# and sets the number of processes and the precision itself.
 #
 # Weights, gradients and AdamW's two moments take 16 bytes a parameter, 128 GB in all, shared out over the GPUs. By that
 # arithmetic four GPUs of 80 GB, or eight of 40 GB, leave room for activations.

@@ -148,9 +148,9 @@ training._keep_epoch = watch
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two processes need two GPUs, or none")
-@pytest.mark.parametrize(("kind", "lora_rank", "killed"), [("llama", 0, True), ("llama", 4, False)])
-def test_two_processes_hold_half_each_and_reach_the_weights_of_one(run, tmp_path, monkeypatch, kind, lora_rank, killed):
-    save_tiny(tmp_path / "base", kind, template=None, tie_word_embeddings=bool(lora_rank))
+@pytest.mark.parametrize(("lora_rank", "killed"), [(0, True), (4, False)])
+def test_two_processes_hold_half_each_and_reach_the_weights_of_one(run, tmp_path, monkeypatch, lora_rank, killed):
+    save_tiny(tmp_path / "base", template=None, tie_word_embeddings=bool(lora_rank))
     one, values = run("one", lora_rank=lora_rank), {"processes": 2, "save_steps": 1, "lora_rank": lora_rank}
     monkeypatch.setattr(training, "_WORKER", WATCHED + training._WORKER)
     if killed:

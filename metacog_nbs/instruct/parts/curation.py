@@ -34,13 +34,14 @@ class _Index:
 # %% ../../../nbs/instruct/parts/04_curation.ipynb #44253c6f
 def find_duplicates(instructions: Mapping[str, str]) -> dict[str, str]:
     """The id of each duplicate, with that of the kept instruction which it repeats."""
-    index, found = _Index(), {}
-    for name, text in instructions.items():
-        shared = index.shared(runs := _runs(text))
-        if twins := [other for other, n in shared.items() if n >= 0.8 * (len(runs) + index.sizes[other] - n)]:
+    runs, index, found = {name: _runs(text) for name, text in instructions.items()}, _Index(), {}
+    uses = Counter(run for own in runs.values() for run in own)
+    for name, own in runs.items():
+        rarest = set(sorted(own, key=lambda run: (uses[run], run))[: len(own) // 5 + 1])
+        if twins := [other for other in index.shared(rarest) if len(own & runs[other]) >= 0.8 * len(own | runs[other])]:
             found[name] = twins[0]
         else:
-            index.add(name, runs)
+            index.add(name, rarest)
     return found
 
 # %% ../../../nbs/instruct/parts/04_curation.ipynb #51c764ca

@@ -7,13 +7,14 @@ __all__ = ['SELECTORS', 'plain_exemplars', 'skill_exemplars']
 
 # %% ../../../nbs/skills/parts/07_exemplars.ipynb #adeaf560
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from inspect import signature
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...core.errors import MetacogError
 from ...core.records import Problem, question_key, seeded
@@ -93,20 +94,35 @@ def _complex(problems: _Problems, pool: _Pool, shots: int, deviate: Deviate) -> 
     return [draw_by_rank(problem.question, ranks, pool, shots) for problem in problems]
 
 
+def _nearest_first(likeness: NDArray[Any]) -> Iterator[int]:
+    """Places by falling likeness. All but the first few are sorted only if they are wanted."""
+    near = likeness >= np.partition(likeness, few := max(len(likeness) - 32, 0))[few]
+    for places in map(np.flatnonzero, (near, ~near)):
+        yield from places[np.argsort(-likeness[places], kind="stable")].tolist()
+
+
 @SELECTORS.register("similar")
 def _similar(problems: _Problems, pool: _Pool, shots: int, embedder: Model, deviate: Deviate) -> list[Draw]:
     deviate(f"similar retrieves by embedding ({embedder.name}). It is not the paper's Retrieval-RSD.")
     known, asked = embedder.embed([e.question for e in pool]), embedder.embed([p.question for p in problems])
-    ranks = (([pool[i]] for i in np.argsort(-(known @ vector), kind="stable")) for vector in asked)
+    rows = (row for start in range(0, len(asked), 256) for row in asked[start : start + 256] @ known.T)
+    ranks = (([pool[i]] for i in _nearest_first(row)) for row in rows)
     return [draw_by_rank(p.question, nearest, pool, shots) for p, nearest in zip(problems, ranks, strict=True)]
 
 # %% ../../../nbs/skills/parts/07_exemplars.ipynb #731e49e7
-def _rival(question: str, shared: Counter[Exemplar], part: Repository, pool: _Pool, shots: int, seed: int) -> Draw:
+def _rival_draws(
+    shared: Counter[Exemplar], part: Repository, pool: _Pool, shots: int, seed: int
+) -> Callable[[str], Draw]:
     rivals = [[e for e in members if e not in shared] for _, members in sorted(part.skills.items())]
     rivals = [members for members in rivals if len(members) >= shots] or [max(rivals, key=len, default=[])]
-    chosen = seeded(seed, "rival", question).choice(rivals)
-    rest = chosen if len(chosen) > shots else [exemplar for exemplar in pool if exemplar not in shared]
-    return draw(question, chosen, rest if len(rest) > shots else pool, shots, seed, "wrong_skill", question)
+    others = cache(lambda: [exemplar for exemplar in pool if exemplar not in shared])
+
+    def one(question: str) -> Draw:
+        chosen = seeded(seed, "rival", question).choice(rivals)
+        rest = chosen if len(chosen) > shots else others()
+        return draw(question, chosen, rest if len(rest) > shots else pool, shots, seed, "wrong_skill", question)
+
+    return one
 
 
 @SELECTORS.register("skill")
@@ -121,13 +137,16 @@ def skill_exemplars(
     by_topic: bool = False,
 ) -> list[Draw]:
     """Each problem's exemplars under `skill`, or under `wrong_skill` if `wrong`, given its `skills`."""
-    pool, within, draws = repository.exemplars, cache(repository.within), []
-    for problem, names in zip(problems, skills, strict=True):
-        part = within(problem.topic if by_topic else None)
-        shared = Counter(exemplar for name in names for exemplar in dict.fromkeys(part.skills.get(name, [])))
+    pool, within, draws = repository.exemplars, cache(repository.within), dict[int, Draw]()
+    alike = defaultdict(list)  # questions with the same skills have the same candidates
+    for i, (problem, given) in enumerate(zip(problems, skills, strict=True)):
+        alike[problem.topic if by_topic else None, tuple(given)].append((i, problem.question))
+    for (topic, names), asked in alike.items():
+        shared = Counter(exemplar for name in names for exemplar in dict.fromkeys(within(topic).skills.get(name, [])))
         if wrong:
-            draws.append(_rival(problem.question, shared, part, pool, shots, seed))
+            rival = _rival_draws(shared, within(topic), pool, shots, seed)
+            draws |= {i: rival(question) for i, question in asked}
         else:
-            ranks = ([e for e, count in shared.items() if count == size] for size in range(len(names), 0, -1))
-            draws.append(draw_by_rank(problem.question, ranks, pool, shots, seed, "skill", problem.question))
-    return draws
+            ranks = [[e for e, count in shared.items() if count == size] for size in range(len(names), 0, -1)]
+            draws |= {i: draw_by_rank(question, ranks, pool, shots, seed, "skill", question) for i, question in asked}
+    return [draws[i] for i in range(len(problems))]

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import warnings
+from bisect import insort
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -77,11 +78,14 @@ def draw_by_rank(
     own = question_key(question)
 
     def take(source: Sequence[Exemplar]) -> bool:
-        rng, left = seeded(*seed), list(source)
-        while left and len(chosen) < shots:
-            exemplar = left.pop(rng.randrange(len(left)))
-            if (key := question_key(exemplar.question)) != own:
-                chosen.setdefault(key, exemplar)
+        rng, taken = seeded(*seed), list[int]()
+        while len(taken) < len(source) and len(chosen) < shots:
+            place = rng.randrange(len(source) - len(taken))  # among those left, found without copying them
+            for earlier in taken:
+                place += earlier <= place
+            insort(taken, place)
+            if (key := question_key(source[place].question)) != own:
+                chosen.setdefault(key, source[place])
         return len(chosen) == shots
 
     full, matched = any(map(take, ranks)), len(chosen)
