@@ -78,6 +78,11 @@ def test_prose_is_a_reply_and_a_short_answer_is_not(read, column):
         {"response": float("nan")},
         {"response": None, "correct": False},
         {"response": "", "error": "timed out"},
+        {"response": "Error code: 500 - {'error': {'message': 'busy'}}"},
+        {"response": "openai.RateLimitError: slow down", "correct": False},
+        {"response": "ERROR: Request timed out."},
+        {"response": "$ERROR$"},
+        {"response": "502 Bad Gateway"},
         {"response": "It is", "finish_reason": "content_filter"},
         {"response": {"error": {"message": "busy"}}},
         {"response": {"role": "assistant", "content": None, "refusal": "No."}},
@@ -97,6 +102,12 @@ def test_what_is_not_missing(read):
     (found,) = read([{"id": 1} | row for row in rows])
     assert (found.texts, found.missing, found.truncated) == (["", "", "5"], 0, 1)
     assert read([{"id": 1, "response": None, "correct": verdict} for verdict in (True, False)])[0].n == 2
+
+
+def test_a_reply_about_an_error_is_a_reply(read):
+    texts = ["TypeError: no length", "Error: step 2 adds 500.", "The error code: 500", "Error 3 comes first", "error"]
+    assert read([{"id": 1, "responses": texts}])[0].texts == texts
+    assert read([{"id": 1, "gold": "502 Bad Gateway", "response": "504 Gateway Timeout"}])[0].n == 1
 
 
 def request(name, *texts, finish="stop"):
@@ -122,6 +133,20 @@ def test_a_batch_is_joined_on_its_ids_and_its_failures_are_stated(save, tmp_path
     replies, asked = record["columns"].values()
     assert (replies["id"], replies["text"], asked["question"]) == ("custom_id", "response", "q")
     assert "custom_id" in page and "4 of the 7 replies are missing" in page
+    assert [(gap["ids"], gap["of"]) for gap in record["missing"]] == [(list("acde"), 7), (list("cdef"), 6)]
+
+
+def test_the_file_of_failed_requests_joins_the_replies(save):
+    failed = [request(name) | {"response": None, "error": {"code": "batch_expired"}} for name in "ab"]
+    (found,) = read_responses([save([request("a", "1")]), save(failed, "errors.jsonl")])
+    assert (found.id, found.model, found.n, found.missing) == ("a", "small", 1, 1)
+
+
+def test_the_trace_study_lets_a_data_set_overrule_a_bare_answer(save, tmp_path):
+    log = save([{"id": name, "answer": "5", "response": "<think>Hm.</think>Answer: 5"} for name in "ab"])
+    problems = save([{"id": "a", "q": "2 + 2?", "answer": 4}, {"id": "b", "q": "2 + 3?", "answer": 5}], "p.json")
+    report = thoughtology.run(thoughtology.Params(responses=[str(log)], dataset=problems, out=tmp_path / "out"))
+    assert [item["correct"] for item in report.items] == [[False], [True]]
 
 
 def test_numbers_in_a_batch_however_they_are_written(read):

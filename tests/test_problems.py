@@ -6,6 +6,8 @@ from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.core.records import Problem
 from metacog_nbs.data import catalogue
 from metacog_nbs.data.problems import load_problems, splits
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.sampling import coverage
 
 
 @pytest.fixture(autouse=True)
@@ -171,3 +173,35 @@ def test_coding_tasks(public_data):
     for task in humaneval:
         assert task.extra["entry_point"] in compile(task.question + task.solution, task.id, "exec").co_names
     assert all(task.extra["test_list"] and "def " in task.solution for task in mbpp)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"text": "Write f.", "test_list": ["assert f() == 1"], "code": "def f(): return 1"}],
+        [{"question": "Write f.", "tests": "assert f() == 1"}],
+        "prompt,tests\nWrite f.,['assert f() == 1']\n",
+    ],
+)
+def test_a_coding_task_keeps_its_tests(load, content):
+    (task,) = load(content)
+    assert (task.question, task.answer, task.extra["test_list"]) == ("Write f.", "", ["assert f() == 1"])
+
+
+def test_a_check_function_needs_its_entry_point(load):
+    row = {"prompt": "def f():\n", "test": "def check(g):\n    assert g() == 1"}
+    (task,) = load([row | {"entry_point": "f"}])
+    assert (task.question, task.extra) == ("def f():\n", {"test": row["test"], "entry_point": "f"})
+    with pytest.raises(MetacogError, match="need an `entry_point`"):
+        load([row])
+    assert load([{"question": "Q?", "answer": 1, "test": True}])[0].answer == "1"
+
+
+def test_a_checker_of_ones_own_needs_no_gold(tmp_path):
+    (quiz := tmp_path / "quiz.csv").write_text("question\nName a tree.\nName a bird.\n")
+    (tmp_path / "mine.py").write_text("def tree(problem, reply):\n    return 'tree' in problem.question\n")
+    given, models = {"model": "m", "dataset": quiz, "out": tmp_path / "out"}, {"m": ScriptedModel(lambda *_: "Oak")}
+    report = coverage.run(coverage.Params(checker=f"{tmp_path}/mine.py:tree", **given), models)
+    assert report.results.query("table == 'coverage' and metric == 'pass@1'").value.iloc[0] == pytest.approx(50)
+    with pytest.raises(MetacogError, match="no answer column.*`checker`"):
+        coverage.run(coverage.Params(**given), models)

@@ -85,13 +85,15 @@ WINDOWS = {
     "cp932": "太郎はりんごを五つ持っています。そのうち二つを食べました。残りはいくつですか。",
     "gbk": "小明有五个苹果，他给了朋友两个。现在他还有多少个苹果？",
 }
+RARE = dict.fromkeys(["koi8-r", "cp866"], WINDOWS["cp1251"])
+RARE |= dict.fromkeys(["cp850", "mac-roman"], "Wie viele Äpfel hat Jürgen übrig?")
 OTHERS = {"mac-roman": "Zoë’s café sells crêpes.", "cp850": "Wie viele Äpfel hat Jürgen übrig?"}
 
 
-@pytest.mark.parametrize("page", WINDOWS)
+@pytest.mark.parametrize("page", WINDOWS | RARE)
 def test_a_guessed_code_page_comes_with_a_warning(tmp_path, caplog, page):
-    path = save(tmp_path, "a.csv", f"question,answer\n{WINDOWS[page]},1\n".encode(page))
-    assert read_rows(path)[0]["question"] == WINDOWS[page]
+    path = save(tmp_path, "a.csv", f"question,answer\n{(WINDOWS | RARE)[page]},1\n".encode(page))
+    assert read_rows(path)[0]["question"] == (WINDOWS | RARE)[page]
     assert "a.csv was read as" in caplog.text and "`encoding`" in caplog.text
 
 

@@ -111,7 +111,7 @@ _LONGEST = 2000
 
 def plainly_equal(answer: str, gold: str) -> bool | None:
     """Whether `answer` equals `gold`, or None if only algebra can tell."""
-    if max(len(answer), len(gold)) > _LONGEST:
+    if max(len(answer), len(gold)) > _LONGEST or re.search(r"[(\[{]{30}", answer):
         return answer.strip() == gold.strip()
     spellings = _spelling(answer), _spelling(gold)
     if spellings[0] == spellings[1] or not all(spellings):

@@ -100,21 +100,17 @@ def read_bytes(path: Path, small: bool = False, lines: bool = True) -> bytes:
 
 # %% ../../nbs/core/02_decoding.ipynb #8836bd8f
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-_CODE_PAGES = [
-    *(f"cp{page}" for page in range(1250, 1258)),
-    "iso8859-2",
-    "cp874",
-    "cp932",
-    "cp949",
-    "gb18030",
-    "big5hkscs",
-]
+_CODE_PAGES = [f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949)] + ["iso8859-2", "gb18030", "big5hkscs"]
+_RARE = ["cp437", "cp850", "cp852", "cp866", "koi8-r", "koi8-u", "mac-roman", "mac-cyrillic"]
 
 
 def decode(data: bytes, name: str, encoding: str = "") -> str:
     """The text of the file called `name`, with every line ending as a newline."""
-    among = _UNICODE + _CODE_PAGES
-    found = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=among, no_match_encoding=None)["encoding"] or ""
+    among = _UNICODE + _CODE_PAGES + _RARE
+    guesses = chardet.detect_all(
+        data, True, max_bytes=MAX_BYTES, include_encodings=among, no_match_encoding=None, compat_names=False
+    )
+    found = max(guesses, key=lambda guess: guess["confidence"] - 0.02 * (guess["encoding"] in _RARE))["encoding"] or ""
     used = found if found.lower() in _UNICODE else encoding or found or "utf-8"
     try:
         text = data.decode(used)

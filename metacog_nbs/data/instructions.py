@@ -6,13 +6,12 @@
 __all__ = ['load_instructions']
 
 # %% ../../nbs/data/04_instructions.ipynb #89925c8c
-import json
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..core.decoding import check_brackets
+from ..core.decoding import read_cell
 from ..core.errors import MetacogError, unknown
 from ..core.records import Problem, short_name
 from ..core.settings import resource
@@ -33,12 +32,8 @@ def _turn(turn: Any, place: int, where: str) -> tuple[str, str]:
 
 
 def _first_exchange(talk: Any, where: str) -> tuple[str, str]:
-    if isinstance(talk, str) and talk.lstrip().startswith("["):
-        check_brackets(talk, where)
-        try:
-            talk = json.loads(talk)
-        except ValueError:
-            raise MetacogError(f"{where}: the conversation starts like a JSON list, but is not one.") from None
+    if isinstance(talk, str) and talk.lstrip().startswith("[") and (talk := read_cell(talk, where)) is None:
+        raise MetacogError(f"{where}: the conversation starts like a JSON list, but is not one.")
     if isinstance(talk, str):
         parts = re.split(r"(?:^|\n)[^\S\n]*(Human|Assistant):", talk)
         talk = [{"role": role, "content": text} for role, text in zip(parts[1::2], parts[2::2], strict=True)]

@@ -114,6 +114,7 @@ def open_log(rows: list[Row]) -> tuple[list[Row], dict[str, str]]:
 
 # %% ../../nbs/data/07_logs.ipynb #dabc6ae0
 @LOGS.register("custom_id response.body")
+@LOGS.register("custom_id response error.code")  # the file of failed requests
 def _openai_batch(rows: list[Row]) -> tuple[list[Row], dict[str, str]]:
     return rows, {"id": "custom_id", "text": "response", "model": "response.body.model"}
 

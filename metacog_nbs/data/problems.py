@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from ..core.decoding import read_bytes
+from ..core.decoding import read_bytes, read_cell
 from ..core.errors import MetacogError
 from ..core.records import Problem, digest, short_name
 from ..core.settings import user_path
 from .catalogue import catalogue, file_splits, is_public, locate
 from .gold import GOLD, INDEX, pose
-from .tables import Columns, Row, find_column, lacking, read_rows, state
+from .tables import Columns, Row, as_text, find_column, lacking, read_rows, state
 
 # %% ../../nbs/data/02_problems.ipynb #49eec099
 USUAL_COLUMNS = {
@@ -30,9 +30,34 @@ USUAL_COLUMNS = {
     "answer": [*GOLD, ["answer", "final_answer", "answers"]],
     "solution": [["solution", "worked_solution", "solutions"], ["rationale"], ["explanation"], ["reasoning"]],
     "topic": [["topic"], ["subject"], ["type"], ["category"]],
+    "tests": [["test_list"], ["tests", "unit_tests"], ["test"]],
+    "entry_point": [["entry_point"]],
     "options": [],
     "index": INDEX,
 }
+
+# %% ../../nbs/data/02_problems.ipynb #bdf22efa
+def _lines(row: Row, column: str) -> list[str]:
+    cell = row.get(column) or []
+    cell = read_cell(cell, row.where) if isinstance(cell, str) and cell.startswith("[") else cell
+    if cell is None:
+        raise MetacogError(f"{row.where}: {column!r} starts like a list, but is not one.")
+    return [as_text(line, row.where, column) for line in (cell if isinstance(cell, list) else [cell])]
+
+
+def _coding_task(row: Row, roles: Mapping[str, str]) -> Problem:
+    question, tests, topic = roles["question"], _lines(row, roles["tests"]), row.text(roles.get("topic"))
+    solution = next((name for name in ("canonical_solution", "code") if name in row), roles.get("solution", ""))
+    if not any(tests):
+        raise MetacogError(f"{row.where}: the tests are missing from {roles['tests']!r}.")
+    if not re.search(r"(?m)^def check\(", tests[0]) or re.search(r"(?m)^check\(", tests[-1]):
+        opening = _lines(row, "test_imports") + _lines(row, "test_setup_code")
+        extra = {"test_imports": opening, "test_list": tests}
+        return Problem("", row.text(question), "", row.text(solution), topic, extra)
+    if not (name := row.text(roles.get("entry_point"))):
+        raise MetacogError(f"{row.where}: tests that define `check` need an `entry_point`, the function to check.")
+    code = {"test": "\n".join(tests), "entry_point": name}
+    return Problem("", str(row.get(question) or ""), "", row.get(solution) or "", topic, code)
 
 # %% ../../nbs/data/02_problems.ipynb #17ba3c16
 def row_ids(rows: list[Row], column: str | None, questions: list[str]) -> list[str]:
@@ -51,23 +76,30 @@ def row_ids(rows: list[Row], column: str | None, questions: list[str]) -> list[s
         places[name] = row.where
     return list(places)
 
-
-def _problems(rows: list[Row], columns: Columns, name: str = "") -> list[Problem]:
+# %% ../../nbs/data/02_problems.ipynb #9ebde7dd
+def _problems(rows: list[Row], columns: Columns, name: str = "", need_gold: bool = True) -> list[Problem]:
     roles = columns.find(rows)
+    if "tests" not in columns.named and not any("assert" in str(row.get(roles.get("tests", ""))) for row in rows):
+        roles.pop("tests", None)
+    if "tests" in roles and "question" not in {*roles, *columns.named} and "text" in rows[0]:
+        roles["question"] = "text"
     if "question" not in columns.named and (body := find_column(rows, "body", ["body"], required=False)):
         roles["body"] = body
     if "solution" not in {*roles, *columns.named} and all("####" in str(row.get("answer")) for row in rows):
         roles["solution"] = "answer"  # GSM8K's working, though another column may give the gold
-    problems = pose(rows, roles, columns.named, "answer")
-    source = roles.get("answer") or roles.get("index") or roles.get("solution")
-    for role, column in [("question", roles.get("question")), ("answer", source)]:
-        if not column:
-            remedy = f"Give the table a header with {role!r} in it, or name the column: columns={{{role!r}: 'NAME'}}."
-            raise lacking(rows, f"{role} column", remedy)
+    coding = "tests" in roles and "question" in roles
+    problems = [_coding_task(row, roles) for row in rows] if coding else pose(rows, roles, columns.named, "answer")
+    source = roles.get("answer") or roles.get("index")
+    need_gold, source = not coding and (need_gold or bool(source)), source or roles.get("solution")
+    for role in ["question"] * ("question" not in roles) + ["answer"] * (need_gold and not source):
+        remedy = f"Give the table a header with {role!r} in it, or name the column: columns={{{role!r}: 'NAME'}}."
+        raise lacking(
+            rows, f"{role} column", remedy + " A judge or a function as `checker` needs none." * (role == "answer")
+        )
     for row, problem in zip(rows, problems, strict=True):
         if not row.text(roles["question"]):
             raise MetacogError(f"{row.where}: the question is missing from {roles['question']!r}.")
-        if not problem.answer:
+        if need_gold and not problem.answer:
             raise MetacogError(f"{row.where}: no answer in {source!r}, nor in a closing #### line or a \\boxed{{}}.")
     if name:
         state(short_name(name), roles)
@@ -93,19 +125,13 @@ def _math_row(row: Row) -> Row:
     return flat
 
 
-def _coding_task(row: Row) -> Problem:
-    extra = {key: row[key] for key in ("test", "entry_point", "test_list", "test_imports") if key in row}
-    if "test_list" in row:
-        return Problem(f"mbpp/{row['task_id']}", row.text("prompt"), "", row.text("code"), extra=extra)
-    return Problem(row["task_id"], row["prompt"], "", row["canonical_solution"], extra=extra)
-
-
 def _public(source: str, split: str) -> list[Problem]:
     name, _, language = source.partition(":")
     (path,) = locate(source, split)
     rows = _asdiv_rows(path) if name == "asdiv" else read_rows(path)
     if name in ("humaneval", "mbpp"):
-        return list(map(_coding_task, rows))
+        tasks = _problems(rows, Columns(USUAL_COLUMNS, {}))
+        return [replace(task, id=f"mbpp/{task.id}") for task in tasks] if name == "mbpp" else tasks
     if name == "math":
         rows = list(map(_math_row, rows))
     problems = _problems(rows, Columns(USUAL_COLUMNS, {"id": ""} | ({"question": language} if language else {})))
@@ -158,12 +184,18 @@ def splits(source: str | os.PathLike[str]) -> list[str]:
 
 
 def load_problems(
-    source: str | os.PathLike[str], split: str = "test", *, columns: Mapping[str, str] | None = None, encoding: str = ""
+    source: str | os.PathLike[str],
+    split: str = "test",
+    *,
+    columns: Mapping[str, str] | None = None,
+    encoding: str = "",
+    need_gold: bool = True,
 ) -> list[Problem]:
     """The problems of a catalogue name, `bundled`, `hf:NAME[:CONFIG]`, a file, or a folder of splits.
 
-    `columns` maps a role (id, question, answer, solution, topic, options, index) to its column or dotted path, or to ""
-    for none. `encoding` names the code page of a file that is not Unicode.
+    `columns` maps a role (id, question, answer, solution, topic, options, index, tests, entry_point) to its column or
+    dotted path, or to "" for none. `encoding` names the code page of a file that is not Unicode. Without `need_gold`,
+    a table may lack a column of answers.
     """
     name = str(user_path(source)) if isinstance(source, os.PathLike) else source
     sought = Columns(USUAL_COLUMNS, columns)
@@ -174,7 +206,9 @@ def load_problems(
         if columns:
             raise MetacogError(f"The columns of {name} are fixed. Name columns only for your own data.")
         return _public(name, split)
-    problems = _problems(source_rows(name, split, sought, encoding), sought, "" if name == "bundled" else name)
+    problems = _problems(
+        source_rows(name, split, sought, encoding), sought, "" if name == "bundled" else name, need_gold
+    )
     if name.startswith("hf:") or (name != "bundled" and file_splits(name)):
         return [replace(problem, id=f"{split}-{problem.id}") for problem in problems]
     return problems

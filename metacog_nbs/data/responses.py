@@ -18,10 +18,11 @@ from typing import Any
 from ..core.decoding import read_cell
 from ..core.errors import MetacogError
 from ..core.records import Problem, digest, short_name, subset
+from ..core.settings import user_path
 from .gold import GOLD, INDEX, pose
 from .logs import LOGS, is_one_reply, open_log, replies
 from .options import stem
-from .tables import Columns, Row, as_text, dig, lacking, reach, state
+from .tables import Columns, Row, as_text, dig, lacking, listener, note, reach, state
 
 # %% ../../nbs/data/03_responses.ipynb #f13fd9a6
 @dataclass
@@ -227,6 +228,16 @@ def _lists(row: Row, roles: Mapping[str, str]) -> dict[str, list[Any]]:
 # %% ../../nbs/data/03_responses.ipynb #9f10ed53
 _FAILED = re.compile("filter|error|abort|fail|insufficient|refusal|safety|recitation|prohibited|timeout")
 _CUT = re.compile("length|max_.*tokens")
+_TROUBLE = (
+    r"(?:request )?timed? ?out|rate.?limit|connection|internal.?server|bad.?(?:gateway|request)|service.?unavailable"
+    r"|too many requests|gateway|overloaded|authentication|api(?:status|connection|timeout| request| call)?|http"
+)
+_MESSAGE = re.compile(
+    rf"(?is)[\s\[<$*]*+(?:(?:api |http )?error(?: code)?\W{{1,3}}[45]\d\d\b.*|error[]>$*]+|\{{\s*.error.\s*:\s*[{{].*"
+    rf"|(?:error|exception)\W{{1,3}}(?:{_TROUBLE})\b.*"
+    rf"|(?:error\W{{1,3}})?(?:\w+\.)*(?:{_TROUBLE}) ?(?:error|failed)[:(.].*"
+    rf"|(?:http )?[45]\d\d:? (?:{_TROUBLE})[\w .]*|request timed out\.?|rate limit (?:reached|exceeded).*|(?-i:ERROR))"
+)
 _Sample = dict[str, Any]
 
 
@@ -241,7 +252,8 @@ def _samples(row: Row, roles: Mapping[str, str], gold: str) -> list[_Sample]:
         if row.flat and sample.get("texts") == "":
             sample["texts"] = None
         said = [sample[name] for name in ("texts", "answers") if name in sample]
-        if said and not any(said) and row.get(roles.get("error", "")):
+        printed = any(said) and _MESSAGE.fullmatch(said[0] or said[-1]) and not _MESSAGE.fullmatch(gold)
+        if printed and not sample.get("correct") or said and not any(said) and row.get(roles.get("error", "")):
             sample["finishes"] = "error"
     return samples
 
@@ -338,14 +350,23 @@ def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, st
     return roles
 
 # %% ../../nbs/data/03_responses.ipynb #78a7807a
-def _about_missing(found: Sequence[Samples], name: str) -> str:
+def _report_missing(found: Sequence[Samples], name: str) -> None:
     missing, gone = sum(samples.missing for samples in found), [samples.id for samples in found if not samples.n]
     total = missing + sum(samples.n for samples in found)
     if missing == total > 0:
         raise MetacogError(f"{name}: every reply is null, filtered or an error, so there is nothing to score.")
     text = f"In {name}, {missing} of the {total} replies are missing (null, filtered or an error), and were not scored."
     text += f" {len(gone)} problem(s) have no reply and are left out, such as {', '.join(gone[:3])}." if gone else ""
-    return text if missing else ""
+    if missing:
+        note(text)
+        listener().missing(f"replies of {name}", [s.id for s in found for _ in range(s.missing)], total)
+
+
+def _claim_failures(found: dict[tuple[str, str], Samples]) -> None:
+    """A failed request names no model. Where the replies name just one, it is that."""
+    if len(models := {samples.model for samples in found.values() if samples.n}) == 1 and (model := models.pop()):
+        for failed in [found.pop(key) for key in list(found) if not key[0]]:
+            found.setdefault((model, failed.id), replace(failed, model=model, missing=0)).missing += failed.missing
 
 
 def read_responses(
@@ -360,18 +381,28 @@ def read_responses(
     sought, gathered, roles = Columns(_NAMES, columns), dict[tuple[str, str], Samples](), dict[str, str]()
     for path in files:
         roles |= _gather(sought.read(path, encoding, " ".join(LOGS).split()), sought.named, gathered)
+    _claim_failures(gathered)
     found, source = list(gathered.values()), ", ".join(short_name(str(path)) for path in files)
     for samples, (name, _, _) in product(found, _FIELDS.values()):
         if (values := getattr(samples, name, None)) is not None and len(values) != samples.n:
             raise MetacogError(f"Problem {samples.id!r} has {samples.n} samples, but {name} for only {len(values)}.")
-    state(f"{source} (responses)", roles, _about_missing(found, source))
+    state(f"{source} (responses)", roles)
+    _report_missing(found, source)
     return [samples for samples in found if samples.n]
 
-# %% ../../nbs/data/03_responses.ipynb #aa5ce7db
+# %% ../../nbs/data/03_responses.ipynb #8a698259
 def _spaced(text: str) -> str:
     return " ".join(text.split())
 
 
+def _report_absent(pairs: list[tuple[Problem, Samples]], problems: Sequence[Problem], dataset: str) -> None:
+    answered, name = {problem.id for problem, _ in pairs}, short_name(dataset)
+    if dataset and (ids := [problem.id for problem in problems if problem.id not in answered]):
+        note(f"{len(ids)} of the {len(problems)} problems of {name} have no reply, such as {', '.join(ids[:3])}.")
+        if user_path(dataset).is_file():
+            listener().missing(f"problems of {name}", ids, len(problems))
+
+# %% ../../nbs/data/03_responses.ipynb #aa5ce7db
 def match_problems(
     found: Sequence[Samples], problems: Sequence[Problem], dataset: str = ""
 ) -> list[tuple[Problem, Samples]]:
@@ -398,6 +429,7 @@ def match_problems(
                 replace(samples, question=samples.question or problem.question, gold=gold, options=problem.options),
             )
         )
+    _report_absent(pairs, problems, dataset)
     return pairs
 
 

@@ -23,7 +23,7 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from metacog_nbs.core.decoding import (
     MAX_LINE,
@@ -445,24 +445,37 @@ class Columns:
                 found[role] = find_column(rows, role, hits[0]) or ""
         return found
 
-# %% ../../nbs/data/00_tables.ipynb #5c3d7c55
-_LISTENER = ContextVar[tuple[dict[str, dict[str, str]], Callable[[str], None]]]("listener")
+# %% ../../nbs/data/00_tables.ipynb #a2eb0bcd
+class Listener(NamedTuple):
+    """Takes each source's roles, notes of what was left out, and the ids of what is missing from a total."""
+
+    columns: dict[str, dict[str, str]]
+    note: Callable[[str], None] = lambda sentence: None
+    missing: Callable[[str, Sequence[str], int], None] = lambda what, ids, total: None
+
+
+_LISTENER = ContextVar[Listener]("listener")
 
 
 @contextmanager
-def listening(columns: dict[str, dict[str, str]], note: Callable[[str], None]) -> Iterator[None]:
-    """Fill `columns` with the roles found in each source that is read meanwhile, and `note` what was left out."""
-    token = _LISTENER.set((columns, note))
+def listening(*parts: Any) -> Iterator[None]:
+    """Tell the `Listener` of these `parts` about whatever is read meanwhile."""
+    token = _LISTENER.set(Listener(*parts))
     try:
         yield
     finally:
         _LISTENER.reset(token)
 
 
-def state(source: str, roles: Mapping[str, str], left_out: str = "") -> None:
+def listener() -> Listener:
+    return _LISTENER.get(Listener({}))
+
+
+def state(source: str, roles: Mapping[str, str]) -> None:
     """Say how a source was read. Its first reading is the one recorded."""
-    columns, note = _LISTENER.get(({}, lambda sentence: None))
-    columns.setdefault(source, dict(roles))
-    if left_out:
-        logging.getLogger(__name__).warning("%s", left_out)
-        note(left_out)
+    listener().columns.setdefault(source, dict(roles))
+
+
+def note(left_out: str) -> None:
+    logging.getLogger(__name__).warning("%s", left_out)
+    listener().note(left_out)

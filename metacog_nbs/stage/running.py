@@ -40,7 +40,7 @@ def _each_variant(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) 
     for variant in variants(ledger.params):
         ledger.outputs, ledger.supersedes = {}, []
         ledger.alarms.variant = "".join(f"{short_name(value)}, " for value in variant.values())
-        with ledger.roster.at_work(), listening(ledger.sources.columns, ledger.deviate):
+        with ledger.roster.at_work(), listening(ledger.sources.columns, ledger.deviate, ledger.alarms.missing):
             made = collect(ledger.params.model_copy(update=variant), ledger)
         items += [item | {"variant": variant} for item in made] if variant else made
         folder = "".join(f"{quote(short_name(value), safe='').replace('..', '__')}/" for value in variant.values())

@@ -9,6 +9,7 @@ __all__ = []
 import shlex
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from ..core.errors import MetacogError
@@ -141,6 +142,8 @@ class Sources:
     ) -> list[Problem]:
         """A whole split, for a stage that makes its own draw and then asks what is `skipped`."""
         named = {"encoding": self.params.encoding} if self.params.encoding else {}  # a caller's `load` may take none
+        if load is load_problems and getattr(self.params, "checker", "auto") not in ("auto", "maths", "exact"):
+            load = partial(load_problems, need_gold=False)
         problems = load(dataset, split, columns=columns or None, **named)
         rows = [(p.id, p.question, p.answer, p.solution) for p in problems]
         self.data[f"{short_name(dataset)}/{split}"] = digest(rows)

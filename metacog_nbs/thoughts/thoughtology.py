@@ -141,12 +141,13 @@ def _pair(removed: list[ProblemItem], ordinary: list[ProblemItem]) -> int:
 
 def _read(params: Params, sources: Sources, name: str, graded: bool) -> Iterator[ProblemItem]:
     found = read_responses(sources.files(name), params.columns, params.encoding)
+    if graded and params.dataset != "bundled":
+        problems, bare = sources.originals(params.dataset), not all(s.gold or s.correct for s in found)
+        found = [samples for _, samples in match_problems(found, problems, params.dataset * bare)]
     kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.draw_seed)
     if len(kept) < (total := len({samples.id for samples in found})):
         sources.deviate(f"{len(kept)} of the {total} problems of {short_name(name)} were used, drawn at random.")
     found = [samples for samples in found if samples.id in kept]
-    if graded and params.dataset != "bundled" and not all(samples.gold or samples.correct for samples in found):
-        found = [samples for _, samples in match_problems(found, sources.originals(params.dataset), params.dataset)]
     gone = sources.skips.skipped([samples.problem for samples in found], f"problems of {short_name(name)}")
     found = [samples for samples in found if samples.id not in gone]
     for writer in dict.fromkeys(samples.model for samples in found):

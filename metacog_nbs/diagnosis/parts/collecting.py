@@ -228,13 +228,15 @@ def _with_problems(params: PoolParams, sources: Sources, found: list[Samples]) -
     return [(replace(problem, topic=problem.topic or topics.get(s.id, "")), s) for problem, s in pairs]
 
 # %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #df2b7c92
-def _chosen(params: PoolParams, sources: Sources) -> list[Samples]:
+def _chosen(params: PoolParams, sources: Sources) -> list[tuple[Problem, Samples]]:
     found = read_responses(sources.files(params.responses), _sample_columns(params), params.encoding)
     source = short_name(params.responses)
     if len(names := list(dict.fromkeys(samples.model for samples in found))) > 1:
         if params.model not in names:
             raise MetacogError(f"{source} holds several models. Set `model` to one of {', '.join(names)}.")
         found = [samples for samples in found if samples.model == params.model]
+    pairs = _with_problems(params, sources, found)
+    problems, found = {samples.id: problem for problem, samples in pairs}, [samples for _, samples in pairs]
     drawn = drawn_ids(found, None if params.limit == "auto" else params.limit, params.draw_seed)
     asked = [samples.problem for samples in found if samples.id in drawn]
     kept = drawn - sources.skips.skipped(asked, f"problems of {source}")
@@ -248,14 +250,14 @@ def _chosen(params: PoolParams, sources: Sources) -> list[Samples]:
     if any(samples.n > n for samples in found):
         sources.deviate(f"The first {n} samples of each problem were used.")
     lists = ["texts", "answers", "correct", "tokens", "rewards"]
-    return [replace(s, n=n, **{name: vars(s)[name] and vars(s)[name][:n] for name in lists}) for s in found]
+    found = [replace(s, n=n, **{name: vars(s)[name] and vars(s)[name][:n] for name in lists}) for s in found]
+    return [(problems[samples.id], samples) for samples in found]
 
 # %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #d255cb1a
 def imported_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     """An item for each problem in `responses`."""
-    lens, pairs = _lens(params, ledger.roster), _with_problems(params, ledger.sources, _chosen(params, ledger.sources))
+    lens, pairs = _lens(params, ledger.roster), _chosen(params, ledger.sources)
     found, timed = [samples for _, samples in pairs], all(samples.tokens for _, samples in pairs)
-    ledger.sources.skips.seen += [samples.problem for samples in found]  # now with their questions
     if lens and not all(samples.texts and samples.question for samples in found):
         raise MetacogError("A reader needs every question and the full text of every sample.")
     if not (rewarded := all(samples.rewards for samples in found)) and params.confidence == "reward":

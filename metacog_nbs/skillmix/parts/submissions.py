@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...answers.thinking import split_thinking
-from ...core.decoding import check_brackets, check_size
+from ...core.decoding import check_size, read_cell
 from ...core.errors import MetacogError
 from ...core.records import digest
 from ...core.settings import user_path
@@ -86,9 +86,8 @@ def _whole(row: Row, column: str | None) -> int | None:
 
 def _names(cell: str, where: str) -> list[str]:
     if cell.startswith("[") and cell.endswith("]"):
-        check_brackets(cell, where)
-        return [found[1] for found in re.findall(r"""(["'])(.*?)\1(?=\s*[,\]])""", cell)]
-    return re.split(r"[;\n]" if re.search(r"[;\n]", cell) else r",(?![^(]*\))", cell)
+        return list(map(str, read_cell(cell, where) or []))
+    return re.split(r"[;\n]", cell) if re.search(r"[;\n]", cell) else re.findall(r"(?:\([^()]*+\)|[^,])++", cell)
 
 
 def _task(row: Row, columns: dict[str, str | None], known: dict[str, Skill]) -> Task:
