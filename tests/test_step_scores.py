@@ -195,3 +195,8 @@ def test_a_step_without_a_verdict_is_unlabelled_and_reported(tmp_path):
     ledger = Ledger(params, {"j": ScriptedModel(lambda text, seed: "Ha." if "Three" in text else "True")})
     assert [item["labels"]["j"] for item in step_errors.collect(params, ledger)] == [[1, None], [1]]
     assert [(gap["ids"], gap["count"], gap["of"]) for gap in ledger.alarms.gaps.values()] == [(["a"], 1, 3)]
+
+
+def test_an_id_that_was_saved_as_a_decimal_is_the_same_id(tmp_path):
+    [item] = collected(tmp_path, [{"id": "7.0", "scores": [0.5]}], [SOLUTIONS[1] | {"id": 7}])
+    assert list(item["scores"].values()) == [[0.5]]

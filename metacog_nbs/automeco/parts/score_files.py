@@ -58,6 +58,7 @@ def read_scores(path: Path, solutions: Sequence[Solution], encoding: str = "") -
         raise MetacogError(f"{rows[0].where}: no column of step scores. Call it one of: {', '.join(_USUAL)}.")
     if key := find_column(rows, "id", ["id"], required=False):
         given, wanted = [row.text(key) for row in rows], [solution.problem.id for solution in solutions]
+        given, wanted = ([name.removesuffix(".0") for name in ids] for ids in (given, wanted))  # as pandas may write 7
         for ids, what in [(given, f"rows of {path}"), (wanted, "solutions")]:
             if twice := [name for name, count in Counter(ids).items() if count > 1]:
                 raise MetacogError(f"Two {what} have the id {twice[0]!r}, so scores cannot be matched by it.")
