@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from metacog_nbs import MetacogError
 from metacog_nbs.automeco import best_of_n, step_errors
-from metacog_nbs.automeco.parts.first_error import _threshold, add_first_errors, first_error_hits
+from metacog_nbs.automeco.parts.first_error import accuracies, add_first_errors
 from metacog_nbs.automeco.parts.probe import out_of_fold, regression
 from metacog_nbs.automeco.parts.solutions import read_solutions
 from metacog_nbs.automeco.parts.tables import add_detection, add_mira, step_frame
@@ -120,18 +120,20 @@ def test_the_threshold_is_the_best_by_brute_force():
     def hits(threshold):
         return np.where((scores < threshold).any(1), (scores < threshold).argmax(1), -1) == firsts
 
-    def f1(hit):
-        a, b = hit[firsts >= 0].mean(), hit[firsts < 0].mean()
+    def f1(hit, row):
+        a, b = (np.average(hit[side], weights=row[side]) for side in (firsts >= 0, firsts < 0))
         return a * b and 2 * a * b / (a + b)
 
-    twice = first_error_hits([*scores, *scores], np.tile(firsts, 2), np.arange(160) // 80)
-    assert f1(twice[:80]) == pytest.approx(max(f1(hits(t)) for t in np.arange(-5, 13)))
-    assert _threshold(np.array([1.0, -np.inf]), np.array([np.inf, 1.0]), np.array([True, False])) == 1
+    weights = np.vstack([np.ones(160, int), np.tile(rng.integers(3, size=80), 2)])
+    found = accuracies([*scores, *scores], np.tile(firsts, 2), np.arange(160) // 80, weights)  # each fold is the other
+    for (a, b), row in zip(found.T, weights[:, :80], strict=True):
+        assert 2 * a * b / (a + b) == pytest.approx(max(f1(hits(t), row) for t in np.arange(-5, 13)))
 
 
 def test_a_threshold_never_comes_from_its_own_solutions():
     scores = np.array([[0.1], [0.2], [0.8], [0.9]])  # each fold alone could be parted perfectly
-    assert first_error_hits(scores, np.array([0, -1, 0, -1]), np.array([0, 0, 1, 1])).tolist() == [1, 0, 0, 1]
+    found = accuracies(scores, np.array([0, -1, 0, -1]), np.array([0, 0, 1, 1]), np.ones((1, 4)))
+    assert found.tolist() == [[0.5], [0.5]]
 
 
 def test_f1_counts_only_solutions_labelled_up_to_their_error():

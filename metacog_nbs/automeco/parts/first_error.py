@@ -14,70 +14,64 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from .metrics import Detection
 from .probe import outer_folds
 from .tables import Who, probe_pairs
 from ...report.results import Results
-from ...stats.intervals import bootstrap
 
-# %% ../../../nbs/automeco/parts/12_first_error.ipynb #ce74f4e5
+# %% ../../../nbs/automeco/parts/12_first_error.ipynb #460daf98
 def _f1(flawed: Any, sound: Any) -> Any:
     return 2 * flawed * sound / np.maximum(flawed + sound, 1e-12)
 
 
-def _threshold(low: NDArray[Any], high: NDArray[Any], flawed: NDArray[Any]) -> float:
-    """The threshold with the best F1, where each solution is got right above its `low` and up to its `high`."""
-    ends = np.unique(np.r_[low, high])
-    ends = ends[np.isfinite(ends)]
-    tried, high = np.r_[ends[0], (ends[:-1] + ends[1:]) / 2], np.maximum(low, high)
-    accuracies = [
-        (np.searchsorted(np.sort(low[side]), tried) - np.searchsorted(np.sort(high[side]), tried)) / side.sum()
-        for side in (flawed, ~flawed)
-    ]
-    return float(tried[_f1(*accuracies).argmax()])
+def _passed(low: NDArray[Any], high: NDArray[Any], weights: NDArray[Any], thresholds: NDArray[Any]) -> NDArray[Any]:
+    """For each row of `weights` and each threshold, the weight of the solutions whose range holds it."""
 
-# %% ../../../nbs/automeco/parts/12_first_error.ipynb #be231373
-def first_error_hits(scores: Sequence[NDArray[Any]], firsts: NDArray[Any], folds: NDArray[Any]) -> NDArray[np.float64]:
-    """1 where a solution's first wrong step (or -1, for none) is named. NaN without scores, or a threshold."""
-    flawed, hits = firsts >= 0, np.full(len(firsts), math.nan)
-    if any(np.isnan(own).any() for own in scores):
-        return hits
+    def below(ends: NDArray[Any]) -> Any:
+        order = np.argsort(ends)
+        return np.pad(weights[:, order].cumsum(1), [(0, 0), (1, 0)])[:, np.searchsorted(ends[order], thresholds)]
+
+    return np.asarray(below(low) - below(np.maximum(low, high)))
+
+# %% ../../../nbs/automeco/parts/12_first_error.ipynb #a9c7edde
+def accuracies(
+    scores: Sequence[NDArray[Any]], firsts: NDArray[Any], folds: NDArray[Any], weights: NDArray[Any]
+) -> NDArray[Any]:
+    """On flawed solutions and on sound ones, whose entry in `firsts` is -1: an accuracy for each row of `weights`."""
+    sides, hits = [firsts >= 0, firsts < 0], np.zeros((2, len(weights)))
+    if any(len(set(folds[side])) < 2 for side in sides) or np.isnan(np.concatenate(scores)).any():
+        return hits + math.nan
     low = np.array([own[k] if k >= 0 else -np.inf for own, k in zip(scores, firsts, strict=True)])
     high = np.array([own[: k if k >= 0 else None].min(initial=np.inf) for own, k in zip(scores, firsts, strict=True)])
     for fold in np.unique(folds):
-        test, rest = folds == fold, folds != fold
-        if len(set(flawed[rest])) == 2:
-            threshold = _threshold(low[rest], high[rest], flawed[rest])
-            hits[test] = (low[test] < threshold) & (threshold <= high[test])
-    return hits
+        ends = np.unique(np.r_[low[folds != fold], high[folds != fold]])
+        ends = ends[np.isfinite(ends)]
+        tried, others = np.r_[ends[0], (ends[:-1] + ends[1:]) / 2], [side & (folds != fold) for side in sides]
+        shares = [
+            _passed(low[o], high[o], weights[:, o], tried) / weights[:, o].sum(1)[:, None].clip(1) for o in others
+        ]
+        best = tried[_f1(*shares).argmax(1), None]
+        hits += [(weights[:, o] * ((low[o] < best) & (best <= high[o]))).sum(1) for o in sides & (folds == fold)]
+    totals = np.array([weights[:, side].sum(1) for side in sides])
+    return np.asarray(hits / np.where(totals > 0, totals, np.nan))
 
 # %% ../../../nbs/automeco/parts/12_first_error.ipynb #e1506859
 def add_first_errors(results: Results, who: Who, steps: pd.DataFrame, seed: int) -> None:
-    """Table `first_error`, for every method without MIRA, and the probe's lead in F1."""
+    """Table `first_error`, for every method without MIRA, and each probe's lead in F1."""
     labels, asked = steps["label"].iloc[:, 0].to_numpy(), steps["of", "question"].to_numpy()
     spans = steps.groupby(steps["of", "solution"]).indices.values()
     spans = [rows for rows in spans if not np.isnan(labels[rows][(labels[rows] != 1).argmax()])]
     firsts = np.array([-1 if (labels[rows] == 1).all() else (labels[rows] != 1).argmax() for rows in spans], dtype=int)
-    questions, flawed = [asked[rows[0]] for rows in spans], firsts >= 0
+    questions, counts = [asked[rows[0]] for rows in spans], [int((firsts >= 0).sum()), int((firsts < 0).sum())]
     folds = outer_folds([[int(first < 0)] for first in firsts], questions, seed) if spans else firsts
-    columns = {method: own.to_numpy() for method, own in steps["score"].items() if not method.endswith("+mira")}
-    hits = {method: first_error_hits([own[rows] for rows in spans], firsts, folds) for method, own in columns.items()}
-
-    def accuracies(method: str, rows: NDArray[Any]) -> list[float]:
-        own, side = hits[method][rows], flawed[rows]
-        return [own[part].mean() if part.any() else math.nan for part in (side, ~side)]
-
-    def add(table: str, method: str, less: str = "") -> None:
-        def f1(rows: NDArray[Any]) -> float:
-            return float(_f1(*accuracies(method, rows)) - (_f1(*accuracies(less, rows)) if less else 0))
-
-        name = f"{method}-{less}" if less else method
-        results.add(table, *who, name, "processbench_f1", bootstrap(f1, questions).percent())
-
-    for method in hits:
-        add("first_error", method)
-        shares = accuracies(method, np.arange(len(spans)))
-        for metric, share, side in zip(["flawed_named", "sound_passed"], shares, [flawed, ~flawed], strict=True):
-            results.add("first_error", *who, method, metric, 100 * share, n=int(side.sum()))
+    detection, f1 = Detection(firsts < 0, questions), {}
+    for method in [name for name in steps["score"] if not name.endswith("+mira")]:
+        scores = steps["score", method].to_numpy()
+        shares = accuracies([scores[rows] for rows in spans], firsts, folds, detection.weights)
+        f1[method] = _f1(*shares)
+        results.add("first_error", *who, method, "processbench_f1", detection.estimate(f1[method]))
+        for metric, share, n in zip(["flawed_named", "sound_passed"], shares, counts, strict=True):
+            results.add("first_error", *who, method, metric, detection.estimate(share), n=n)
     for probe, control in probe_pairs(steps):
-        hits.setdefault(probe, np.full(len(spans), math.nan))
-        add("probe_lead", probe, control)
+        lead = f1.get(probe, math.nan) - f1[control]
+        results.add("probe_lead", *who, f"{probe}-{control}", "processbench_f1", detection.estimate(lead))
