@@ -55,9 +55,13 @@ _ALL_ALIKE = (
 
 
 def _all_alike(values: Sequence[Mapping[str, Any]], n: int) -> bool:
-    repeats = [(value, values[i - i % n]) for i, value in enumerate(values) if i % n]
-    same = all(value.get(part) == first.get(part) for value, first in repeats for part in ("text", "reasoning"))
-    return same and sum(value["n_tokens"] for value, _ in repeats) >= 100
+    repeated = 0
+    for start in range(0, len(values), n):
+        own = list(filter(None, values[start : start + n]))  # a call that failed has left an empty one
+        if any(value.get(part) != own[0].get(part) for value in own for part in ("text", "reasoning")):
+            return False
+        repeated += sum(value["n_tokens"] for value in own[1:])
+    return repeated >= 100
 
 # %% ../../../nbs/models/remote/04_api.ipynb #b11ecd27
 def _vectors(answer: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
@@ -166,9 +170,9 @@ class _ApiWriter(_Served):
     """Sampling and embedding."""
 
     def _fulfil(
-        self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, options: Sequence[str] = ()
-    ) -> list[dict[str, Any]]:
-        values = super()._fulfil(kind, requests, work, n, options)
+        self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, *more: Any, **named: Any
+    ) -> Sequence[dict[str, Any]]:
+        values = super()._fulfil(kind, requests, work, n, *more, **named)
         if n > 1 and _all_alike(values, n) and requests[0].temperature > 0:
             self.notes[_ALL_ALIKE] += len(values)
             warnings.warn(f"{self.name}: {_ALL_ALIKE}", stacklevel=3)

@@ -241,12 +241,14 @@ class VllmModel(_Managed):
         _drive(self, {job: max(map(len, options[job])) for job in jobs}, keep, partial(_one_choice, options))
 
     def _fulfil(
-        self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, options: Sequence[str] = ()
-    ) -> list[dict[str, Any]]:
+        self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, *more: Any, **named: Any
+    ) -> Sequence[dict[str, Any]]:
         for request in requests if kind == "generate" else []:
             asked, stem = self._asked[digest(request.messages, request.chat)], digest(kind, vars(request))
             asked[stem] = request.prefill, max(n, asked.get(stem, ("", 0))[1])
-        return super()._fulfil(kind, self._as_written(requests) if kind == "read" else requests, work, n, options)
+        return super()._fulfil(
+            kind, self._as_written(requests) if kind == "read" else requests, work, n, *more, **named
+        )
 
     def _as_written(self, passages: Sequence[Passage]) -> list[Passage]:
         prompts, starts = [digest(p.messages, p.chat) for p in passages], dict[str, tuple[str, str]]()
