@@ -154,6 +154,10 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
             ]
     with phase("judge", shape=verdict_shape):
         _score(params, judge, items, training.prompts)
+    for item in items:
+        ledger.alarms.watch(item.method, item.id, item.text["reply"], cut=item.truncated)
+    unscored = [item.id for item in items for score in item.scores.values() if score is None]
+    ledger.alarms.missing("scores", unscored, sum(len(item.scores) for item in items), "unjudged")
     own = ", the model under study" * (judged_by == params.model)
     ledger.deviate(f"Scores are by {short_name(judged_by)}{own}. They do not compare with just-eval's published ones.")
     if all(_aspects(query) == _ASPECTS for query in queries):
@@ -180,26 +184,25 @@ def analyse(items: list[Item], params: Params) -> Findings:
     results, who = Results(), (short_name(params.model), short_name(params.dataset))
     scored = Scored.parse(items)
     places = {item.method: [*SELECTORS, item.rule].index(item.rule) for item in scored}
-    names, gaps = sorted(places, key=places.__getitem__), False
+    names = sorted(places, key=places.__getitem__)
     for aspect in [*_ASPECTS, "safety"]:
         if rows := [(i.id, i.method, i.scores[aspect]) for i in scored if aspect in i.scores]:
-            given = pd.DataFrame(rows).pivot(index=0, columns=1, values=2).astype(float)
-            scores, gaps = given.fillna(1), gaps or bool(given.isna().any(axis=None))
+            scores = pd.DataFrame(rows).pivot(index=0, columns=1, values=2).astype(float)
             for method in names:
-                results.add("scores", *who, method, aspect, _mean(scores[method]))
-                results.add("scored_only", *who, method, aspect, _mean(given[method].dropna()))
+                results.add("scores", *who, method, aspect, _mean(scores[method].dropna()))
             for base, method in combinations(names, 2):
-                results.add("differences", *who, f"{method}-{base}", aspect, _mean(scores[method] - scores[base]))
+                gaps = (scores[method] - scores[base]).dropna()
+                results.add("differences", *who, f"{method}-{base}", aspect, _mean(gaps))
+    lengths = pd.DataFrame((i.id, i.method, i.tokens) for i in scored).pivot(index=0, columns=1, values=2)
+    for base, method in combinations(names, 2):
+        results.add("lengths", *who, f"{method}-{base}", "tokens_gain", _mean(lengths[method] - lengths[base]))
     _counts(results, who, pd.DataFrame(map(dict, scored)))
     plot = interval_plot(results.frame.query("table == 'scores'"), "score (1 to 5)", label="metric", group="method")
     about = "Model-made scores from 1 to 5. An interval is left out where all scores are the same."
-    caveat = " (a missing score counts as 1)" * gaps
-    tables = [(f"Scores{caveat}", about, "scores")]
+    tables = [("Scores", about, "scores")]
     if len(names) > 1:
-        about = "The paper finds skill above random on all six aspects."
-        tables.append((f"Paired differences{caveat}", about, "differences"))
-    if gaps:
-        tables.append(("Scored answers only", "n counts the scores that were given.", "scored_only"))
+        tables.append(("Paired differences", "The paper finds skill above random on all six aspects.", "differences"))
+        tables.append(("Difference in length", "A judge may be rewarding this, and not the skill.", "lengths"))
     tables.append(("Counts", "retried: a score was asked for again. unscored: it never came.", "counts"))
     sections = [
         Section(title, text, results.wide(name, "metric", "method", 2), plot if name == "scores" else None)

@@ -10,17 +10,21 @@ import ast
 import os
 import re
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Self, Union, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from ..core.errors import MetacogError, unknown
 from ..core.records import short_name
+from ..core.registry import lending
 from ..core.settings import user_path
+from ..models.interface import Model
+from .objects import by_name
 
 # %% ../../nbs/stage/00_params.ipynb #33800404
 def _split(text: str) -> list[Any]:
@@ -103,6 +107,30 @@ def assigned_names(source: str) -> list[str]:
     targets += [node.target for node in body if isinstance(node, ast.AnnAssign)]
     return [target.id for target in targets if isinstance(target, ast.Name)]
 
+
+def _in_cells(history: Sequence[str], fields: Collection[str]) -> tuple[list[str], list[str]]:
+    """The names that count as parameters, and those of them that papermill passed."""
+    passed = list[str]()
+    for source in reversed(history):
+        assigned = assigned_names(source)
+        if source.startswith("# Parameters\n"):
+            passed += assigned
+        if 2 * len(set(assigned) & set(fields)) > len(fields):
+            return [*fields, *assigned, *passed], passed
+    return [*fields, *passed], passed
+
+# %% ../../nbs/stage/00_params.ipynb #f820a548
+@contextmanager
+def _in_words() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
+        if not fault["loc"] or fault["type"] == "value_error":
+            raise MetacogError(f"{cause}.") from None
+        raise MetacogError(f"Parameter {fault['loc'][0]}: {cause}, not {fault['input']!r}.") from None
+
 # %% ../../nbs/stage/00_params.ipynb #d500b4af
 class StageParams(BaseModel):
     """The parameters that every stage has. A stage's `Params` adds its own."""
@@ -124,22 +152,22 @@ class StageParams(BaseModel):
     keep_text: bool = Field(default=True, description="False leaves questions and replies out of the output")
     out: str = Field(default="", description="The output folder; by default runs/STAGE")
 
+    _objects: dict[str, Any] = PrivateAttr(default={})  # the models and functions that were passed as they are
+
     def __init__(self, /, **values: Any) -> None:
-        fields = type(self).model_fields
-        for name in values:
+        fields, objects = type(self).model_fields, dict[str, Any]()
+        for name, value in values.items():
             if name not in fields:
                 raise unknown("parameter", name, fields)
-            if name in self._several and fields[name].annotation is str and isinstance(values[name], list | tuple):
+            values[name] = by_name(value, objects, str(values.get("store", "")))
+            if name == "checker" and isinstance(value, Model):
+                values[name] = f"judge:{values[name]}"
+            if name in self._several and fields[name].annotation is str and isinstance(values[name], list):
                 parts = _convert(name, values[name], list[str])
                 values[name] = ",".join(f'"{part}"' if "," in part and len(parts) > 1 else part for part in parts)
-        try:
+        with lending(objects), _in_words():
             super().__init__(**{name: _convert(name, value, fields[name].annotation) for name, value in values.items()})
-        except ValidationError as error:
-            fault = error.errors()[0]
-            cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
-            if not fault["loc"] or fault["type"] == "value_error":
-                raise MetacogError(f"{cause}.") from None
-            raise MetacogError(f"Parameter {fault['loc'][0]}: {cause}, not {fault['input']!r}.") from None
+        self._objects = objects
 
     @property
     def draw_seed(self) -> int:
@@ -151,19 +179,17 @@ class StageParams(BaseModel):
         return user_path(self.out or f"runs/{stage}")
 
     @classmethod
-    def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
-        """The parameters in a notebook's `globals()`."""
-        names = dict.fromkeys(cls.model_fields)
-        for source in reversed(namespace.get("In", [])):
-            assigned = dict.fromkeys(assigned_names(source))
-            own_cell = 2 * len(assigned.keys() & cls.model_fields.keys()) > len(cls.model_fields)
-            if own_cell or source.startswith("# Parameters\n"):
-                names |= assigned
-            if own_cell:
-                break
-        return cls(
-            **{name: namespace[name] for name in names if name in namespace and not name.startswith("PAPERMILL_")}
-        )
+    def from_notebook(cls, namespace: Mapping[str, Any], preset: Mapping[str, Any] | None = None) -> Self:
+        """The parameters in a notebook's `globals()`. A `preset` gives those that were neither passed nor edited."""
+        names, passed = _in_cells(namespace.get("In", []), cls.model_fields)
+        values = {name: namespace[name] for name in names if name in namespace and not name.startswith("PAPERMILL_")}
+        if preset is not None:
+            values.pop("preset", None)
+            untouched = [
+                name for name, field in cls.model_fields.items() if repr(values.get(name)) == repr(field.default)
+            ]
+            values = {**preset, **{name: values[name] for name in values if name in passed or name not in untouched}}
+        return cls(**values)
 
 # %% ../../nbs/stage/00_params.ipynb #24f1bc98
 def among(kind: str, known: Collection[str]) -> AfterValidator:

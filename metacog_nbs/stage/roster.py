@@ -43,7 +43,8 @@ class Roster:
     """The models of a run."""
 
     def __init__(self, params: StageParams, models: Mapping[str, Model] | None = None) -> None:
-        self.params, self.models = params, dict(models or {})
+        given = {name: thing for name, thing in params._objects.items() if isinstance(thing, Model)}
+        self.params, self.models = params, given | dict(models or {})
         self._lent = set(self.models)
         self.budget = None if params.max_cost is None or params.offline else Budget(params.max_cost)
 
