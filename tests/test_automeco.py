@@ -70,10 +70,11 @@ def test_every_redraw_equals_scikit_learn():
 
 
 @pytest.mark.parametrize("kind", ["spearman", "kendall", "pearson"])
-def test_correlations_equal_scipy(kind):
+@pytest.mark.parametrize("steps", [600, 1200])
+def test_correlations_equal_scipy(kind, steps):
     rng, test = np.random.default_rng(0), getattr(stats, kind + ("tau" if kind == "kendall" else "r"))
-    x, weights = rng.integers(30, size=600) / 7, rng.integers(3, size=(4, 600))
-    y = np.round(x + rng.normal(size=600))
+    x, weights = rng.integers(30, size=steps) / 7, rng.integers(3, size=(4, steps))
+    y = np.round(x + rng.normal(size=steps))
     expected = [test(x.repeat(row), y.repeat(row)).statistic for row in weights]
     assert _coefficients(kind, x, y, weights) == pytest.approx(expected)
 

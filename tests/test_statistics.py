@@ -5,7 +5,7 @@ import pytest
 from scipy import optimize, stats
 
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.stats.intervals import bootstrap, mean_estimate, paired_difference
+from metacog_nbs.stats.intervals import Scale, bootstrap, mean_estimate, paired_difference
 
 
 def pairs(wins, losses, n):
@@ -26,9 +26,23 @@ def test_other_means_agree_with_the_normal_interval_in_any_order():
     assert estimate == mean_estimate(values[::-1])
 
 
-@pytest.mark.parametrize("values", [[0.3], [0.1] * 7])
+@pytest.mark.parametrize("values", [[0.3], [12.1] * 7])
 def test_no_zero_width_interval(values):
     assert mean_estimate(values) == pytest.approx((values[0], math.nan, math.nan, len(values)), nan_ok=True)
+
+
+def test_equal_shares_leave_room_for_a_question_unlike_them():
+    share, gain = mean_estimate([0.1] * 8), paired_difference([0.1] * 8, [0.1] * 8)
+    assert share.low < 0.05 and share.high > 0.3 and gain == pytest.approx((0, -0.3, 0.3, 8), abs=0.01)
+
+
+def test_a_scale_stretches_the_interval_and_refuses_values_beyond_it():
+    a, b = np.array([[0, 0.25, 1, 1, 0.5], [0, 0, 0.5, 1, 0.75]])
+    assert mean_estimate(1 + 4 * a, scale=Scale(1, 5))[:3] == pytest.approx(1 + 4 * np.array(mean_estimate(a)[:3]))
+    marks = paired_difference(1 + 4 * a, 1 + 4 * b, Scale(1, 5))
+    assert marks[:3] == pytest.approx(4 * np.array(paired_difference(a, b)[:3]))
+    with pytest.raises(MetacogError, match="from 1 to 5, but they run from 0 to 1"):
+        mean_estimate(a, scale=Scale(1, 5))
 
 
 @pytest.mark.parametrize("values", [[], [1, math.nan], [1, None], [math.inf, 1]])

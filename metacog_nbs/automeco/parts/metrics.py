@@ -7,14 +7,16 @@ __all__ = ['Detection', 'correlation', 'kappa', 'ranking_agreement']
 
 # %% ../../../nbs/automeco/parts/02_metrics.ipynb #3e045e77
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ...stats.intervals import Estimate
+from ...core.errors import unknown
+from ...stats.intervals import CORRELATION, Estimate, Scale, from_redraws, p_value, redraw_weights
 
 # %% ../../../nbs/automeco/parts/02_metrics.ipynb #da27c98e
 def _areas(labels: NDArray[Any], scores: NDArray[Any], weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
@@ -38,37 +40,35 @@ def _areas(labels: NDArray[Any], scores: NDArray[Any], weights: NDArray[Any]) ->
     return {name: np.where(right[:, -1] * wrong[:, -1] > 0, area, np.nan) for name, area in areas.items()}
 
 
-def _redraws(questions: Sequence[Hashable], rounds: int = 1000) -> NDArray[Any]:
-    """How often each step counts: once in the first row, then as its question is drawn."""
-    numbers = {question: i for i, question in enumerate(dict.fromkeys(questions))}
-    count = max(len(numbers), 1)
-    draws = np.random.default_rng(0).multinomial(count, [1 / count] * count, rounds if count > 1 else 0)
-    return np.vstack([np.ones(count), draws])[:, [numbers[question] for question in questions]]
+def _blocks(weights: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """A few rows at a time, to bound memory."""
+    return (part.astype(float) for part in np.array_split(weights, min(1 + weights.size // 10**6, len(weights))))
 
+# %% ../../../nbs/automeco/parts/02_metrics.ipynb #591b1470
+def informative(labels: ArrayLike, questions: Sequence[Hashable]) -> int:
+    """How many questions an area under a curve rests on."""
+    sides = Counter(label for label, _ in set(zip(np.asarray(labels).tolist(), questions, strict=True)))
+    return min(len(set(questions)), 2 * sides[0], 2 * sides[1])
 
-def _estimate(draws: NDArray[Any], n: int) -> Estimate:
-    """Where no redraw differs from another there is no interval."""
-    rest = draws[1:][~np.isnan(draws[1:])]
-    low, high = np.percentile(rest, [2.5, 97.5]) if len(rest) and np.ptp(rest) > 1e-12 else (math.nan, math.nan)
-    return Estimate(float(draws[0]), float(low), float(high), n)
-
-
+# %% ../../../nbs/automeco/parts/02_metrics.ipynb #b9d68eb5
 class Detection:
     """Labelled steps, with one set of redraws of their questions, so that comparisons between lenses are paired."""
 
     def __init__(self, labels: ArrayLike, questions: Sequence[Hashable], rounds: int = 1000) -> None:
-        self.labels, self.weights = np.asarray(labels, dtype=float), _redraws(questions, rounds)
+        self.labels, self.weights = np.asarray(labels, dtype=float), redraw_weights(questions, rounds)
+        self._count = informative(self.labels, questions)
 
     def draws(self, scores: ArrayLike) -> dict[str, NDArray[Any]]:
         """Each metric on the data itself, followed by its value in every redraw."""
         values = np.asarray(scores, dtype=float)
         if not len(values) or np.isnan(values).any():
             return dict.fromkeys(["auroc", "aupr", "average_precision", "fpr95"], np.full(len(self.weights), np.nan))
-        return _areas(self.labels, values, self.weights)
+        parts = [_areas(self.labels, values, block) for block in _blocks(self.weights)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    def estimate(self, draws: NDArray[Any]) -> Estimate:
-        """A metric's `draws`, or a difference of two, in percent."""
-        return _estimate(draws, len(self.labels)).percent()
+    def estimate(self, draws: NDArray[Any], scale: Scale | None = None) -> Estimate:
+        """A metric's `draws` in percent. For a difference of two, give the scale `GAIN`."""
+        return from_redraws(draws, self._count, scale)._replace(n=len(self.labels)).percent()
 
 # %% ../../../nbs/automeco/parts/02_metrics.ipynb #6ffa0d9b
 def _ties(values: NDArray[Any], weights: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -79,11 +79,13 @@ def _ties(values: NDArray[Any], weights: NDArray[Any]) -> tuple[NDArray[Any], ND
 
 
 def _coefficients(kind: str, x: NDArray[Any], y: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
+    from scipy.stats import kendalltau
+
+    if kind == "kendall" and len(x) > 1000:
+        return np.array([kendalltau(x.repeat(row), y.repeat(row)).statistic for row in weights.astype(int)])
     (x_ranks, x_pairs), (y_ranks, y_pairs) = _ties(x, weights), _ties(y, weights)
     if kind == "kendall":
-        blocks = [slice(i, i + 512) for i in range(0, len(x), 512)]
-        signs = (np.sign(x[:, None] - x[part]) * np.sign(y[:, None] - y[part]) for part in blocks)
-        above = sum((weights @ sign * weights[:, part]).sum(1) for part, sign in zip(blocks, signs, strict=True))
+        above = (weights @ (np.sign(x[:, None] - x) * np.sign(y[:, None] - y)) * weights).sum(1)
         below = x_pairs * y_pairs
     else:
         sides = (x_ranks, y_ranks) if kind == "spearman" else (x, y)
@@ -95,14 +97,15 @@ def _coefficients(kind: str, x: NDArray[Any], y: NDArray[Any], weights: NDArray[
 def correlation(
     kind: str, first: ArrayLike, second: ArrayLike, questions: Sequence[Hashable]
 ) -> tuple[Estimate, float]:
-    """Spearman's, Kendall's or Pearson's coefficient, and the p-value that treats steps as independent."""
-    from scipy import stats
-
+    """Spearman's, Kendall's or Pearson's coefficient, and its p-value."""
+    if kind not in (kinds := ("spearman", "kendall", "pearson")):
+        raise unknown("correlation", kind, kinds)
     x, y = np.asarray(first, dtype=float), np.asarray(second, dtype=float)
     if not (len(x) > 2 and np.ptp(x) > 0 and np.ptp(y) > 0):
         return Estimate(math.nan, math.nan, math.nan, len(x)), math.nan
-    test = {"spearman": stats.spearmanr, "kendall": stats.kendalltau, "pearson": stats.pearsonr}[kind]
-    return _estimate(_coefficients(kind, x, y, _redraws(questions)), len(x)), float(test(x, y).pvalue)
+    draws = np.concatenate([_coefficients(kind, x, y, block) for block in _blocks(redraw_weights(questions, 400))])
+    estimate = from_redraws(draws, len(set(questions)), CORRELATION)._replace(n=len(x))
+    return estimate, p_value(estimate)
 
 
 def kappa(first: NDArray[Any], second: NDArray[Any]) -> float:
