@@ -34,7 +34,7 @@ from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
 from ..stage.sources import Sources
-from ..stats.intervals import Estimate, bootstrap
+from ..stats.intervals import ANY, Scale, mean_estimate, paired_difference
 
 # %% ../../nbs/skills/04_alignment.ipynb #89a96d86
 class Params(PickingParams):
@@ -165,16 +165,14 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     return [item.stored() for item in items]
 
 # %% ../../nbs/skills/04_alignment.ipynb #507e5e92
-def _mean(values: pd.Series) -> Estimate:
-    column = values.to_numpy(float)
-    return bootstrap(lambda rows: float(np.mean(column[rows])), range(len(column)), rounds=2000)
+_MARKS = Scale(1, 5)
 
 
 def _counts(results: Results, who: tuple[str, str], frame: pd.DataFrame) -> None:
     for method, rows in frame.groupby("method", sort=False):
         flags = {"truncated": rows.truncated, "retried": rows.judge_retried}
         flags["unscored"] = rows.scores.map(lambda scores: None in scores.values())
-        results.add("counts", *who, str(method), "mean_tokens", _mean(rows.tokens))
+        results.add("counts", *who, str(method), "mean_tokens", mean_estimate(rows.tokens, share=False))
         for metric, each in (flags | draw_troubles(rows)).items():
             results.add("counts", *who, str(method), metric, int(each.sum()), n=len(rows))
 
@@ -189,17 +187,18 @@ def analyse(items: list[Item], params: Params) -> Findings:
         if rows := [(i.id, i.method, i.scores[aspect]) for i in scored if aspect in i.scores]:
             scores = pd.DataFrame(rows).pivot(index=0, columns=1, values=2).astype(float)
             for method in names:
-                results.add("scores", *who, method, aspect, _mean(scores[method].dropna()))
+                results.add("scores", *who, method, aspect, mean_estimate(scores[method].dropna(), scale=_MARKS))
             for base, method in combinations(names, 2):
-                gaps = (scores[method] - scores[base]).dropna()
-                results.add("differences", *who, f"{method}-{base}", aspect, _mean(gaps))
+                both = scores[[method, base]].dropna()
+                gain = paired_difference(both[method], both[base], _MARKS)
+                results.add("differences", *who, f"{method}-{base}", aspect, gain)
     lengths = pd.DataFrame((i.id, i.method, i.tokens) for i in scored).pivot(index=0, columns=1, values=2)
     for base, method in combinations(names, 2):
-        results.add("lengths", *who, f"{method}-{base}", "tokens_gain", _mean(lengths[method] - lengths[base]))
+        gain = mean_estimate(lengths[method] - lengths[base], scale=ANY)
+        results.add("lengths", *who, f"{method}-{base}", "tokens_gain", gain)
     _counts(results, who, pd.DataFrame(map(dict, scored)))
     plot = interval_plot(results.frame.query("table == 'scores'"), "score (1 to 5)", label="metric", group="method")
-    about = "Model-made scores from 1 to 5. An interval is left out where all scores are the same."
-    tables = [("Scores", about, "scores")]
+    tables = [("Scores", "Model-made scores from 1 to 5.", "scores")]
     if len(names) > 1:
         tables.append(("Paired differences", "The paper finds skill above random on all six aspects.", "differences"))
         tables.append(("Difference in length", "A judge may be rewarding this, and not the skill.", "lengths"))

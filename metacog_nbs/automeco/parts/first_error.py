@@ -18,6 +18,7 @@ from .metrics import Detection
 from .probe import outer_folds
 from .tables import Who, probe_pairs
 from ...report.results import Results
+from ...stats.intervals import GAIN
 
 # %% ../../../nbs/automeco/parts/12_first_error.ipynb #460daf98
 def _f1(flawed: Any, sound: Any) -> Any:

@@ -24,7 +24,7 @@ from ...report.papers import paper_figures
 from ...report.plots import interval_plot
 from ...report.results import Results
 from ...stage.items import Item
-from ...stats.intervals import Estimate, bootstrap
+from ...stats.intervals import CORRELATION, GAIN, SHARE, Estimate, bootstrap
 
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #24136f7e
 Who = tuple[str, str]
@@ -94,18 +94,20 @@ def add_detection(results: Results, who: Who, steps: pd.DataFrame) -> None:
     for method, scores in steps["score"].items():
         draws = detection.draws(scores)
         aurocs[method] = draws["auroc"]
-        for metric, values in (draws | {"lead_over_length": draws["auroc"] - control}).items():
+        for metric, values in draws.items():
             results.add("detection", *who, method, metric, detection.estimate(values))
+        results.add("detection", *who, method, "lead_over_length", detection.estimate(draws["auroc"] - control, GAIN))
     for probe, other in probe_pairs(steps):
         lead = aurocs.get(probe, math.nan) - aurocs[other]
-        results.add("probe_lead", *who, f"{probe}-{other}", "auroc", detection.estimate(lead))
+        results.add("probe_lead", *who, f"{probe}-{other}", "auroc", detection.estimate(lead, GAIN))
     _add_correlations(results, who, steps)
     if lenses := [name for name in PAPER_LENSES if name in aurocs]:
         plain, adjusted = (np.mean([aurocs[name + suffix] for name in lenses], 0) for suffix in ("", "+mira"))
         means = {"mean_auroc": plain, "mean_lead_over_length": plain - control, "mira_auroc_gain": adjusted - plain}
         means["mean_auroc_equal_length"] = _at_equal_length(detection, steps, lenses)
         for metric, values in means.items():
-            results.add("lens_means", *who, f"{len(lenses)}_lenses", metric, detection.estimate(values))
+            scale = SHARE if metric.startswith("mean_auroc") else GAIN
+            results.add("lens_means", *who, f"{len(lenses)}_lenses", metric, detection.estimate(values, scale))
 
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #7847136f
 def add_mira(results: Results, who: Who, steps: pd.DataFrame) -> None:
@@ -118,9 +120,9 @@ def add_mira(results: Results, who: Who, steps: pd.DataFrame) -> None:
         for lens in [name for name in scores if f"{name}+mira" in scores]:
             plain, adjusted = (detection.draws(scores[lens + suffix][known])["auroc"] for suffix in ("", "+mira"))
             gains[lens] = adjusted - plain
-            results.add("mira", *who, lens, f"mira_gain{reading}", detection.estimate(gains[lens]))
+            results.add("mira", *who, lens, f"mira_gain{reading}", detection.estimate(gains[lens], GAIN))
         if reading and (paper := [gains[name] for name in PAPER_LENSES if name in gains]):
-            mean = detection.estimate(np.mean(paper, 0))
+            mean = detection.estimate(np.mean(paper, 0), GAIN)
             results.add("lens_means", *who, f"{len(paper)}_lenses", f"mira_auroc_gain{reading}", mean)
 
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #0fcceebe
@@ -149,7 +151,8 @@ def add_judges(results: Results, who: Who, steps: pd.DataFrame) -> None:
             kappas = [value for a in grid for b in grid if not math.isnan(value := kappa(x >= a, y >= b))]
             add(f"{level}_best_kappa", max(kappas, default=math.nan), n=len(rows))
         verdicts = both["label"][[first, second]].to_numpy()
-        add("step_kappa", bootstrap(lambda rows, v=verdicts: kappa(*v[rows].T), list(both["of", "question"])))  # type: ignore[misc]
+        asked = list(both["of", "question"])
+        add("step_kappa", bootstrap(lambda rows, v=verdicts: kappa(*v[rows].T), asked, scale=CORRELATION))  # type: ignore[misc]
 
 # %% ../../../nbs/automeco/parts/06_tables.ipynb #52b2ece6
 def add_timing(results: Results, who: Who, items: Sequence[Item | Scored]) -> None:

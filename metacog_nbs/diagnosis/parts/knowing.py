@@ -17,12 +17,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ...automeco.parts.metrics import informative
 from .pool import Array, Pool, Redraws, areas, calibrated, holm, risk_curve, shortfall_p
 from ...report.page import Section
 from ...report.plots import COLOURS, interval_plot, new_figure, plain
 from ...report.results import Results
 from ...sampling.parts.estimator import pass_table
-from ...stats.intervals import Estimate, _wilson
+from ...stats.intervals import GAIN, SHARE, Estimate, from_redraws, mean_estimate, p_value, paired_difference
 
 # %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #8518f47f
 ALL, POOLED, UNLABELLED = "(all)", "(rare skills)", "(no skill)"
@@ -91,22 +92,23 @@ def solving_section(sheet: Sheet) -> Section:
     ks = [1, (n + 1) // 2, n]
     passes = pass_table([(n, int(right)) for right in sheet.pool.correct.sum(1)], ks)
     for name, rows in sheet.rows.items():
-        figures = {f"pass@{k}": _wilson(passes[rows, i].sum(), len(rows)).percent() for i, k in enumerate(ks)}
+        figures = {f"pass@{k}": mean_estimate(passes[rows, i]).percent() for i, k in enumerate(ks)}
         sheet.add("solving", name, {"accuracy": figures.pop("pass@1")} | figures)
     about = (
         f"Accuracy is that of one sample. Coverage, pass@k, is the chance that at least one of k is right. Each of the "
-        f"n questions has {n} samples. Rates are in percent. These intervals are Wilson's, "
-        "which suit small skills, and are wider than the redrawn ones below."
+        f"n questions has {n} samples. Rates are in percent."
     )
     shown = sheet.results.frame.query(f"table == 'solving' and metric != 'pass@{ks[1]}'").head(60)
     figure = interval_plot(shown, "Questions solved (%)", group="metric")
     return Section("What it solves", about, sheet.by_skill("solving"), figure)
 
 # %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #37d1fae3
-def _add_aurocs(sheet: Sheet, table: str, name: str, redraws: Redraws, aurocs: Sequence[Array]) -> None:
-    draws = dict(zip(["auroc", "auroc_of_shortness"], aurocs, strict=False))
-    draws |= {"lead_over_shortness": aurocs[0] - aurocs[1]} if aurocs[1:] else {}
-    sheet.add(table, name, {metric: redraws.estimate(each).percent() for metric, each in draws.items()})
+def _add_aurocs(sheet: Sheet, table: str, name: str, aurocs: Sequence[Array]) -> None:
+    correct = sheet.pool.correct[sheet.rows[name]]
+    count = informative(correct.ravel(), np.indices(correct.shape)[0].ravel().tolist())
+    figures = dict(zip(["auroc", "auroc_of_shortness"], (from_redraws(each, count) for each in aurocs), strict=False))
+    figures |= {"lead_over_shortness": from_redraws(aurocs[0] - aurocs[1], count, GAIN)} if aurocs[1:] else {}
+    sheet.add(table, name, {metric: each._replace(n=len(correct)).percent() for metric, each in figures.items()})
 
 
 def _one_other_section(sheet: Sheet) -> Section:
@@ -121,7 +123,7 @@ def _one_other_section(sheet: Sheet) -> Section:
     for name, rows in sheet.rows.items():
         redraws = Redraws(len(rows))
         aurocs = [areas(signal[rows], pool.correct[rows], redraws)[0] for signal in signals]
-        _add_aurocs(sheet, "one_other", name, redraws, aurocs)
+        _add_aurocs(sheet, "one_other", name, aurocs)
     about = "The AUROC of whether one other sample gives the same answer, which is what adaptive solving consults."
     about += " The control is the shortness of the two." * (len(signals) > 1)
     return Section("Agreement with one other sample", about, sheet.by_skill("one_other"))
@@ -134,10 +136,10 @@ def separation_sections(sheet: Sheet) -> list[Section]:
     for name, rows in sheet.rows.items():
         redraws = Redraws(len(rows))
         found = [areas(signal[rows], pool.correct[rows], redraws) for signal in signals.values()]
-        _add_aurocs(sheet, "separation", name, redraws, [auroc for auroc, _ in found])
+        _add_aurocs(sheet, "separation", name, [auroc for auroc, _ in found])
         risks = {f"aurc{suffix}": aurc for suffix, (_, aurc) in zip(signals, found, strict=True)}
-        risks["error_rate"] = redraws.means(1 - pool.correct[rows].mean(1))
         sheet.add("risk", name, {metric: redraws.estimate(each).percent() for metric, each in risks.items()})
+        sheet.add("risk", name, {"error_rate": mean_estimate(1 - pool.correct[rows].mean(1)).percent()})
 
     def draw(axes: Axes, rows: Array) -> None:
         for signal, label, style in zip(signals.values(), [plain(sheet.kind), "shortness"], ["-", "--"], strict=False):
@@ -146,7 +148,7 @@ def separation_sections(sheet: Sheet) -> list[Section]:
 
     about = (
         "AUROC is the chance that a right sample is more confident than a wrong one: 50 is a guess. It is "
-        "undefined where all are right or all wrong, and its interval is too narrow where few questions have one kind. "
+        "undefined where all are right or all wrong. "
     )
     about += "The control is the shortness of the reply." if len(signals) > 1 else "No lengths are known for a control."
     if pool.scores is None:
@@ -172,7 +174,8 @@ def separation_sections(sheet: Sheet) -> list[Section]:
 def _rate(redraws: Redraws, hits: Array, among: Array) -> Estimate:
     """The percentage of `hits` among some of the samples."""
     with np.errstate(invalid="ignore"):
-        return redraws.estimate(redraws.means((among * hits).sum(1)) / redraws.means(among.sum(1))).percent()
+        draws = redraws.means((among * hits).sum(1)) / redraws.means(among.sum(1))
+    return from_redraws(draws, int(among.any(1).sum()), SHARE)._replace(n=redraws.count).percent()
 
 
 def _reliability(chances: Array, correct: Array, axes: Axes, rows: Array) -> None:
@@ -193,8 +196,9 @@ def calibration_section(sheet: Sheet, chances: Array) -> Section:
     guesses = calibrated(np.zeros(correct.shape), correct, sheet.seed)
     brier, constant = (((chance - correct) ** 2).mean(1) for chance in (chances, guesses))
     for name, rows in sheet.rows.items():
-        redraws, losses = Redraws(len(rows)), {"brier": brier, "brier_of_constant": constant, "gain": constant - brier}
-        sheet.add("calibration", name, {metric: redraws.mean(loss[rows]).percent() for metric, loss in losses.items()})
+        figures = {"brier": mean_estimate(brier[rows]), "brier_of_constant": mean_estimate(constant[rows])}
+        figures["gain"] = paired_difference(constant[rows], brier[rows])
+        sheet.add("calibration", name, {metric: each.percent() for metric, each in figures.items()})
     about = (
         "Confidence was turned into a chance of being right by isotonic regression on other questions, with all skills "
         "together. The Brier score, times 100, is better when lower. The constant ignores confidence, and gain is the "
@@ -220,12 +224,14 @@ def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
     """Names the skills that fall short of their confidence."""
     promised, accuracy = chances.mean(1), sheet.pool.correct.mean(1)
     tested = {name: rows for name, rows in sheet.rows.items() if name not in (ALL, POOLED, UNLABELLED)}
-    p_values = holm({name: shortfall_p(promised[rows], accuracy[rows]) for name, rows in tested.items()})
+    gaps = {name: paired_difference(promised[rows], accuracy[rows]).percent() for name, rows in sheet.rows.items()}
+    p_values = holm(
+        {name: max(shortfall_p(promised[rows], accuracy[rows]), p_value(gaps[name])) for name, rows in tested.items()}
+    )
     sure, overall = _sure(sheet.pool)
     for name, rows in sheet.rows.items():
-        redraws, means = Redraws(len(rows)), {"confidence": promised, "overconfidence": promised - accuracy}
-        figures = {metric: redraws.mean(mean[rows]).percent() for metric, mean in means.items()}
-        errors = _rate(redraws, 1 - sheet.pool.correct[rows], sure[rows])
+        figures = {"confidence": mean_estimate(promised[rows]).percent(), "overconfidence": gaps[name]}
+        errors = _rate(Redraws(len(rows)), 1 - sheet.pool.correct[rows], sure[rows])
         sheet.add("overconfidence", name, figures | {"wrong_when_sure": errors})
     for name, p in p_values.items():
         sheet.add("confidently_wrong", name, {"p_holm": p, "named": int(p < 0.05)}, len(tested[name]))
@@ -240,7 +246,8 @@ def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
         "wrong_when_sure is the error rate among the sure samples. "
         "Overconfidence is calibrated confidence less accuracy. A skill is named if it gets less right than the same "
         "confidence earns over all skills: a one-sided binomial test with a question as one trial, at 5% after Holm's "
-        f"correction. Skills tested: {len(tested)}. Those with fewer than {fewest} questions are pooled, untested. "
+        "correction. Its p is never less than the interval's own, and an interval above zero is not enough. "
+        f"Skills tested: {len(tested)}. Those with fewer than {fewest} questions are pooled, untested. "
         "The test is cautious, and cannot see overconfidence that all skills share, so a skill that is not named may "
         "still be overconfident."
     )

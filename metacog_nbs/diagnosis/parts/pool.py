@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...automeco.parts.metrics import _estimate, _redraws
 from ...stage.items import Item, StageItem
-from ...stats.intervals import Estimate
+from ...stats.intervals import Estimate, Scale, from_redraws, mean_estimate, redraw_weights
 
 # %% ../../../nbs/diagnosis/parts/00_pool.ipynb #cc1416d4
 class Drawn(StageItem):
@@ -122,19 +121,19 @@ class Redraws:
     """How often each of `count` questions counts: once in the first row of `weights`, then in 1,000 redraws."""
 
     def __init__(self, count: int) -> None:
-        self.count, self.weights = count, _redraws(range(count))
+        self.count, self.weights = count, redraw_weights(range(count)).astype(float)
 
     def means(self, values: Array) -> Array:
         """The mean over questions of `values`, in each row."""
         return np.asarray(self.weights @ values / self.count)
 
-    def estimate(self, draws: Array) -> Estimate:
+    def estimate(self, draws: Array, scale: Scale | None = None) -> Estimate:
         """A figure and its interval, from its value in each row."""
-        return _estimate(draws, self.count)
+        return from_redraws(draws, self.count, scale)
 
     def mean(self, values: Array) -> Estimate:
         """The mean of one value a question."""
-        return self.estimate(self.means(values))
+        return mean_estimate(values)
 
 # %% ../../../nbs/diagnosis/parts/00_pool.ipynb #00223ac2
 def _levels(confidence: Array, correct: Array, weights: Array) -> tuple[Array, Array]:

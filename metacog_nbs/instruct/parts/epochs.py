@@ -18,7 +18,7 @@ from .training import Recipe, epoch_model, publish
 from ...models.interface import Model, phase
 from ...report.page import Section
 from ...report.plots import COLOURS, new_figure
-from ...stats.intervals import Estimate, bootstrap, mean_estimate
+from ...stats.intervals import ANY, Estimate, bootstrap, mean_estimate
 
 # %% ../../../nbs/instruct/parts/09_epochs.ipynb #9634de87
 class Measured(judging.Judged):
@@ -36,7 +36,7 @@ Epochs = Mapping[int, Sequence[Measured]]
 def heldout_loss(own: Sequence[Measured], before: Sequence[Measured] = ()) -> Estimate:
     sums = np.array([item.loss for item in own]) - (np.array([item.loss for item in before]) if before else 0)
     tokens = np.array([item.tokens for item in own])
-    return bootstrap(lambda rows: sums[rows].sum() / tokens[rows].sum(), range(len(own)))
+    return bootstrap(lambda rows: sums[rows].sum() / tokens[rows].sum(), range(len(own)), scale=ANY)
 
 # %% ../../../nbs/instruct/parts/09_epochs.ipynb #4db2bb3c
 def best_epoch(epochs: Epochs) -> tuple[int, str]:
@@ -100,7 +100,7 @@ def epoch_figures(own: Sequence[Measured]) -> dict[str, Estimate | float]:
     figures: dict[str, Estimate | float] = {"heldout_loss": heldout_loss(own)}
     if own[0].stopped is not None:
         figures["stop_rate"] = mean_estimate([bool(item.stopped) for item in own]).percent()
-        figures["reply_tokens"] = mean_estimate([item.reply_tokens for item in own])
+        figures["reply_tokens"] = mean_estimate([item.reply_tokens for item in own], share=False)
         figures["empty"] = sum(item.empty for item in own)
     if own[0].preferences:
         figures["win_rate"] = rate = judging.win_rate(own)

@@ -21,7 +21,7 @@ from ...core.errors import MetacogError
 from ...core.settings import user_path
 from ...data.tables import read_json, read_rows
 from ...stage.sources import Sources
-from ...stats.intervals import Estimate, bootstrap
+from ...stats.intervals import Estimate, Scale, bootstrap
 
 # %% ../../../nbs/instruct/parts/10_length_control.ipynb #c7611d2e
 _Array = NDArray[np.float64]
@@ -78,7 +78,7 @@ def controlled_rate(
     def figure(rows: NDArray[Any]) -> float:
         return _at_equal_length(_weights(own.take(rows).beside(gamed), strength), own.features[rows, 1])
 
-    return bootstrap(figure, range(len(wins)), rounds=300)
+    return bootstrap(figure, range(len(wins)), rounds=300, scale=Scale(0, 100))
 
 # %% ../../../nbs/instruct/parts/10_length_control.ipynb #e318fc8d
 def _published(sources: Sources, name: str) -> pd.DataFrame:

@@ -22,7 +22,7 @@ from ...report.plots import COLOURS, new_figure, plain
 from ...report.results import Results
 from .graders import final_points, task_metrics, vote
 from ...stage.items import Item, StageItem
-from ...stats.intervals import Estimate, mean_estimate, paired_difference
+from ...stats.intervals import Estimate, Scale, mean_estimate, paired_difference
 
 # %% ../../../nbs/skillmix/parts/03_scores.ipynb #f47365be
 class Marks(StageItem):
@@ -125,7 +125,8 @@ def add_metrics(results: Results, items: Texts, harsher: bool = False) -> None:
                     results.add("bounds", model, f"k={k}", method, metric, 100 * fmean(marks), len(tasks))
             for metric in (*RATES, *_SCORES):
                 values = pd.Series([scores[metric] for scores in judged], dtype=float)
-                estimate, rate = mean_estimate(values, share=not metric.startswith("total")), metric in RATES
+                top = {"total_score": k + 3, "total_skill_score": k}.get(metric, 1)
+                estimate, rate = mean_estimate(values, scale=Scale(0, top)), metric in RATES
                 results.add("skillmix", model, f"k={k}", method, metric, estimate.percent() if rate else estimate)
                 if not decoy:
                     error = (100 if rate else 1) * values.sem()

@@ -19,7 +19,7 @@ from ...core.errors import MetacogError
 from ...core.records import seeded
 from ...report.page import Section
 from ...report.results import Results
-from ...stats.intervals import Estimate, bootstrap, mean_estimate
+from ...stats.intervals import GAIN, Estimate, bootstrap, mean_estimate
 
 # %% ../../../nbs/skills/parts/02_agreement.ipynb #b2cda149
 def label_agreement(first: Sequence[str], second: Sequence[str], topics: Sequence[str] = ()) -> Estimate:
@@ -90,7 +90,7 @@ def pick_agreement(picks: Sequence[str], own: Sequence[str], topics: Sequence[st
     return {
         "agreement": mean_estimate(hits),
         "chance": bootstrap(chance, range(n)),
-        "above_chance": bootstrap(lambda rows: float(hits[rows].mean()) - chance(rows), range(n)),
+        "above_chance": bootstrap(lambda rows: float(hits[rows].mean()) - chance(rows), range(n), scale=GAIN),
         "always_commonest": mean_estimate(labelled == tally(labelled, np.arange(n)).argmax(1)[topic]),
     }
 

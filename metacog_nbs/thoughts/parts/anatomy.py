@@ -20,7 +20,7 @@ from ...core.errors import unknown
 from ...report.page import Section
 from ...report.plots import COLOURS, new_figure, plain
 from ...report.results import Results
-from ...stats.intervals import Estimate, mean_estimate
+from ...stats.intervals import SHARE, Estimate, Scale, mean_estimate
 from .items import ProblemItem, TraceItem
 from .phases import KINDS, PHASES, agreement
 
@@ -37,8 +37,8 @@ def mean(values: _Values) -> float:
     return sum(known) / len(known) if (known := defined(values)) else math.nan
 
 
-def rate(values: _Values) -> Estimate:
-    return mean_estimate(defined(values)).percent()
+def rate(values: _Values, scale: Scale = SHARE) -> Estimate:
+    return mean_estimate(defined(values), scale=scale).percent()
 
 
 def amount(values: _Values, scale: float = 1.0) -> Estimate:
@@ -76,7 +76,7 @@ _SCALES = {"words": 1, "repetition": 100, "repetition_200_words": 100, "lexical_
 def add_anatomy(add: Add, items: Sequence[ProblemItem], long_cycle: int, novelty: float) -> None:
     means = _by_problem(items, long_cycle, novelty)
     for name in PHASES:
-        add("phases", "cues", name, amount(means[name], 100))
+        add("phases", "cues", name, rate(means[name]))
     for name in ("cycles", "no_cycles", "later-earlier_words"):
         add("cycles", "cues", name, rate(means[name]) if name == "no_cycles" else amount(means[name]))
     for name in KINDS:
@@ -86,8 +86,8 @@ def add_anatomy(add: Add, items: Sequence[ProblemItem], long_cycle: int, novelty
     for name, scale in _SCALES.items():
         add("rumination", "whole", name, amount(means[name], scale))
     if outcomes := Counter(trace.judged.outcome for item in items for trace in item.traces if trace.judged):
-        for name, scale in [("same_phase", 100), ("kappa", 1), ("cycle_f1", 100)]:
-            add("agreement", "cues-model", name, amount(means.get(name, []), scale))
+        for name in ("same_phase", "kappa", "cycle_f1"):
+            add("agreement", "cues-model", name, (amount if name == "kappa" else rate)(means.get(name, [])))
         for outcome in ("ok", "repaired", "failed", "too_long"):
             add("agreement", "cues-model", outcome, outcomes[outcome])
 
