@@ -128,6 +128,7 @@ def test_a_judge_that_is_never_readable_gives_no_score(run):
     assert scores.value.isna().all() and set(scores.n) == {0}
     assert values(report, metric="unparsed") == values(report, metric="unjudged_tasks") == [4]
     assert values(report, table="bounds") == [0, 100]
+    assert [alarm["counts"] for alarm in report.record["alarms"]] == [{"unjudged": 4}]
     assert "not reached" not in (report.out / "report.html").read_text("utf-8")
 
 
