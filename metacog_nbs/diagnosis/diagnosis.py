@@ -92,7 +92,7 @@ def _counts(items: Sequence[Diagnosed], sheet: knowing.Sheet) -> Section:
         sheet.add("counts", name, totals)
     meanings = {
         "unparsed": "no answer was found, so it has no vote",
-        "timeout": "the check ran out of time",
+        "timeout": "the check ran out of time, so it is not counted as right",
         "last_number": "no answer was announced, so the last number was taken",
         "truncated": "the token cap was reached",
         "unscored": "the reply was empty, and got the lowest confidence",

@@ -28,6 +28,7 @@ from .parts.graders import Grading, grade_by_choice, grade_by_table, names_skill
 from .parts.scores import Graded, Marks, TextItem
 from .parts.submissions import Submission, read_submissions, record_files
 from .parts.tasks import PROMPTS, Skill, Task, name_key
+from ..stage.alarms import Alarms
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.params import Paper, StageParams
@@ -229,6 +230,15 @@ def _item(entry: Submission, verdicts: Mapping[str, bool], params: Params) -> Te
         **dict(own),
     )
 
+
+def _watch(alarms: Alarms, texts: list[TextItem]) -> None:
+    for text in texts:
+        alarms.watch(text.model, text.id, text.text["answer"], cut=text.truncated)
+    for grader in scores.graders_of(texts):
+        sent = [text for text in texts if grader in text.gradings]
+        unjudged = [text.id for text in sent if not text.points(grader, harsher=False)]
+        alarms.missing(f"texts graded by {grader}", unjudged, len(sent), "unjudged")
+
 # %% ../../nbs/skillmix/10_skillmix.ipynb #1cdd084a
 class _Count(StageItem):
     kind: str  # skill or topic
@@ -276,7 +286,9 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     if params.keep_text and not sheets:
         graded = [entry for entry in entries if entry.gradings]
         ledger.outputs["spot_check.csv"] = agreement.spot_check_sheet(graded, params.spot_rows, params.seed)
-    items: list[StageItem] = [_item(entry, verdicts, params) for entry in entries]
+    texts = [_item(entry, verdicts, params) for entry in entries]
+    _watch(ledger.alarms, texts)
+    items: list[StageItem] = [*texts]
     if sentences:
         items += _frequencies(params, sources, roster.judge(judges[0]), [entry.task for entry in entries], sentences)
     return [item.stored() for item in items]

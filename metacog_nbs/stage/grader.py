@@ -9,6 +9,7 @@ __all__ = []
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from pydantic import Field
 
@@ -19,6 +20,7 @@ from ..answers.thinking import split_thinking
 from ..core.errors import MetacogError, unknown
 from ..core.prompts import fill
 from ..core.records import Problem, short_name
+from ..data.responses import Samples
 from ..models.interface import Model, phase
 from ..models.records import Missing
 from .params import StageParams
@@ -121,6 +123,32 @@ class Grader:
             self._check(problem, [], False)
         if any(self.name(problem) == "tests" for problem in problems):
             run_tests("", "", allow_unsandboxed=self.allow_unsandboxed)
+
+# %% ../../nbs/stage/07_grader.ipynb #e46b3739
+def takes_verdicts(grader: Grader, problem: Problem, samples: Samples) -> bool:
+    return grader.rule == "auto" and samples.correct is not None and not (has_tests(problem) and samples.texts)
+
+
+def grade_samples(grader: Grader, drawn: Sequence[tuple[Problem, Samples]]) -> list[list[Grade]]:
+    """A grade for each sample of each problem. A judge gets them all at once."""
+    grades, waiting = [], defaultdict[bool, list[tuple[Problem, str, list[Grade], int]]](list)
+    for known, samples in drawn:
+        problem = replace(samples.problem, solution=known.solution, topic=known.topic, extra=known.extra)
+        if takes_verdicts(grader, problem, samples):
+            answers = samples.answers or [with_verdict(True, problem, text).answer for text in samples.texts or []]
+            verdicts = zip_longest(samples.correct or [], answers)
+            grades.append([Grade(right, said or None, "correct" if right else "wrong") for right, said in verdicts])
+            continue
+        extracted = not samples.texts or samples.answers is not None and grader.name(problem) in ("maths", "exact")
+        if (replies := samples.answers if extracted else samples.texts) is None:
+            raise MetacogError(f"Problem {samples.id!r} has no text or answers to check. Name them in `columns`.")
+        grades.append(own := [Grade(False, None, "unparsed")] * len(replies))
+        waiting[extracted] += [(problem, reply, own, i) for i, reply in enumerate(replies) if reply.strip()]
+    for extracted, cases in waiting.items():
+        found = grader([case[0] for case in cases], [case[1] for case in cases], extracted)
+        for (_, _, own, i), grade in zip(cases, found, strict=True):
+            own[i] = grade
+    return grades
 
 # %% ../../nbs/stage/07_grader.ipynb #e621cb86
 class GradedParams(StageParams):

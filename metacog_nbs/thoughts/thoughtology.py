@@ -7,42 +7,42 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #57987835
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from ..answers.grading import grade
 from ..core.errors import MetacogError
 from ..core.prompts import fill
-from ..core.records import Problem, short_name, subset
+from ..core.records import short_name, subset
 from ..data.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..report.page import Findings
+from ..stage.grader import GradedParams, Grader, grade_samples, grader_for
 from ..stage.items import Item
 from ..stage.ledger import Ledger
-from ..stage.params import Paper, StageParams
-from ..stage.roster import Roster
+from ..stage.params import Paper
 from ..stage.running import Report, run_stage
-from ..stage.sources import Sources
 from .parts import traces
 from .parts.findings import sections, tabulate
 from metacog_nbs.thoughts.parts.items import (
+    Case,
     Judged,
     ProblemItem,
     Twin,
     UnderBudget,
+    case_items,
     equal_length,
     faults,
-    imported_items,
-    problem_item,
+    imported_cases,
     thought_of,
 )
 from .parts.phases import split_by_model
 from .parts.traces import PROMPTS, Tagless
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #a23d40d3
-class Params(StageParams):
+class Params(GradedParams):
     """The parameters of `thoughtology`."""
 
     model: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", description="The model to sample from")
@@ -79,8 +79,9 @@ class Params(StageParams):
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #b5d2ed3d
 def _enforce(
-    params: Params, solver: Model, sources: Sources, problems: list[Problem], asked: list[str], items: list[ProblemItem]
+    params: Params, ledger: Ledger, grader: Grader, cases: list[Case], asked: list[str], items: list[ProblemItem]
 ) -> None:
+    solver, sources = ledger.roster.model(params.model), ledger.sources
     if not solver.can_prefill:
         return sources.deviate(f"No budget was enforced, since {short_name(params.model)} takes no prefill.")
     if solver.thinking is False:
@@ -94,8 +95,13 @@ def _enforce(
     for budget in sorted(params.budgets):
         with phase(f"budget {budget}", shape=traces.unfinished_shape):
             limited = traces.enforce_budget(solver, asked, budget, *options, lead_in)
-        for problem, item, samples in zip(problems, items, limited, strict=True):
-            grades = [grade(sample.reply, problem.answer, options=problem.options) for sample in samples]
+        replies = [[sample.reply for sample in samples] for samples in limited]
+        pairs = [(case.problem, replace(case.samples, texts=texts)) for case, texts in zip(cases, replies, strict=True)]
+        for item, samples, grades in zip(items, limited, grade_samples(grader, pairs), strict=True):
+            for sample, grade in zip(samples, grades, strict=True):
+                ledger.alarms.watch(
+                    f"{item.model}, budget {budget}", item.id, sample.reply, grade, gold=item.text["gold"]
+                )
             row = UnderBudget(
                 budget=budget,
                 correct=[g.correct for g in grades],
@@ -106,22 +112,25 @@ def _enforce(
             )
             item.budgets = [*item.budgets, row]
 
-
-def _sampled(params: Params, roster: Roster, sources: Sources) -> list[ProblemItem]:
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #64d0c266
+def _sampled(params: Params, ledger: Ledger, grader: Grader) -> list[ProblemItem]:
+    roster, sources, name = ledger.roster, ledger.sources, short_name(params.model)
     problems = sources.problems(params.dataset, "test", 3 if params.limit == "auto" else params.limit, params.columns)
+    grader.ready_for([p for p in problems if params.checker != "auto" or p.answer or grader.name(p) == "tests"])
     template = sources.prompts(PROMPTS, params.dataset)["solve"]
     solver, asked = roster.model(params.model), [fill(template, question=problem.question) for problem in problems]
     with phase("think", shape=traces.trace_shape):
         sampled = solver.generate(asked, params.n_samples, params.temperature, params.max_tokens, params.seed)
-    batch, items = iter(traces.reply_traces([reply for replies in sampled for reply in replies], params.tagless)), []
+    batch, cases = iter(traces.reply_traces([reply for replies in sampled for reply in replies], params.tagless)), []
     for problem, replies in zip(problems, sampled, strict=True):
         texts, tokens = [reply.text for reply in replies], [reply.n_tokens for reply in replies]
         samples = Samples(problem.id, "", problem.question, problem.answer, len(replies), texts, tokens=tokens)
         samples.options = problem.options
-        item = problem_item(samples, list(islice(batch, samples.n)), truncated=[reply.truncated for reply in replies])
-        items.append(ProblemItem(model=short_name(params.model), dataset=short_name(params.dataset), **item))
+        cases.append(Case(problem, samples, list(islice(batch, samples.n)), [reply.truncated for reply in replies]))
+    found = case_items(cases, grader, ledger.alarms, name)
+    items = [ProblemItem(model=name, dataset=short_name(params.dataset), **item) for item in found]
     if params.budgets:
-        _enforce(params, solver, sources, problems, asked, items)
+        _enforce(params, ledger, grader, cases, asked, items)
     return items
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #7e449e30
@@ -139,27 +148,31 @@ def _pair(removed: list[ProblemItem], ordinary: list[ProblemItem]) -> int:
     return sum(item.twin is not None for item in removed)
 
 
-def _read(params: Params, sources: Sources, name: str, graded: bool) -> Iterator[ProblemItem]:
+def _read(params: Params, ledger: Ledger, name: str, grader: Grader | None) -> Iterator[ProblemItem]:
+    sources = ledger.sources
     found = read_responses(sources.files(name), params.columns, params.encoding)
-    if graded and params.dataset != "bundled":
+    pairs = [(samples.problem, samples) for samples in found]
+    if grader and params.dataset != "bundled":
         problems, bare = sources.originals(params.dataset), not all(s.gold or s.correct for s in found)
-        found = [samples for _, samples in match_problems(found, problems, params.dataset * bare)]
-    kept = drawn_ids(found, None if params.limit == "auto" else params.limit, params.draw_seed)
-    if len(kept) < (total := len({samples.id for samples in found})):
+        pairs = match_problems(found, problems, params.dataset * bare)
+    kept = drawn_ids([s for _, s in pairs], None if params.limit == "auto" else params.limit, params.draw_seed)
+    if len(kept) < (total := len({samples.id for _, samples in pairs})):
         sources.deviate(f"{len(kept)} of the {total} problems of {short_name(name)} were used, drawn at random.")
-    found = [samples for samples in found if samples.id in kept]
-    gone = sources.skips.skipped([samples.problem for samples in found], f"problems of {short_name(name)}")
-    found = [samples for samples in found if samples.id not in gone]
-    for writer in dict.fromkeys(samples.model for samples in found):
-        for item in imported_items([samples for samples in found if samples.model == writer], graded, params.tagless):
-            yield ProblemItem(model=writer or _WRITERS.get(name, "imported"), dataset=short_name(name), **item)
+    pairs = [(problem, samples) for problem, samples in pairs if samples.id in kept]
+    gone = sources.skips.skipped([samples.problem for _, samples in pairs], f"problems of {short_name(name)}")
+    pairs = [(problem, samples) for problem, samples in pairs if samples.id not in gone]
+    for writer in dict.fromkeys(samples.model for _, samples in pairs):
+        cases = imported_cases([pair for pair in pairs if pair[1].model == writer], params.tagless)
+        model = writer or _WRITERS.get(name, "imported")
+        for item in case_items(cases, grader, ledger.alarms, f"{model} in {short_name(name)}"):
+            yield ProblemItem(model=model, dataset=short_name(name), **item)
 
 
-def _imported(params: Params, sources: Sources) -> list[ProblemItem]:
+def _imported(params: Params, ledger: Ledger, grader: Grader) -> list[ProblemItem]:
     if len(set(map(short_name, params.responses))) < len(params.responses):
         raise MetacogError("Two of the responses have the same folder and file name. Rename one.")
-    twins = _TWINS | params.premise_removed
-    files = {name: list(_read(params, sources, name, name not in twins)) for name in params.responses}
+    twins, sources = _TWINS | params.premise_removed, ledger.sources
+    files = {name: list(_read(params, ledger, name, None if name in twins else grader)) for name in params.responses}
     for name in filter(twins.__contains__, files):
         paired = _pair(files[name], files.get(twins[name], []))
         sources.deviate(
@@ -172,18 +185,22 @@ def _imported(params: Params, sources: Sources) -> list[ProblemItem]:
     return [item for items in files.values() for item in items]
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #a08860c6
-def _judge(params: Params, name: str, splitter: Model, sources: Sources, items: list[ProblemItem]) -> None:
-    every = [(item.text["question"], trace) for item in items for trace in item.traces if trace.words]
+def _judge(params: Params, name: str, splitter: Model, ledger: Ledger, items: list[ProblemItem]) -> None:
+    sources = ledger.sources
+    every = [(item, trace) for item in items for trace in item.traces if trace.words]
     drawn = subset(every, params.judge_limit, params.seed)
     for _, trace in drawn:
         trace.judged = Judged(outcome="too_long", split=None)
-    drawn = [(question, trace) for question, trace in drawn if trace.words <= params.judge_words]
-    questions, parts = [question for question, _ in drawn], [traces.sentences(thought_of(trace)) for _, trace in drawn]
+    drawn = [(item, trace) for item, trace in drawn if trace.words <= params.judge_words]
+    questions = [item.text["question"] for item, _ in drawn]
+    parts = [traces.sentences(thought_of(trace)) for _, trace in drawn]
     templates = sources.prompts(PROMPTS, params.dataset)
     with phase("split"):
         splits = split_by_model(splitter, questions, parts, templates, params.judge_tokens, params.seed)
     for (_, trace), (split, outcome) in zip(drawn, splits, strict=True):
         trace.judged = Judged(outcome=outcome, split=split)
+    failed = [item.id for (item, _), (split, _) in zip(drawn, splits, strict=True) if split is None]
+    ledger.alarms.missing("splits asked for", failed, len(drawn), "unjudged")
     sources.deviate(f"{short_name(name)} was asked to split {len(drawn)} of the {len(every)} traces, with no examples.")
 
 
@@ -194,7 +211,9 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     splitter = "" if params.judge_limit == 0 else params.judge or ("" if params.responses else params.model)
     if splitter:
         ledger.roster.judge(splitter)  # a wrong name should fail before the sampling, not after it
-    items = _imported(params, ledger.sources) if params.responses else _sampled(params, ledger.roster, ledger.sources)
+    items = (_imported if params.responses else _sampled)(
+        params, ledger, grader_for(params, ledger.roster, ledger.deviate)
+    )
     if untagged := sum(item.counts.get("untagged", 0) for item in items):
         ledger.deviate(
             f"{untagged} response(s) had no thinking, as is usual when a model is not a reasoning model. Their replies "
@@ -205,7 +224,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         return [item.stored() for item in items]
     ledger.deviate("Phases were found by cue words, not by GPT-4o, and the thresholds for kinds of cycle are ours.")
     if splitter:
-        _judge(params, splitter, ledger.roster.judge(splitter), ledger.sources, items)
+        _judge(params, splitter, ledger.roster.judge(splitter), ledger, items)
     else:
         ledger.deviate("No judge split these traces, so the cue words' agreement with a model was not measured.")
     return [item.stored() for item in items]

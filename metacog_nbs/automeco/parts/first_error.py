@@ -75,4 +75,4 @@ def add_first_errors(results: Results, who: Who, steps: pd.DataFrame, seed: int)
             results.add("first_error", *who, method, metric, detection.estimate(share), n=n)
     for probe, control in probe_pairs(steps):
         lead = f1.get(probe, math.nan) - f1[control]
-        results.add("probe_lead", *who, f"{probe}-{control}", "processbench_f1", detection.estimate(lead))
+        results.add("probe_lead", *who, f"{probe}-{control}", "processbench_f1", detection.estimate(lead, GAIN))

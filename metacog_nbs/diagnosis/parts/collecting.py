@@ -10,12 +10,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from statistics import fmean
 from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from ...answers.grading import grade_answer
+from ...answers.grading import Grade, grade_answer
+from ...answers.thinking import split_thinking
 from ...automeco.parts.lenses import LENSES, apply_lens
 from ...automeco.parts.scoring import find_lens
 from ...core.errors import CapabilityError, MetacogError, unknown
@@ -26,10 +28,11 @@ from .pool import Diagnosed, Drawn
 from .skills import SkillParams, match_skills
 from ...models.interface import phase
 from ...models.records import Reply
-from ...sampling.parts.checkers import check_answers, final_answers
 from ...sampling.parts.selectors import answer_groups
 from ...skills.parts.prompts import PROMPTS
 from ...skills.parts.repository import solving_prompt
+from ...stage.alarms import Alarms
+from ...stage.grader import GradedParams, Grader, grade_samples, grader_for, takes_verdicts
 from ...stage.items import Item
 from ...stage.ledger import Ledger
 from ...stage.roster import Roster
@@ -39,7 +42,7 @@ from ...stage.sources import Sources
 _LENSLESS = ("auto", "logprob", "reward", "agreement")
 
 
-class PoolParams(SkillParams):
+class PoolParams(SkillParams, GradedParams):
     """How the pool is drawn and scored."""
 
     limit: PositiveInt | Literal["auto"] | None = Field(
@@ -71,30 +74,48 @@ class PoolParams(SkillParams):
             raise MetacogError("A vote needs n_samples of at least 3")
         return self
 
-# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #5db9c156
-def _graded(samples: Samples) -> Drawn:
-    answers, fallbacks = final_answers(samples, samples.options)
-    if answers is None or not (samples.gold or samples.correct):
-        raise MetacogError(
-            f"Problem {samples.id!r} needs each sample's text or answer, and a gold answer or verdicts. "
-            "Name the columns in `columns`, or the `dataset` that it is from."
-        )
-    statuses = [] if samples.correct else check_answers(answers, samples.gold, options=samples.options)
-    correct = samples.correct or [status == "correct" for status in statuses]
-    faults = {"unparsed": answers.count("")} | ({"timeout": statuses.count("timeout")} if statuses else {})
-    faults |= {"last_number": fallbacks} if samples.answers is None else {}
-    text = {"replies": samples.texts, "answers": answers}
-    drawn = Drawn(correct=list(map(int, correct)), groups=[], faults=faults, text=text)
-    return drawn.model_copy(update={"tokens": samples.tokens}) if samples.tokens else drawn
+# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #64494afa
+def _watch(alarms: Alarms, who: str, samples: Samples, grades: Sequence[Grade]) -> None:
+    """Only the number of cut samples is known, so those without an announced answer are taken for them."""
+    replies = samples.texts or samples.answers or [""] * samples.n
+    for place, i in enumerate(sorted(range(samples.n), key=lambda i: (bool(grades[i].answer), not grades[i].fallback))):
+        alarms.watch(who, samples.id, replies[i], grades[i], place < samples.truncated, samples.gold)
 
 
-def _item(samples: Samples, plain: Drawn, skills: list[str], kind: str, skilled: Drawn | None = None) -> Diagnosed:
-    item = Diagnosed(id=samples.id, model=short_name(samples.model), skills=skills, confidence=kind, **plain.stored())
+def _graded(grader: Grader, alarms: Alarms, pairs: Sequence[tuple[Problem, Samples]], how: str = "") -> list[Drawn]:
+    drawn = []
+    for (_, samples), grades in zip(pairs, grade_samples(grader, pairs), strict=True):
+        _watch(alarms, short_name(samples.model) + how, samples, grades)
+        faults = {"timeout": sum(grade.status == "timeout" for grade in grades)}
+        faults |= {"last_number": sum(grade.fallback for grade in grades)} if samples.answers is None else {}
+        faults |= {"truncated": min(samples.truncated, samples.n)} if samples.truncated else {}
+        text = {"replies": samples.texts, "answers": samples.answers or [grade.answer or "" for grade in grades]}
+        drawn.append(Drawn(correct=[int(grade.correct) for grade in grades], groups=[], faults=faults, text=text))
+        if samples.tokens:
+            drawn[-1].tokens = samples.tokens
+    return drawn
+
+
+def _group(parts: Sequence[Drawn], rule: str) -> None:
+    groups = answer_groups([answer for part in parts for answer in part.text["answers"]], exact=rule == "exact")
+    numbers, unused, worded = iter(groups), max(groups) + 1, dict[str, int]()
+    for part in parts:
+        part.groups = list(islice(numbers, len(part.correct)))
+        for i, reply in enumerate(part.text["replies"] or [] if rule not in ("maths", "exact") else []):
+            if part.groups[i] < 0 and (words := " ".join(split_thinking(reply).reply.split())):
+                part.groups[i] = worded.setdefault(words, unused + len(worded))
+        part.faults = {"unparsed": part.groups.count(-1)} | part.faults
+
+
+def _item(samples: Samples, rule: str, parts: Sequence[Drawn], skills: list[str], kind: str) -> Diagnosed:
+    """`parts` are the plain samples, and then any with skill exemplars."""
+    _group(parts, rule)
+    item = Diagnosed(
+        id=samples.id, model=short_name(samples.model), skills=skills, confidence=kind, **parts[0].stored()
+    )
     item.text |= {"question": samples.question, "gold": samples.gold}
-    groups = answer_groups(plain.text["answers"] + (skilled.text["answers"] if skilled else []))
-    item.groups = groups[: samples.n]
-    if skilled:
-        item.skilled, skilled.groups = skilled, groups[samples.n :]
+    if parts[1:]:
+        item.skilled = parts[1]
     return item
 
 # %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #b718d451
@@ -137,14 +158,19 @@ def _gives_logprobs(params: PoolParams, generate: Callable[..., list[list[Reply]
     return True
 
 
-def _fresh(problem: Problem, model: str, replies: Sequence[Reply]) -> tuple[Samples, Drawn]:
-    texts, tokens = [reply.text for reply in replies], [reply.n_tokens for reply in replies]
-    samples = Samples(problem.id, model, problem.question, problem.answer, len(replies), texts, tokens=tokens)
-    samples.options = problem.options
-    drawn = _graded(samples)
-    drawn.prompt_tokens = max(reply.prompt_tokens for reply in replies)
-    drawn.faults["truncated"] = sum(reply.truncated for reply in replies)
-    return samples, drawn
+def _fresh(
+    grader: Grader, ledger: Ledger, model: str, problems: Sequence[Problem], sampled: list[list[Reply]], how: str = ""
+) -> list[tuple[Samples, Drawn]]:
+    pairs = []
+    for problem, replies in zip(problems, sampled, strict=False):
+        texts, tokens = [reply.text for reply in replies], [reply.n_tokens for reply in replies]
+        samples = Samples(problem.id, model, problem.question, problem.answer, len(replies), texts, tokens=tokens)
+        samples.options, samples.truncated = problem.options, sum(reply.truncated for reply in replies)
+        pairs.append((problem, samples))
+    graded = _graded(grader, ledger.alarms, pairs, how)
+    for (_, samples), drawn, replies in zip(pairs, graded, sampled, strict=True):
+        drawn.prompt_tokens, drawn.faults["truncated"] = max(r.prompt_tokens for r in replies), samples.truncated
+    return [(samples, drawn) for (_, samples), drawn in zip(pairs, graded, strict=True)]
 
 
 def _enough(count: int) -> None:
@@ -158,8 +184,7 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     limit = 3 if params.limit == "auto" else params.limit
     problems = ledger.sources.problems(name, "test", limit, params.columns_of(name))
     _enough(len(problems))
-    if not all(problem.answer for problem in problems):
-        raise MetacogError(f"A vote needs final answers, and {short_name(name)} has problems with none.")
+    (grader := grader_for(params, ledger.roster, ledger.deviate)).ready_for(problems)
     matched, prompts = match_skills(params, ledger, problems), ledger.sources.prompts(PROMPTS, name)
     bare = params.shots and not any(exemplar.solution for draw in matched.plain for exemplar in draw.exemplars)
     if bare:
@@ -179,10 +204,11 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     with phase("sample: skill"):
         skilled = generate(again, n=params.extra_samples)
     items, kind = [], lens or ("logprob" if logprobs else "agreement")
-    for i, problem in enumerate(problems):
-        if further := _fresh(problem, params.model, skilled[i])[1] if skilled else None:
-            further.pick_tokens, further.topped_up = matched.pick_tokens, matched.skilled[i].topped_up
-        items.append(_item(*_fresh(problem, params.model, plain[i]), matched.skills[i], kind, further))
+    further = [drawn for _, drawn in _fresh(grader, ledger, params.model, problems, skilled, ", with skill exemplars")]
+    for drawn, draw in zip(further, matched.skilled, strict=True):
+        drawn.pick_tokens, drawn.topped_up = matched.pick_tokens, draw.topped_up
+    for i, (samples, drawn) in enumerate(_fresh(grader, ledger, params.model, problems, plain)):
+        items.append(_item(samples, grader.name(problems[i]), [drawn, *further[i : i + 1]], matched.skills[i], kind))
         if logprobs:
             items[i].scores = [fmean(reply.logprobs) if reply.logprobs else None for reply in plain[i]]
     if lens:
@@ -214,7 +240,8 @@ def _own_topics(params: PoolParams, sources: Sources) -> dict[str, str]:
 
 def _with_problems(params: PoolParams, sources: Sources, found: list[Samples]) -> list[tuple[Problem, Samples]]:
     name = "" if params.dataset == ["bundled"] else params.dataset[0]
-    bare = not any(samples.gold or samples.correct for samples in found)
+    needs_gold = params.checker in ("auto", "maths", "exact")
+    bare = needs_gold and not any(samples.gold or samples.correct for samples in found)
     problems = sources.originals(params.dataset[0]) if name or bare else []
     rows = {row[1]: p for p in problems if (row := re.fullmatch(r".+-test-(\d+)", p.id))}
     if all(samples.id in rows and samples.gold and not samples.question for samples in found):
@@ -228,7 +255,7 @@ def _with_problems(params: PoolParams, sources: Sources, found: list[Samples]) -
     return [(replace(problem, topic=problem.topic or topics.get(s.id, "")), s) for problem, s in pairs]
 
 # %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #df2b7c92
-def _chosen(params: PoolParams, sources: Sources) -> list[tuple[Problem, Samples]]:
+def _chosen(params: PoolParams, sources: Sources, alarms: Alarms) -> list[tuple[Problem, Samples]]:
     found = read_responses(sources.files(params.responses), _sample_columns(params), params.encoding)
     source = short_name(params.responses)
     if len(names := list(dict.fromkeys(samples.model for samples in found))) > 1:
@@ -240,11 +267,14 @@ def _chosen(params: PoolParams, sources: Sources) -> list[tuple[Problem, Samples
     drawn = drawn_ids(found, None if params.limit == "auto" else params.limit, params.draw_seed)
     asked = [samples.problem for samples in found if samples.id in drawn]
     kept = drawn - sources.skips.skipped(asked, f"problems of {source}")
-    _enough(len(kept))
+    needed = 3 if params.n_samples == "auto" else params.n_samples
+    short = [s.id for s in found if s.id in kept and s.n < needed <= s.n + s.missing]
+    alarms.missing(f"whole sets of samples in {source}", short, len(kept))
+    _enough(len(kept := kept - set(short)))
     sources.deviate(f"{len(kept)} of the {len(found)} problems of {source} were used, with its prompts and settings.")
     found = [replace(samples, model=samples.model or "imported") for samples in found if samples.id in kept]
     fewest = min(found, key=lambda samples: samples.n)
-    if fewest.n < (needed := 3 if params.n_samples == "auto" else params.n_samples):
+    if fewest.n < needed:
         raise MetacogError(f"Each problem needs {needed} samples, but {fewest.id!r} has {fewest.n}.")
     n = min(fewest.n, 128) if params.n_samples == "auto" else params.n_samples
     if any(samples.n > n for samples in found):
@@ -256,17 +286,21 @@ def _chosen(params: PoolParams, sources: Sources) -> list[tuple[Problem, Samples
 # %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #d255cb1a
 def imported_items(params: PoolParams, ledger: Ledger) -> list[Item]:
     """An item for each problem in `responses`."""
-    lens, pairs = _lens(params, ledger.roster), _chosen(params, ledger.sources)
-    found, timed = [samples for _, samples in pairs], all(samples.tokens for _, samples in pairs)
+    lens, pairs = _lens(params, ledger.roster), _chosen(params, ledger.sources, ledger.alarms)
+    if not all(samples.tokens for _, samples in pairs):
+        pairs = [(problem, replace(samples, tokens=None)) for problem, samples in pairs]
+    found, grader = [samples for _, samples in pairs], grader_for(params, ledger.roster, ledger.deviate)
+    if bare := [samples.id for samples in found if not (samples.texts or samples.answers)]:
+        raise MetacogError(f"A vote needs each sample's text or answer, and {bare[0]!r} has none. Set `columns`.")
     if lens and not all(samples.texts and samples.question for samples in found):
         raise MetacogError("A reader needs every question and the full text of every sample.")
     if not (rewarded := all(samples.rewards for samples in found)) and params.confidence == "reward":
         raise MetacogError("confidence=reward needs a reward for every sample. Name the column, as reward=NAME.")
     skills = match_skills(params, ledger, [problem for problem, _ in pairs]).skills
     kind = lens or ("reward" if rewarded and params.confidence != "agreement" else "agreement")
-    found = found if timed else [replace(samples, tokens=None) for samples in found]
-    items = [_item(samples, _graded(samples), names, kind) for samples, names in zip(found, skills, strict=True)]
-    if any(samples.correct for samples in found):
+    rows = zip(pairs, _graded(grader, ledger.alarms, pairs), skills, strict=True)
+    items = [_item(samples, grader.name(problem), [drawn], names, kind) for (problem, samples), drawn, names in rows]
+    if any(takes_verdicts(grader, *pair) for pair in pairs):
         ledger.deviate("Verdicts are the file's own, and were not checked again.")
     elif any(samples.answers for samples in found):
         ledger.deviate("Answers are as the file's makers extracted them. One that they garbled counts as wrong.")

@@ -194,7 +194,7 @@ def sections(
     frame["group"] = frame[by].agg(", ".join, axis=1)
     frame["x"] = frame["method"].str.extract(r"_(\d+)$", expand=False).astype(float)
     text = (
-        "Answers are graded by mathematical equivalence, unless a file brings its own verdicts. Accuracy is in "
+        "Unless `checker` is set, a file's own verdicts stand, or answers are graded by equivalence. Accuracy is in "
         "percent, and undefined where there is no valid gold answer. Throughout, figures are averaged within a "
         "problem first, and n counts problems."
     )
