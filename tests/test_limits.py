@@ -15,8 +15,8 @@ from files import DOCUMENTS, FORMATS, SMALL, TABLES, TEXTS, sound_files, table_b
 from metacog_nbs.core import decoding
 from metacog_nbs.core.decoding import MAX_BYTES, MAX_DEPTH, MAX_SMALL
 from metacog_nbs.core.errors import MetacogError
-from metacog_nbs.data import tables
 from metacog_nbs.data.catalogue import locate
+from metacog_nbs.data.parts import sheets
 from metacog_nbs.data.tables import read_rows
 from metacog_nbs.skillmix.parts.submissions import record_files
 
@@ -38,7 +38,7 @@ def save(tmp_path):
 
 @pytest.fixture
 def short_lines(monkeypatch):
-    for module in (decoding, tables):
+    for module in (decoding, sheets):
         monkeypatch.setattr(module, "MAX_LINE", LINE)
 
 

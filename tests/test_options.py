@@ -188,3 +188,16 @@ def test_step_labels(save, column, cells, labels):
 def test_step_labels_in_doubt(save, cells):
     with pytest.raises(MetacogError, match="line 1: label must"):
         read_solutions(save([{"problem": "Q?", "steps": ["One.", "Two."], "label": cell} for cell in cells]))
+
+
+def test_solutions_pose_their_problems_as_other_files_do(save):
+    row = {"task": {"text": "Which is a gas?"}, "steps": ["Not tin.", "So neon."], "label": -1}
+    path = save([row | {"choices": ["tin", "neon"], "answer": "neon"}])
+    (solution,) = read_solutions(path, columns={"question": "task.text"})
+    assert (solution.problem.answer, solution.problem.options, solution.labels) == ("B", ("tin", "neon"), [1, 1])
+    assert "(B) neon" in solution.prompt
+    path = save([{"problem": "Q?", "steps": ["One."], "label": "junk", "answer": gold} for gold in ("NaN", "4")])
+    assert [(s.problem.answer, s.labels) for s in read_solutions(path, columns={"label": ""})] == [
+        ("", None),
+        ("4", None),
+    ]
