@@ -21,8 +21,11 @@ from metacog_nbs.answers.claims import (
     withdrawal,
     without_confidence,
 )
-from .kinds import Formulas, Kind, Number, Text, Unknown, kind_of
+from .kinds import Unknown, kind_of
 from .notation import read_quantity, tidy
+from .parts.formulas import Formulas, Kind
+from .parts.numbers import Number
+from .parts.words import Text
 from .thinking import split_thinking
 
 # %% ../../nbs/answers/06_extraction.ipynb #b08e327c

@@ -14,7 +14,8 @@ from ..answers.extraction import last_boxed
 from ..core.errors import MetacogError
 from ..core.records import Problem
 from .options import find_options, gold_letters, shown_options, with_options
-from .tables import Row, find_column, reach
+from .parts.fields import reach
+from .tables import Row, find_column
 
 # %% ../../nbs/data/06_gold.ipynb #2fb02d4f
 GOLD = [
@@ -22,11 +23,6 @@ GOLD = [
     ["target", "expected_answer", "answer_key", "expected"],
 ]
 INDEX = [["answer_index"], ["answer_idx"], ["gold_index"], ["correct_index"], ["cop"]]
-
-
-def gold_column(rows: list[Row]) -> str | None:
-    """The column that is the gold beyond doubt, if there is one."""
-    return next(filter(None, (find_column(rows, "answer", names, required=False) for names in GOLD)), None)
 
 # %% ../../nbs/data/06_gold.ipynb #ba4043e6
 def _answer_and_solution(answer: str, solution: str) -> tuple[str, str]:

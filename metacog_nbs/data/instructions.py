@@ -17,8 +17,9 @@ from ..core.records import Problem, short_name
 from ..core.settings import resource
 from .catalogue import is_public
 from .gold import GOLD
+from .parts.fields import lacking
 from .problems import row_ids, source_rows, splits
-from .tables import Columns, Row, lacking, read_rows, state
+from .tables import Columns, Row, read_rows, state
 
 # %% ../../nbs/data/04_instructions.ipynb #23d45940
 def _turn(turn: Any, place: int, where: str) -> tuple[str, str]:

@@ -12,7 +12,8 @@ from typing import Any
 
 from ..core.decoding import read_cell
 from ..core.errors import MetacogError
-from .tables import Row, as_text
+from .parts.rows import as_text
+from .tables import Row
 
 # %% ../../nbs/data/08_labels.ipynb #ccceb614
 _FROM_ONE = "model_output_solution_first_error_step"  # MR-MATH's column counts steps from 1

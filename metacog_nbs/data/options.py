@@ -15,7 +15,9 @@ from typing import Any
 from ..core.decoding import read_cell
 from ..core.errors import MetacogError
 from ..core.records import Problem
-from .tables import Row, as_text, dig
+from .parts.fields import dig
+from .parts.rows import as_text
+from .tables import Row
 
 # %% ../../nbs/data/05_options.ipynb #380916a5
 _MARKED = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(\S.*)", re.DOTALL)

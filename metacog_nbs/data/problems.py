@@ -21,7 +21,9 @@ from ..core.records import Problem, digest, short_name
 from ..core.settings import user_path
 from .catalogue import catalogue, file_splits, is_public, locate
 from .gold import GOLD, INDEX, pose
-from .tables import Columns, Row, as_text, find_column, lacking, read_rows, state
+from .parts.fields import lacking
+from .parts.rows import as_text
+from .tables import Columns, Row, find_column, read_rows, state
 
 # %% ../../nbs/data/02_problems.ipynb #49eec099
 USUAL_COLUMNS = {

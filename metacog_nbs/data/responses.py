@@ -6,23 +6,24 @@
 __all__ = ['Samples', 'read_responses', 'match_problems', 'drawn_ids']
 
 # %% ../../nbs/data/03_responses.ipynb #ff4cd9c7
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, product
+from itertools import product
 from pathlib import Path
-from typing import Any
 
-from ..core.decoding import read_cell
 from ..core.errors import MetacogError
 from ..core.records import Problem, digest, short_name, subset
 from ..core.settings import user_path
-from .gold import GOLD, INDEX, pose
-from .logs import LOGS, is_one_reply, open_log, replies
+from .gold import pose
+from .logs import LOGS, open_log
 from .options import stem
-from .tables import Columns, Row, as_text, dig, lacking, listener, note, reach, state
+from .parts.cells import FIELDS, csv_lists, read_value, unpack, unwrap, whole_number
+from .parts.failures import CUT, SampleFields, is_missing, row_samples, text_is_unsaved
+from .parts.fields import lacking, reach
+from .parts.roles import NAMES, find_roles
+from .tables import Columns, Row, listener, note, state
 
 # %% ../../nbs/data/03_responses.ipynb #f13fd9a6
 @dataclass
@@ -51,226 +52,6 @@ class Samples:
         """The problem, as far as the file gives it."""
         return Problem(self.id, self.question, self.gold, options=self.options)
 
-# %% ../../nbs/data/03_responses.ipynb #626727f1
-_USUAL = {
-    "id": "problem_id question_id task_id unique_id problem_num problem_idx id uid idx custom_id",
-    "model": "model model_name model_id generator",
-    "question": "question problem prompt query input",
-    "gold": "reference answer",  # after those of GOLD
-    "text": "response responses completion completions output outputs generation generations "
-    "samples text texts content trace",
-    "reasoning": "reasoning reasoning_content reasonings thinking",
-    "answer": "pred preds prediction predictions extracted_answer extracted_answers model_answer all_answers answers",
-    "correct": "correct is_correct is_corrects passed verdict verdicts",
-    "tokens": "tokens n_tokens num_tokens completion_tokens output_tokens token_counts",
-    "reward": "reward rewards pred_score rm_score reward_score",
-    "n": "n n_samples num_samples total total_answers",
-    "n_correct": "n_correct num_correct correct_count c",
-    "finish": "finish_reason finish_reasons stop_reason stop_reasons",
-    "error": "error",
-    "options": "",
-}
-_NAMES = {role: [[name] for name in names.split()] for role, names in _USUAL.items()}
-_NAMES |= {"gold": GOLD + _NAMES["gold"], "index": INDEX}
-
-# %% ../../nbs/data/03_responses.ipynb #568f04df
-_VERDICTS = dict.fromkeys(["true", "1", "1.0", "yes", "correct", "pass", "passed", "c"], True)
-_VERDICTS |= dict.fromkeys(["false", "0", "0.0", "no", "wrong", "incorrect", "fail", "failed", "i", "n"], False)
-
-
-def _cells(row: Row, column: str) -> list[Any]:
-    return cell if isinstance(cell := row.get(column), list) else [cell]
-
-
-def _is_prose(cell: str, gold: Any) -> bool:
-    own, golds = (len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}\b", str(text or ""))) for text in (cell, gold))
-    return own > golds + 1 or bool(re.search(r"(?i)\banswer\b|答案|\\boxed|####|</\w+>|\w\s*\n\s*\w", cell))
-
-
-def _holds_prose(rows: list[Row], roles: Mapping[str, str]) -> bool:
-    rows, gold = rows[:: len(rows) // 200 + 1], roles.get("gold", "")
-    cells = [(cell, row.get(gold)) for row in rows for cell in _cells(row, roles["answer"]) if cell]
-    return 20 * sum(
-        is_one_reply([cell]) or isinstance(cell, str) and _is_prose(cell, gold) for cell, gold in cells
-    ) > len(cells)
-
-
-def _roles(rows: list[Row], columns: Columns) -> dict[str, str]:
-    header, usual = dict.fromkeys(chain.from_iterable(rows)), dict(_NAMES)
-    for column in header:
-        if trace := re.fullmatch(r"deepseek-reasoner \((\w+)\)", column):  # the brackets name the question asked
-            usual |= {"text": [[column]], "question": [[trace[1]], *_NAMES["question"]]}
-        if column in ("score", "scores"):
-            cells = (cell for row in rows for cell in _cells(row, column) if cell is not None)
-            role = "correct" if all(str(cell).lower() in _VERDICTS for cell in cells) else "reward"
-            usual[role] = [*usual[role], [column]]
-    if "choices" in header and reach(rows, "choices.0.message"):
-        usual["text"] = [*usual["text"], ["choices"]]
-    if listed := isinstance(rows[0].get("answer"), list):
-        usual["gold"] = usual["gold"][:-1]
-    if "text" not in (roles := columns.find(rows, usual)) or listed:
-        roles = columns.find(rows, usual | {"answer": [*usual["answer"], ["answer"], ["final_answer"]]})
-    if "answer" in roles and not columns.named.keys() & {"answer", "text"} and _holds_prose(rows, roles):
-        roles.setdefault("text", roles.pop("answer"))
-    bare = {"n", "correct"} <= roles.keys() and not roles.keys() & {"text", "reasoning", "answer", "n_correct"}
-    if bare and not isinstance(rows[0].get(roles["correct"]), list | bool):
-        roles["n_correct"] = roles.pop("correct")
-    return roles
-
-# %% ../../nbs/data/03_responses.ipynb #e50b976f
-def _words(value: Any) -> str:
-    return value if isinstance(value, str) else as_text(value, "the cell", "sample")
-
-
-def _reward(value: Any) -> float:
-    if not math.isfinite(number := float(value)):
-        raise ValueError(value)
-    return number
-
-
-def _count(value: Any) -> int:
-    thousands = isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip())  # 2.000 may mean 2 or 2000
-    if (number := _reward(value)) < 0 or not number.is_integer() or thousands:
-        raise ValueError(value)
-    return int(number)
-
-
-_FIELDS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
-    "text": ("texts", lambda value: value if isinstance(value, str) else _words(value) or None, "text"),
-    "reasoning": ("reasonings", _words, "text"),
-    "answer": ("answers", lambda value: _words(value).strip(), "text or a number"),
-    "correct": ("correct", lambda value: _VERDICTS[str(value).strip().lower()], "true or false"),
-    "tokens": ("tokens", _count, "a whole number"),
-    "reward": ("rewards", _reward, "a finite number"),
-    "finish": ("finishes", lambda value: str(value or "").lower(), "text"),
-}
-
-
-def _read(row: Row, column: str, value: Any, reader: Callable[[Any], Any], kind: str) -> Any:
-    if reader is _reward and isinstance(value, str):
-        value = value.replace("\N{MINUS SIGN}", "-").replace(",", "." if row.delimiter == ";" else ",")
-    try:
-        return reader(value[0] if isinstance(value, list) and len(value) == 1 else value)
-    except (KeyError, TypeError, ValueError, OverflowError):
-        raise MetacogError(f"{row.where}: {column!r} must hold {kind}, not {value!r:.60}.") from None
-
-# %% ../../nbs/data/03_responses.ipynb #c341d871
-def _csv_lists(rows: list[Row], columns: Columns) -> None:
-    roles = _roles(rows, columns)
-    for column in {roles[role] for role in _FIELDS if role in roles}:
-        cells = [
-            read_cell(cell, row.where) if (cell := str(row[column])).startswith(("[", "{")) else None for row in rows
-        ]
-        if any(is_one_reply(cell) or isinstance(cell, dict) and cell.keys() & {"role", "choices"} for cell in cells):
-            for row, parsed in zip(rows, cells, strict=True):
-                row[column] = parsed or row[column] or None
-        elif column.lower().endswith("s") and str(rows[0][column]).startswith("["):
-            for row, parsed in zip(rows, cells, strict=True):
-                if not isinstance(parsed, list):
-                    raise MetacogError(f'{row.where}: {column!r} must hold a list, such as ["4", "5"].')
-                row[column] = parsed
-        elif column not in columns.named.values() and all(isinstance(dig(parsed, "0"), str) for parsed in cells):
-            raise MetacogError(
-                f"{rows[0].where}: {column!r} holds lists. If they list samples, give each such column a plural "
-                "name, such as responses or answers. If each is one sample, name the column in `columns`."
-            )
-
-# %% ../../nbs/data/03_responses.ipynb #6c91113e
-def _unpack(rows: list[Row], named: Iterable[str]) -> None:
-    """Give each field of a list of objects a column."""
-    for column in (rows[0].keys() - named) & {*_USUAL["text"].split(), *_USUAL["answer"].split()}:
-        for row in rows:
-            cell = row.get(column)
-            plain = isinstance(cell, list) and all(isinstance(part, dict) and "message" not in part for part in cell)
-            if cell and plain and not is_one_reply(cell):
-                del row[column]
-                row |= {key: [part.get(key) for part in cell] for key in set(chain.from_iterable(cell)) - row.keys()}
-
-
-def _unwrap(rows: list[Row], roles: dict[str, str], named: Mapping[str, str]) -> None:
-    """Take replies out of a server's wrapping, and give columns to what came with them."""
-    column = roles["text"]
-    if not any(isinstance(cell, dict | list) for row in rows for cell in _cells(row, column)):
-        return
-    found = [replies(row.get(column), row.where, column) for row in rows]
-    every = [reply for own in found for reply in own]
-    counted = all(reply.tokens is not None for reply in every if reply.text is not None)
-    present = {"reasoning": any(r.reasoning for r in every), "finish": any(r.finish for r in every)}
-    present["tokens"] = counted and any(reply.tokens for reply in every)
-    roles |= {role: f"{column} ({role})" for role in present if present[role] and role not in {*roles, *named}}
-    for row, own in zip(rows, found, strict=True):
-        row[column] = [reply.text for reply in own]
-        row |= {f"{column} ({role})": [getattr(reply, role) for reply in own] for role in present}
-        row[f"{column} (tokens)"] = [reply.tokens or 0 for reply in own]
-
-# %% ../../nbs/data/03_responses.ipynb #23a0508a
-def _lists(row: Row, roles: Mapping[str, str]) -> dict[str, list[Any]]:
-    """The row's samples, as a list for each role."""
-    cells = {role: row.get(roles[role]) for role in _FIELDS if role in roles}
-    pairs = cells.get("answer")
-    if isinstance(pairs, list) and pairs and all(isinstance(p, list) and len(p) == 2 for p in pairs):
-        cells |= {"answer": [pair[0] for pair in pairs], "tokens": [pair[1] for pair in pairs]}
-    several = any(isinstance(cell, list) and len(cell) != 1 for cell in cells.values())
-    lists = {}
-    for role, cell in cells.items():
-        name, reader, kind = _FIELDS[role]
-        if cell in (None, "") and (several or role not in ("text", "reasoning", "answer")):
-            continue
-        if several and role in ("reasoning", "tokens", "finish") and not isinstance(cell, list):
-            continue  # a fact about the whole problem, not about a sample
-        column = roles.get(role) or roles["answer"]
-        lists[name] = [_read(row, column, part, reader, kind) for part in (cell if isinstance(cell, list) else [cell])]
-    if len({len(values) for values in lists.values()}) > 1:
-        sizes = ", ".join(f"{len(values)} {name}" for name, values in lists.items())
-        raise MetacogError(f"{row.where}: the lists must have one entry a sample, but there are {sizes}.")
-    return lists
-
-# %% ../../nbs/data/03_responses.ipynb #9f10ed53
-_FAILED = re.compile("filter|error|abort|fail|insufficient|refusal|safety|recitation|prohibited|timeout")
-_CUT = re.compile("length|max_.*tokens")
-_TROUBLE = (
-    r"(?:request )?timed? ?out|rate.?limit|connection|internal.?server|bad.?(?:gateway|request)|service.?unavailable"
-    r"|too many requests|gateway|overloaded|authentication|api(?:status|connection|timeout| request| call)?|http"
-)
-_MESSAGE = re.compile(
-    rf"(?is)[\s\[<$*]*+(?:(?:api |http )?error(?: code)?\W{{1,3}}[45]\d\d\b.*|error[]>$*]+|\{{\s*.error.\s*:\s*[{{].*"
-    rf"|(?:error|exception)\W{{1,3}}(?:{_TROUBLE})\b.*"
-    rf"|(?:error\W{{1,3}})?(?:\w+\.)*(?:{_TROUBLE}) ?(?:error|failed)[:(.].*"
-    rf"|(?:http )?[45]\d\d:? (?:{_TROUBLE})[\w .]*|request timed out\.?|rate limit (?:reached|exceeded).*|(?-i:ERROR))"
-)
-_Sample = dict[str, Any]
-
-
-def _samples(row: Row, roles: Mapping[str, str], gold: str) -> list[_Sample]:
-    """The row's samples, one by one. An answer is written as the gold is, if it was so in the file."""
-    lists, written = _lists(row, roles), row.text(roles.get("gold"))
-    samples = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
-    for sample in samples:
-        if answer := sample.get("answers"):
-            pointed = re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", answer) if row.delimiter == ";" else answer
-            sample["answers"] = gold if gold and answer == written else pointed
-        if row.flat and sample.get("texts") == "":
-            sample["texts"] = None
-        said = [sample[name] for name in ("texts", "answers") if name in sample]
-        printed = any(said) and _MESSAGE.fullmatch(said[0] or said[-1]) and not _MESSAGE.fullmatch(gold)
-        if printed and not sample.get("correct") or said and not any(said) and row.get(roles.get("error", "")):
-            sample["finishes"] = "error"
-    return samples
-
-
-def _is_missing(sample: _Sample, unsaved: bool) -> bool:
-    if _FAILED.search(finish := sample.get("finishes", "")):
-        return True
-    thinking = _CUT.search(finish) if finish else sample.get("reasonings")
-    return sample.get("texts", "") is None and not thinking and not unsaved
-
-
-def _text_is_unsaved(samples: list[list[_Sample]], problems: list[Problem]) -> bool:
-    pairs = [(s, problem.answer) for own, problem in zip(samples, problems, strict=True) for s in own]
-    blank = [(s, gold) for s, gold in pairs if s.get("texts", "") is None]
-    judged = len(blank) == len(pairs) and any(s.get("answers") for s, _ in blank)
-    return judged or any(s.get("correct") or gold and s.get("answers") == gold for s, gold in blank)
-
 # %% ../../nbs/data/03_responses.ipynb #9143cc47
 def _agree(samples: Samples, row: Row, roles: Mapping[str, str], problem: Problem) -> None:
     gold, question = problem.answer, problem.question
@@ -289,11 +70,13 @@ def _agree(samples: Samples, row: Row, roles: Mapping[str, str], problem: Proble
     samples.options = samples.options or problem.options
 
 
-def _add(samples: Samples, row: Row, roles: Mapping[str, str], own: list[_Sample], unsaved: bool) -> None:
-    came = [sample for sample in own if not _is_missing(sample, unsaved)]
+def _add(samples: Samples, row: Row, roles: Mapping[str, str], own: list[SampleFields], unsaved: bool) -> None:
+    came = [sample for sample in own if not is_missing(sample, unsaved)]
     size, missing = len(came), len(own) - len(came)
     if not roles.keys() & {"text", "reasoning", "answer", "correct"}:
-        size, right = (_read(row, roles[r], row.get(roles[r]), _count, "a whole number") for r in ("n", "n_correct"))
+        size, right = (
+            read_value(row, roles[r], row.get(roles[r]), whole_number, "a whole number") for r in ("n", "n_correct")
+        )
         if right > size:
             raise MetacogError(f"{row.where}: {right} samples cannot be right out of {size}.")
         samples.n_correct, came, missing = (samples.n_correct or 0) + right, [], 0
@@ -301,7 +84,7 @@ def _add(samples: Samples, row: Row, roles: Mapping[str, str], own: list[_Sample
         raise MetacogError(f"{row.where}: problem {samples.id!r} has no samples in this row.")
     samples.n, samples.missing = samples.n + size, samples.missing + missing
     for sample in came:
-        samples.truncated += bool(_CUT.search(sample.pop("finishes", "")))
+        samples.truncated += bool(CUT.search(sample.pop("finishes", "")))
         for name, value in sample.items():
             if getattr(samples, name) is None:
                 setattr(samples, name, [])
@@ -322,22 +105,22 @@ def _ids(rows: list[Row], roles: Mapping[str, str], named: Mapping[str, str], qu
 def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, str], Samples]) -> dict[str, str]:
     """Add a file's rows to `found`, and return its columns."""
     rows, usual = open_log(rows)
-    columns = Columns(_NAMES, named := {**usual, **named})
+    columns = Columns(NAMES, named := {**usual, **named})
     if rows[0].flat:
-        _csv_lists(rows, columns)
-    _unpack(rows, [path for path in named.values() if reach(rows, path)])
-    roles = _roles(rows, columns)
+        csv_lists(rows, columns)
+    unpack(rows, [path for path in named.values() if reach(rows, path)])
+    roles = find_roles(rows, columns)
     problems = pose(rows, roles, named, "gold")
     if not (roles.keys() & {"text", "reasoning", "answer", "correct"} or {"n", "n_correct"} <= roles.keys()):
         remedy = "Name a column of text, answers or verdicts (columns: text=NAME, answer=NAME or correct=NAME)"
         raise lacking(rows, "samples", f"{remedy}, or give n and n_correct.")
-    cells = [rows[0].get(roles[role]) for role in _FIELDS if role in roles]
+    cells = [rows[0].get(roles[role]) for role in FIELDS if role in roles]
     whole = "n_correct" in roles or any(isinstance(cell, list) for cell in cells)
     if "text" in roles:
-        _unwrap(rows, roles, named)
-    samples = [_samples(row, roles, problem.answer) for row, problem in zip(rows, problems, strict=True)]
+        unwrap(rows, roles, named)
+    samples = [row_samples(row, roles, problem.answer) for row, problem in zip(rows, problems, strict=True)]
     unsaved, doubt = (
-        _text_is_unsaved(samples, problems),
+        text_is_unsaved(samples, problems),
         "gold" not in named and roles.get("gold", "").lower() == "answer",
     )
     ids = _ids(rows, roles, named, [problem.question for problem in problems])
@@ -378,12 +161,12 @@ def read_responses(
     finish, error, n, n_correct) to its column or dotted path, or to "" for none.
     """
     files = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
-    sought, gathered, roles = Columns(_NAMES, columns), dict[tuple[str, str], Samples](), dict[str, str]()
+    sought, gathered, roles = Columns(NAMES, columns), dict[tuple[str, str], Samples](), dict[str, str]()
     for path in files:
         roles |= _gather(sought.read(path, encoding, " ".join(LOGS).split()), sought.named, gathered)
     _claim_failures(gathered)
     found, source = list(gathered.values()), ", ".join(short_name(str(path)) for path in files)
-    for samples, (name, _, _) in product(found, _FIELDS.values()):
+    for samples, (name, _, _) in product(found, FIELDS.values()):
         if (values := getattr(samples, name, None)) is not None and len(values) != samples.n:
             raise MetacogError(f"Problem {samples.id!r} has {samples.n} samples, but {name} for only {len(values)}.")
     state(f"{source} (responses)", roles)
