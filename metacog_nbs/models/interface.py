@@ -8,6 +8,7 @@ __all__ = ['Keep', 'Work', 'Phase', 'Demand', 'Scheduler', 'phase', 'scheduled_b
 # %% ../../nbs/models/05_interface.ipynb #b68f3d9b
 import math
 import os
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -83,6 +84,14 @@ class Scheduler:
         """Fill in `demand.values`."""
         demand.make(demand.jobs)
 
+    def fewer(self, model: "Stored", current: Phase, requests: Mapping[str, Any], n: int) -> int:
+        """How many of `n` samples a prompt to hand to a caller that can do with fewer. `requests` are by key stem."""
+        return n
+
+    def may_lack(self, name: str) -> bool:
+        """Whether to go on without the files of the hub model `name`."""
+        return False
+
     def may_work_alone(self, name: str) -> bool:
         """Whether to do the rest of the stage, which one process must do outside the store."""
         return True
@@ -123,6 +132,10 @@ def may_work_alone(name: str) -> bool:
 def restart() -> None:
     _SCHEDULER.get().restart()
 
+
+def may_lack(name: str) -> bool:
+    return _SCHEDULER.get().may_lack(name)
+
 # %% ../../nbs/models/05_interface.ipynb #117d7d90
 Keep = Callable[[Job, dict[str, Any]], None]
 Work = Callable[[list[Job], Keep], None]
@@ -139,6 +152,7 @@ class _Shelved:
         self.store = user_path(store) if store else store_folder()
         self.usage: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
+        self.effort: dict[str, dict[str, float]] = {}  # the seconds, calls and new tokens of each phase
         self.runtime: dict[str, str] = {}
         self.budget: Budget | None = None
         self._counted, self._spoilt = Counter[str](), set[str]()
@@ -175,6 +189,9 @@ class _Shelved:
 
         return self._shelf.get(requests, accept)
 
+    def _clock(self) -> dict[str, float]:
+        return {"seconds": time.monotonic(), "calls": self.usage["new"], "tokens": self.usage["new_tokens"]}
+
     def _count(self, prefix: str, values: Collection[Mapping[str, Any]]) -> None:
         for part, own in [("", values), ("batch_", [value for value in values if "batch" in value])]:
             for name, field in [("prompt_tokens", "prompt_tokens"), ("tokens", "n_tokens")] if own else []:
@@ -208,7 +225,10 @@ class Stored(_Shelved):
                     self._count("new_", [value])
                 count_job(value.get("prompt_tokens", 0), value.get("n_tokens", 0))
 
+            before = self._clock()
             work(jobs, keep)
+            spent = self.effort.get(title, dict.fromkeys(before, 0))
+            self.effort[title] = {name: spent[name] + now - before[name] for name, now in self._clock().items()}
         if failures:
             raise _no_reply(self, failures, "The others are stored; run again to ask for these.")
 
@@ -225,6 +245,7 @@ class Stored(_Shelved):
     ) -> list[dict[str, Any]]:
         """`n` results for each request, of which `spare` may have failed, and are then empty."""
         stems = [digest(kind, request if isinstance(request, str) else vars(request)) for request in requests]
+        n = _SCHEDULER.get().fewer(self, _PHASE.get(), dict(zip(stems, requests, strict=True)), n) if spare else n
         keys = [f"{stem}:{index}" for stem in stems for index in range(n)]
         values = self._stored({key: requests[i // n] for i, key in enumerate(keys)})
         items = {key: i // n for i, key in enumerate(keys) if key not in values}
@@ -347,7 +368,8 @@ class Writer(Stored):
             Request(as_messages(prompt), *options, start, bool(logprobs), bool(chat))
             for prompt, start in zip(listed, prefills, strict=True)
         ]
-        return _replies(self, requests, self._fulfil("generate", requests, self._sample, n, spare=spare), n)
+        values = self._fulfil("generate", requests, self._sample, n, spare=spare)
+        return _replies(self, requests, values, len(values) // max(len(requests), 1))
 
     def _sample(self, jobs: list[Job], keep: Keep) -> None:
         raise CapabilityError(f"{self.name} cannot write text.")

@@ -101,4 +101,5 @@ def account(model: Model) -> dict[str, Any]:
     """What `model` is, and what it has used."""
     names = "new", "replayed", "prompt_tokens", "tokens", "new_prompt_tokens", "new_tokens"
     costs = {"dollars": _dollars(model, ""), "dollars_spent": _dollars(model, "new_")}
-    return {"name": model.name, **model.identity, **model.runtime, **{n: model.usage[n] for n in names}, **costs}
+    used = {name: model.usage[name] for name in names} | ({"phases": model.effort} if model.effort else {})
+    return {"name": model.name, **model.identity, **model.runtime, **used, **costs}

@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from ...core.errors import CapabilityError, MetacogError
-from ..interface import Keep
+from ..interface import Keep, may_lack
 from ..loading import checked_options, find_back_end, resolve_spec
 from ..local import Weights
 from ..local.reward_files import Files, detect_format
@@ -102,11 +102,12 @@ def _find_format(model: "RewardModel") -> str:
     try:
         return detect_format(model._files)
     except MetacogError:
-        identities = [card["identity"] for card in stored_models(model.store)] if model.offline else []
+        unseen = not model._files.table("config.json") and may_lack(model.name)
+        identities = [card["identity"] for card in stored_models(model.store)] if model.offline or unseen else []
         known = {i["format"] for i in identities if "format" in i and model._checkpoint.items() <= i.items()}
-        if len(known) != 1:
+        if len(known) != 1 and not unseen:
             raise
-        return str(known.pop())
+        return str(min(known, default="qwen"))  # a dry run counts the same calls in any format
 
 # %% ../../../nbs/models/rewards/01_rewards.ipynb #7c982f6c
 class RewardModel(Weights):
