@@ -13,6 +13,7 @@ from metacog_nbs.cli.command import main
 from metacog_nbs.instruct.parts.encoding import encode_examples
 from metacog_nbs.launch.dry_run import Step, rehearse
 from metacog_nbs.launch.shards import work_shard
+from metacog_nbs.models.interface import answer_briefly
 from metacog_nbs.models.local.chat import Chat
 from metacog_nbs.models.local.tokens import Row
 from metacog_nbs.models.records import as_messages
@@ -320,3 +321,28 @@ def test_shards_dry_runs_and_the_command_line_share_the_switch(server, tmp_path)
 def test_no_budget_is_enforced_with_thinking_off(server, tmp_path):
     report = thoughtology.run(thoughtology.Params(model="toy", thinking=False, judge_limit=0, out=tmp_path / "out"))
     assert "No budget was enforced, since thinking is off." in report.record["deviations"]
+
+
+def slow_thinker(call):
+    """Needs 600 tokens, and 6,000 for a hard question."""
+    if call.body["max_tokens"] < (6000 if "hard" in call.text else 600) and "easy" not in call.text:
+        return completion(None, "length", reasoning="hm")
+    return completion('{"skill": "halving", "reason": "It halves."}', reasoning="hm")
+
+
+def test_a_label_gets_room_when_thinking_used_its_cap():
+    with fake_server(slow_thinker) as server:
+        model = load_model("openai:toy", base_url=server.url)
+        labels = label_questions(model, ["An easy one?", "Half of 4?"], max_tokens=12)
+        assert [(label.skill, label.attempts) for label in labels] == [("halving", 1)] * 2 and not model.notes
+        assert [call.body["max_tokens"] for call in server.calls] == [12, 12, 12 + 4096]
+        with pytest.warns(UserWarning, match="Thinking left too little room"):
+            assert not label_questions(model, ["A hard one?"], max_tokens=12)[0].skill
+        assert model.notes.total() == 3
+
+
+def test_a_store_with_only_the_cut_reply_still_replays_offline():
+    with fake_server(slow_thinker) as server:
+        cut = load_model("openai:toy", base_url=server.url).generate(["?"], 1, 0.0, 12)
+    with pytest.warns(UserWarning, match="Thinking left too little room"):
+        assert answer_briefly(load_model("openai:toy", base_url=server.url, offline=True), ["?"], 1, 0.0, 12, 0) == cut
