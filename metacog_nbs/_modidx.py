@@ -1597,6 +1597,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'metacog_nbs/models/interface.py'),
                                               'metacog_nbs.models.interface._reply': ( 'models/interface.html#_reply',
                                                                                        'metacog_nbs/models/interface.py'),
+                                              'metacog_nbs.models.interface.answer_briefly': ( 'models/interface.html#answer_briefly',
+                                                                                               'metacog_nbs/models/interface.py'),
                                               'metacog_nbs.models.interface.choose_by_writing': ( 'models/interface.html#choose_by_writing',
                                                                                                   'metacog_nbs/models/interface.py'),
                                               'metacog_nbs.models.interface.may_lack': ( 'models/interface.html#may_lack',

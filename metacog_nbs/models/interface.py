@@ -12,7 +12,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -333,6 +333,7 @@ class Writer(Stored):
 
     can_prefill = False
     thinking: bool | None = None  # None leaves the model to its habit
+    thinking_tokens = 4096  # the room for a model that thinks before a short answer
 
     @property
     def takes_lead_in(self) -> bool:
@@ -373,6 +374,28 @@ class Writer(Stored):
 
     def _sample(self, jobs: list[Job], keep: Keep) -> None:
         raise CapabilityError(f"{self.name} cannot write text.")
+
+# %% ../../nbs/models/05_interface.ipynb #bf541e23
+def answer_briefly(
+    model: Writer, prompts: Sequence[Prompt], n: int, temperature: float, max_tokens: int, seed: int, **options: Any
+) -> list[list[Reply]]:
+    """As `generate`, with room for thinking beyond `max_tokens`. All prompts have the same `prefill`."""
+
+    def starved(reply: Reply) -> bool:
+        return reply.truncated and bool(reply.reasoning.strip() or not reply.text)
+
+    ask = partial(model.generate, n=n, temperature=temperature, seed=seed, **options)
+    replies = ask(prompts, max_tokens=max_tokens)
+    if cut := [i for i, own in enumerate(replies) if any(map(starved, own))]:
+        with suppress(*[MetacogError] * model.offline):
+            roomy = ask([prompts[i] for i in cut], max_tokens=max_tokens + model.thinking_tokens)
+            for i, again in zip(cut, roomy, strict=True):
+                replies[i] = [new if starved(old) else old for old, new in zip(replies[i], again, strict=True)]
+    if count := sum(starved(reply) for own in replies for reply in own):
+        note = "Thinking left too little room for a label or verdict. Raise that call's cap, or turn thinking off."
+        model.notes[note] += count
+        warnings.warn(f"{model.name}, {count} time(s): {note}", stacklevel=2)
+    return replies
 
 # %% ../../nbs/models/05_interface.ipynb #3d161803
 def choose_by_writing(model: Writer, questions: Sequence[Question], max_tokens: int, attempts: int = 3) -> list[Choice]:

@@ -18,7 +18,7 @@ import pandas as pd
 
 from ..core.prompts import fill
 from ..core.records import Problem, short_name
-from ..models.interface import Model, phase
+from ..models.interface import Model, answer_briefly, phase
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import count_plot
@@ -101,7 +101,7 @@ def label_questions(
     for attempt, temperature in enumerate([0.0, 0.7, 1.0]):
         open_ = [i for i, label in enumerate(labels) if not label.skill]
         asked = [fill(prompts[name], question=bare_question(questions[i]), domain=domain) for i in open_]
-        replies = model.generate(asked, 1, temperature, max_tokens, seed, prefill=prefill, stop=stop)
+        replies = answer_briefly(model, asked, 1, temperature, max_tokens, seed, prefill=prefill, stop=stop)
         for i, [reply] in zip(open_, replies, strict=True):
             labels[i] = Label(*parse(reply.text if reply.truncated or not stop else reply.text + '"'), attempt + 1)
     return labels

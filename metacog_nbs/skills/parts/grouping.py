@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ...core.prompts import fill
-from ...models.interface import Model
+from ...models.interface import Model, answer_briefly
 from ..labelling import skill_name
 from .prompts import PROMPTS
 
@@ -86,7 +86,7 @@ def _group_once(
         batches = [left[i : i + size] for i in range(0, len(left), size)]
         asked = [fill(template, skills="\n".join(part), count=count(part)) for part in batches]
         cap = min(24 * size + 32, 4096) if model.takes_lead_in else 4096
-        replies = model.generate(asked, 1, temperature, cap, seed, prefill='{"' if model.takes_lead_in else "")
+        replies = answer_briefly(model, asked, 1, temperature, cap, seed, prefill='{"' if model.takes_lead_in else "")
         for part, [reply] in zip(batches, replies, strict=True):
             placed |= _parse_groups(reply.text, part)
     return placed

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...core.errors import MetacogError
 from ...core.prompts import fill
 from ...core.records import Problem, question_key, short_name
-from ...models.interface import Model, phase
+from ...models.interface import Model, answer_briefly, phase
 from ..labelling import Label, label_questions, skill_name
 from .params import LabelParams, PickingParams, RepositoryParams
 from .prompts import PROMPTS, label_shape, pick_shape
@@ -61,7 +61,7 @@ def pick_from_list(
         template = fill(prompts["pick_several"], skills="\n".join(sorted(skills)), domain=params.domain)
         asked = [fill(template, question=bare_question(question)) for question in questions]
         listed = {skill_name(name): name for name in skills}
-        replies = model.generate(asked, 1, 0.0, params.label_tokens, params.seed)
+        replies = answer_briefly(model, asked, 1, 0.0, params.label_tokens, params.seed)
         picks = [_read_list(re.sub(r"[^,;\n]*\Z", "", r.text) if r.truncated else r.text, listed) for [r] in replies]
     open_ = [i for i, pick in enumerate(picks) if not pick.skills]
     choices = pick_skills(model, [questions[i] for i in open_], skills, prompts, params.domain, params.seed, reference)
