@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .core.errors import MetacogError
     from .answers.grading import grade
     from .data.problems import load_problems
+    from .evidence.sweep import sweep
     from .models.loading import load_model
     from .sampling.parts.estimator import pass_at_k
     from .skillmix.parts.bound import competence_bound
@@ -32,6 +33,7 @@ _HOMES = {
     "pass_at_k": "sampling.parts.estimator",
     "questions_needed": "stats.power",
     "score_steps": "automeco.parts.scoring",
+    "sweep": "evidence.sweep",
 }
 __all__ = [
     "MetacogError",
@@ -43,6 +45,7 @@ __all__ = [
     "pass_at_k",
     "questions_needed",
     "score_steps",
+    "sweep",
 ]
 
 

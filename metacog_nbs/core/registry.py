@@ -6,10 +6,12 @@
 __all__ = ['load_function', 'Registry']
 
 # %% ../../nbs/core/05_registry.ipynb #cf12eefa
+import inspect
 import runpy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, TypeVar, cast
@@ -29,11 +31,35 @@ def lending(objects: Mapping[str, Any]) -> Iterator[None]:
     finally:
         _LENT.reset(token)
 
+# %% ../../nbs/core/05_registry.ipynb #bcb7c714
+_NOTED = ContextVar[dict[str, str]]("noted")
+
+
+@contextmanager
+def noting() -> Iterator[dict[str, str]]:
+    token = _NOTED.set({})
+    try:
+        yield _NOTED.get()
+    finally:
+        _NOTED.reset(token)
+
+
+def _note(name: str, thing: Any) -> None:
+    if name in (noted := _NOTED.get({})) or str(getattr(thing, "__module__", "")).startswith("metacog_nbs."):
+        return
+    try:
+        place, inner = name.rpartition(":")[0], getattr(thing, "func", thing)
+        source = user_path(place).read_text("utf-8", "replace") if place.endswith(".py") else inspect.getsource(inner)
+        noted[name] = source + f"# with {thing.args}, {thing.keywords}\n" if isinstance(thing, partial) else source
+    except (OSError, TypeError):
+        noted[name] = repr(thing)
+
 # %% ../../nbs/core/05_registry.ipynb #1a7d18f7
 def load_function(spec: str) -> Callable[..., Any]:
     """The function that `spec` names."""
     place, _, name = spec.rpartition(":")
     if lent := _LENT.get({}).get(spec):
+        _note(spec, lent)
         return cast(Callable[..., Any], lent)
     if place == "own" and not find_spec("own"):
         raise MetacogError(f"{name} was passed as a function, in another process. Put it in a file, as FILE.py:{name}.")
@@ -46,6 +72,7 @@ def load_function(spec: str) -> Callable[..., Any]:
     functions: dict[str, Callable[..., Any]] = {key: value for key, value in found.items() if callable(value)}
     if name not in functions:
         raise unknown(f"function of {place}", name, [key for key in functions if not key.startswith("_")])
+    _note(spec, functions[name])
     return functions[name]
 
 # %% ../../nbs/core/05_registry.ipynb #7407fce5
@@ -72,4 +99,7 @@ class Registry(dict[str, _T]):
         """What is registered as `name`, or the function that it points to."""
         if name not in self and ":" not in name:
             raise unknown(self.kind, name, self)
-        return self[name] if name in self else cast(_T, load_function(name))
+        if name not in self:
+            return cast(_T, load_function(name))
+        _note(name, self[name])
+        return self[name]

@@ -76,14 +76,21 @@ def rebuild_run(folder: Path) -> None:
 def rebuild(folder: Path) -> Path:
     """Rebuild the run in `folder`, or else all the runs in it and their index. Return the page to open."""
     from metacog_nbs.evidence.index import write_index
+    from metacog_nbs.evidence.spread import summarise
 
     if (folder / "run.json").is_file():
-        rebuild_run(folder)
+        if (record := _saved(folder)[0] if (folder / "cells.csv").is_file() else {}).get("stage") == "sweep":
+            for name in record["parameters"]["cells"]:
+                if (folder / name).is_dir() and not (folder / name / "failure.json").exists():
+                    rebuild_run(folder / name)
+            summarise(folder, record["parameters"])
+        else:
+            rebuild_run(folder)
         return folder / "report.html"
     if not (runs := sorted(path.parent for path in folder.glob("*/run.json"))):
         raise MetacogError(f"Neither {folder} nor any folder in it has a run.json.")
     for run in runs:
         if not (run / "failure.json").exists():
-            rebuild_run(run)
+            rebuild(run)
     write_index(folder)
     return folder / "index.html"

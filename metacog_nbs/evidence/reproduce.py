@@ -103,7 +103,7 @@ def _paid(params: Any) -> list[str]:
     return [] if params.offline else remote_models(params)
 
 
-def _check_prices(plan: Collection[Planned]) -> None:
+def check_prices(plan: Collection[Planned]) -> None:
     from metacog_nbs.models.spending import known_price
 
     for name in dict.fromkeys(name for run in plan for name in _paid(run.params)):
@@ -115,7 +115,7 @@ def _spent(folder: Path) -> float:
     return float(sum(account["dollars_spent"] or 0 for account in accounts))
 
 # %% ../../nbs/evidence/03_reproduce.ipynb #5e6b9db1
-def _mark(run: Planned, failure: str) -> None:
+def mark(run: Planned, failure: str) -> None:
     record = {"stage": run.stage, "parameters": run.params.model_dump(), "failure": failure}
     write_whole(Path(run.params.out) / "failure.json", json.dumps(record, indent=2) + "\n")
 
@@ -129,9 +129,9 @@ def _obstacle(run: Planned, home: Path, left: float | None) -> str:
     return ""
 
 
-def _attempt(run: Planned, left: float | None, execute: Callable[[str, Any], object]) -> str:
+def attempt(run: Planned, left: float | None, execute: Callable[[str, Any], object]) -> str:
     """Run within the dollars `left`, and return why it failed, if it did."""
-    _mark(run, "It was stopped, or is still running.")
+    mark(run, "It was stopped, or is still running.")
     budget = {} if left is None else {"max_cost": left if left > 0 else 0.0}  # 0 also where `left` is unknown
     try:
         execute(run.stage, run.params.model_copy(update=budget))
@@ -140,7 +140,7 @@ def _attempt(run: Planned, left: float | None, execute: Callable[[str, Any], obj
     except Exception as error:  # a fault in one stage must not cost the others their results
         traceback.print_exc()
         return f"{getattr(error, 'ename', type(error).__name__)}: {getattr(error, 'evalue', error)}"
-    (Path(run.params.out) / "failure.json").unlink()
+    (Path(run.params.out) / "failure.json").unlink(missing_ok=True)
     return ""
 
 # %% ../../nbs/evidence/03_reproduce.ipynb #a47d59a3
@@ -157,15 +157,15 @@ def reproduce(
     plan, home, failures = planned_runs(preset, out, stages, given), user_path(out), {}
     left = plan[0].params.max_cost if "max_cost" in (given or {}) else None
     if left is not None:
-        _check_prices(plan)
+        check_prices(plan)
     try:
         for number, run in enumerate(plan, 1):
             print(f"[{number}/{len(plan)}] {run.name}", file=sys.stderr, flush=True)
             obstacle = _obstacle(run, home, left)
-            if failure := obstacle or _attempt(run, left, execute):
+            if failure := obstacle or attempt(run, left, execute):
                 print(f"{run.name} failed. {failure}", file=sys.stderr, flush=True)
                 failures[run.name] = failure
-                _mark(run, failure)
+                mark(run, failure)
             if left is not None and not obstacle and _paid(run.params):
                 left -= math.nan if failure else _spent(home / run.name)
     finally:

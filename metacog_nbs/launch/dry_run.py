@@ -188,10 +188,17 @@ class Rehearsal(_Walk):
         demand.values.update({job.key: given[job.key] for job in demand.jobs})
 
 # %% ../../nbs/launch/02_dry_run.ipynb #f57c1db1
-def rehearse(stage: str, params: Any, models: Mapping[str, Model] | None = None, lenient: bool = False) -> Rehearsal:
-    """Walk through `stage` without calling a model or writing a result."""
-    rehearsal = Rehearsal()
-    rehearsal.unseen, rehearsal._pilot = [] if lenient else None, measured_phases(params.folder(stage))
+def rehearse(
+    stage: str,
+    params: Any,
+    models: Mapping[str, Model] | None = None,
+    lenient: bool = False,
+    after: Rehearsal | None = None,
+) -> Rehearsal:
+    """Walk through `stage` without calling a model or writing a result. `after` is an earlier walk to add to."""
+    rehearsal = after or Rehearsal()
+    rehearsal.unseen = (rehearsal.unseen or []) if lenient else None
+    rehearsal._pilot = {**rehearsal._pilot, **measured_phases(params.folder(stage))}
     with scheduled_by(rehearsal), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

@@ -26,13 +26,16 @@ from .shards import work_shard
 from .stages import refuse_objects, run_notebook, stage_module
 from ..models.remote.serving import visible_gpus
 
-# %% ../../nbs/launch/04_jobs.ipynb #502f2e7d
+# %% ../../nbs/launch/04_jobs.ipynb #1d158d55
+def launch_folder(out: Path) -> Path:
+    write_whole(out / "launches/.gitignore", "*\n")
+    return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=out / "launches"))
+
+# %% ../../nbs/launch/04_jobs.ipynb #1756a6a7
 def new_launch(stage: str, params: Any) -> Path:
     """Make a launch's folder."""
     refuse_objects(params)
-    home = params.folder(stage) / "launches"
-    write_whole(home / ".gitignore", "*\n")
-    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=home))
+    folder = launch_folder(params.folder(stage))
     write_whole(folder / "launch.json", json.dumps({"stage": stage, "parameters": params.model_dump()}, indent=2))
     return folder
 
@@ -58,6 +61,7 @@ def run_job(folder: Path, step: Step | None = None, rank: int = 0, count: int = 
         with shared_account(folder):
             if step is None:
                 run_notebook(launch["stage"], params)
+                (params.folder(launch["stage"]) / "failure.json").unlink(missing_ok=True)  # a sweep's mark
             else:
                 work_shard(launch["stage"], params, folder, rank, count, step)
     except Exception as error:

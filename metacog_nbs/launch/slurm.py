@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -80,21 +80,38 @@ def _outside_any_job() -> Iterator[None]:
     finally:
         os.environ.update(hidden)
 
-# %% ../../nbs/launch/05_slurm.ipynb #ae33b5de
-def _still_queued(out: Path) -> list[str]:
-    ours = {name for path in out.glob("launches/*/jobs.txt") for name in path.read_text().split()}
-    listed = subprocess.run(["squeue", "--noheader", "--format=%F"], capture_output=True, text=True) if ours else None
-    return sorted(ours.intersection(listed.stdout.split())) if listed else []
-
-
-def submit(stage: str, params: Any, shards: int) -> tuple[Path, list[Submitted]]:
-    """Queue `stage`, and return the launch's folder and its jobs."""
+# %% ../../nbs/launch/05_slurm.ipynb #72d1a82d
+def need_slurm() -> None:
     if not shutil.which("sbatch"):
         raise MetacogError("There is no sbatch here. Submit from a cluster's login node, or leave out --slurm.")
+
+
+def refuse_queued(out: Path) -> None:
+    ours = {name for path in out.glob("launches/*/jobs.txt") for name in path.read_text().split()}
+    listed = (
+        subprocess.run(["squeue", "--noheader", "--format=%F"], capture_output=True, text=True)
+        if ours and shutil.which("squeue")
+        else None
+    )
+    if queued := sorted(ours.intersection(listed.stdout.split())) if listed else []:
+        raise MetacogError(f"An earlier launch into this folder is still queued. Wait, or: scancel {' '.join(queued)}")
+
+
+def _executor(folder: Path, title: str, asked: dict[str, Any], after: dict[str, str]) -> Any:
     import submitit
 
-    if queued := _still_queued(params.folder(stage)):
-        raise MetacogError(f"An earlier launch into this folder is still queued. Wait, or: scancel {' '.join(queued)}")
+    executor = submitit.SlurmExecutor(folder / "logs", max_num_timeout=asked["max_num_timeout"])
+    rest, title = {k: v for k, v in asked.items() if k != "max_num_timeout"}, re.sub(r"[^\w.+@]+", "-", title)
+    executor.update_parameters(**rest, job_name=title, stderr_to_stdout=True, additional_parameters=after)
+    return executor
+
+# %% ../../nbs/launch/05_slurm.ipynb #deacea7a
+def submit(stage: str, params: Any, shards: int) -> tuple[Path, list[Submitted]]:
+    """Queue `stage`, and return the launch's folder and its jobs."""
+    need_slurm()
+    import submitit
+
+    refuse_queued(params.folder(stage))
     kinds = {remote: resources(stage, remote) for remote in (False, True)}
     if (processes := getattr(params, "processes", 1)) > (gpus := kinds[False].get("gpus_per_node", processes)):
         raise MetacogError(
@@ -106,12 +123,10 @@ def submit(stage: str, params: Any, shards: int) -> tuple[Path, list[Submitted]]
     try:
         for step in [*steps, None]:
             name, count = step.name if step else "report", 1 if not step or step.once else shards
-            asked = dict(kinds[step.remote if step else all(each.remote for each in steps)])
+            asked = kinds[step.remote if step else all(each.remote for each in steps)]
             # After a failure the later jobs are cancelled, and not left to wait for ever.
             after = {"dependency": f"afterok:{chain[-1].id}", "kill-on-invalid-dep": "yes"} if chain else {}
-            executor = submitit.SlurmExecutor(folder / "logs", max_num_timeout=asked.pop("max_num_timeout"))
-            title = re.sub(r"[^\w.+@]+", "-", f"{stage}-{name}")
-            executor.update_parameters(**asked, job_name=title, stderr_to_stdout=True, additional_parameters=after)
+            executor = _executor(folder, f"{stage}-{name}", asked, after)
             with _outside_any_job():
                 jobs = executor.map_array(_Job(), [folder] * count, [step] * count, range(count), [count] * count)
             chain.append(Submitted(jobs[0].job_id.partition("_")[0], name, count))
@@ -125,3 +140,17 @@ def submit(stage: str, params: Any, shards: int) -> tuple[Path, list[Submitted]]
             raise MetacogError(f"Slurm refused a job, so none is queued: {' '.join(str(error).split())}") from None
         raise
     return folder, chain
+
+# %% ../../nbs/launch/05_slurm.ipynb #6c13e4c0
+def submit_after(stage: str, folder: Path, chains: list[list[Submitted]], work: Callable[[], None]) -> Submitted:
+    from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+    after = {"dependency": "afterany:" + ":".join(chain[-1].id for chain in chains)}
+    try:
+        with _outside_any_job():
+            job = _executor(folder, f"{stage}-summary", resources(stage, remote=True), after).submit(work)
+    except (FailedJobError, FailedSubmissionError) as error:
+        cause = " ".join(str(error).split())
+        raise MetacogError(f"Slurm refused the summary's job; run this again when the rest end: {cause}") from None
+    write_whole(folder / "jobs.txt", " ".join([*(each.id for chain in chains for each in chain), job.job_id]))
+    return Submitted(job.job_id, "summary", 1)

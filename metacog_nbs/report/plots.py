@@ -76,19 +76,30 @@ def _style(series: int) -> dict[str, Any]:
 
 # %% ../../nbs/report/01_plots.ipynb #6816bd91
 def interval_plot(
-    frame: pd.DataFrame, xlabel: str, reference: float | None = None, label: str = "method", group: str | None = None
+    frame: pd.DataFrame,
+    xlabel: str,
+    reference: float | None = None,
+    label: str = "method",
+    group: str | None = None,
+    ticks: str | None = None,
 ) -> Figure:
-    """A dot and whiskers for each row of a results frame: a line a `label`, a colour a `group`."""
+    """A dot and whiskers for each row of a results frame: a line a `label`, a colour a `group`.
+
+    `ticks` names a column that holds, for each row, a list of values to mark beside its dot.
+    """
     labels = [str(name) for name in frame[label]]
     groups = [str(name) for name in frame[group]] if group else [""] * len(frame)
     if len(set(zip(labels, groups, strict=True))) < len(frame):
         raise MetacogError(f"Two figures share one {label} in the plot of {xlabel!r}. Select rows, or name a `group`.")
     lines, series = list(dict.fromkeys(labels)), list(dict.fromkeys(groups))
     figure, (axes,) = new_figure(height=min(0.9 + 0.16 * (len(lines) + len(frame)) + 0.3 * bool(group), 100))
-    for name, kind, value, low, high in zip(labels, groups, frame["value"], frame["low"], frame["high"], strict=True):
+    for name, kind, row in zip(labels, groups, frame.to_dict("records"), strict=True):
         beside = [other for line, other in zip(labels, groups, strict=True) if line == name]
         offset = (sorted(beside, key=series.index).index(kind) + 1) / (len(beside) + 1) - 0.5
-        _whisker(axes, lines.index(name) + 0.8 * offset, value, low, high, _style(series.index(kind)))
+        y, style = lines.index(name) + 0.8 * offset, _style(series.index(kind))
+        _whisker(axes, y, row["value"], row["low"], row["high"], style)
+        if ticks:
+            axes.plot(row[ticks], [y] * len(row[ticks]), "|", color=style["color"], markersize=10)
     if reference is not None:
         axes.axvline(reference, color="#5F6368", linestyle="--", linewidth=1, zorder=1)
     axes.set_yticks(range(len(lines)), [plain(name) for name in lines])

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/stage/08_objects.ipynb #87cfdfa2
-import inspect
 import json
 from collections.abc import Mapping
 from itertools import count
@@ -58,19 +57,3 @@ def by_name(value: Any, objects: dict[str, Any], store: str = "") -> Any:
         return value
     names = (f"{stem}_{number}" if number > 1 else stem for number in count(1))
     return next(name for name in names if objects.setdefault(name, value) is value)
-
-
-def sources_of(params: Any) -> dict[str, str]:
-    """The source of each function among `params`, be it passed as it is or named as `FILE.py:NAME`."""
-
-    def source(function: Any) -> str:
-        try:
-            return inspect.getsource(function)
-        except (OSError, TypeError):
-            return repr(function)
-
-    found = {name: source(thing) for name, thing in params._objects.items() if not isinstance(thing, Model)}
-    for name in (str(part) for _, value in params for part in (value if isinstance(value, list) else [value])):
-        if (place := name.rpartition(":")[0]).endswith(".py") and user_path(place).is_file():
-            found[name] = user_path(place).read_text("utf-8", "replace")
-    return found

@@ -27,7 +27,7 @@ from ..models.interface import Model
 from .objects import by_name
 
 # %% ../../nbs/stage/00_params.ipynb #33800404
-def _split(text: str) -> list[Any]:
+def listed(text: str) -> list[Any]:
     bare = text.strip()
     bare = bare[1:-1] if bare.startswith("[") and bare.endswith("]") else bare
     parts = re.findall(r"""\s*(?:"[^"]*"|'[^']*')\s*(?=,|$)|[^,]+""", bare)  # a quoted value may hold commas
@@ -44,16 +44,16 @@ def _convert(name: str, value: Any, declared: Any) -> Any:
         return None
     if list in kinds:
         value = [value] if isinstance(value, str) and "," in value and os.path.exists(value) else value
-        values = _split(value) if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+        values = listed(value) if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
         if len(set(map(str, values))) < len(values):
             raise MetacogError(f"Parameter {name} lists a value twice: {value!r}.")
         if declared == list[str]:
             return [_convert(name, part, str) for part in values]
         return [os.fspath(part) if isinstance(part, os.PathLike) else part for part in values]
     if dict in kinds and isinstance(value, str):
-        if not all("=" in pair for pair in _split(value)):
+        if not all("=" in pair for pair in listed(value)):
             raise MetacogError(f"Parameter {name} takes pairs such as question=Prompt,answer=Gold, not {value!r}.")
-        return {key.strip(): part.strip() for key, part in (pair.split("=", 1) for pair in _split(value))}
+        return {key.strip(): part.strip() for key, part in (pair.split("=", 1) for pair in listed(value))}
     if str in kinds and isinstance(value, int | float):
         raise MetacogError(
             f"Parameter {name} is text, but got the number {value!r}. With papermill, pass it by -r, not -p."

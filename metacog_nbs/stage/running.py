@@ -22,7 +22,7 @@ import pandas as pd
 from .. import __version__
 from ..core.errors import MetacogError
 from ..core.records import short_name
-from ..core.registry import lending
+from ..core.registry import lending, noting
 from ..core.settings import file_sha256, settings
 from ..data.tables import listening
 from ..models.interface import Model, restart
@@ -32,7 +32,6 @@ from ..report.results import Results
 from .alarms import alarm_text, with_gaps
 from .items import Item, without_text
 from .ledger import Ledger
-from .objects import sources_of
 from .params import StageParams, variants
 from .roster import account
 
@@ -90,7 +89,7 @@ def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item
     return joined
 
 # %% ../../nbs/stage/05_running.ipynb #9feffd2b
-def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
+def _record(stage: str, ledger: Ledger, seconds: float, functions: dict[str, str]) -> dict[str, Any]:
     libraries = ["torch", "transformers", "openai", "math-verify", "scikit-learn", "numpy"]
     notes = [
         f"{spec}, {count} time(s): {note}"
@@ -105,7 +104,7 @@ def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
         "missing": list(ledger.alarms.gaps.values()),
         "deviations": ledger.deviations + notes,
         "models": {spec: account(model) for spec, model in ledger.roster.models.items()},
-        "functions": sources_of(ledger.params),
+        "functions": functions,
         "data": ledger.sources.data,
         "columns": ledger.sources.columns,
         "versions": {"metacog-nbs": __version__, "python": platform.python_version()}
@@ -160,14 +159,15 @@ def run_stage(
 ) -> Report:
     """Run a stage and write its folder. `models` gives ready-made models for the names in `params`."""
     out, ledger, started = params.folder(stage), Ledger(params, models), time.monotonic()
-    with holding(out), lending(params._objects):
+    with holding(out), lending(params._objects), noting() as functions:
         items = gather(collect, ledger)
         if idle := sorted(set(params.skip) - {problem.id for problem in ledger.sources.skips.seen}):
             ledger.deviate(f"skip had no effect for {', '.join(idle)}: no question of this run has such an id.")
         for alarm in ledger.alarms.sounded():
             _warn(alarm["text"])
         items = items if params.keep_text else without_text(items)
-        findings, record = findings_of(analyse, items, params), _record(stage, ledger, time.monotonic() - started)
+        findings = findings_of(analyse, items, params)
+        record = _record(stage, ledger, time.monotonic() - started, functions)
         findings = with_gaps(findings, record)
         notices = [f"ALARM. {alarm_text(alarm)}" for alarm in record["alarms"]]
         notices += [findings.sections[0].text] if record["missing"] else []
