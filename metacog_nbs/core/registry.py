@@ -7,17 +7,36 @@ __all__ = ['load_function', 'Registry']
 
 # %% ../../nbs/core/05_registry.ipynb #cf12eefa
 import runpy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar, cast
 
 from .errors import MetacogError, unknown
 from .settings import user_path
 
+# %% ../../nbs/core/05_registry.ipynb #3ef82f2d
+_LENT = ContextVar[Mapping[str, Any]]("lent")
+
+
+@contextmanager
+def lending(objects: Mapping[str, Any]) -> Iterator[None]:
+    token = _LENT.set({**_LENT.get({}), **objects})
+    try:
+        yield
+    finally:
+        _LENT.reset(token)
+
 # %% ../../nbs/core/05_registry.ipynb #1a7d18f7
 def load_function(spec: str) -> Callable[..., Any]:
     """The function that `spec` names."""
     place, _, name = spec.rpartition(":")
+    if lent := _LENT.get({}).get(spec):
+        return cast(Callable[..., Any], lent)
+    if place == "own" and not find_spec("own"):
+        raise MetacogError(f"{name} was passed as a function, in another process. Put it in a file, as FILE.py:{name}.")
     if not place or not name:
         raise MetacogError(f"Name a function as FILE.py:NAME or MODULE:NAME, not {spec!r}.")
     try:

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 from ..core.decoding import check_size, json_values
 from ..core.errors import MetacogError
 from ..core.registry import Registry
-from .tables import READERS, DataFile, Row, as_text, dig, reach
+from .parts.fields import dig, reach
+from .parts.rows import as_text
+from .tables import READERS, DataFile, Row
 
 # %% ../../nbs/data/07_logs.ipynb #3922f90e
 _THINKING = re.compile("think|thought|reason|analysis")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/evidence/02_rebuild.ipynb #69127849
 def _saved(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    account, lines = (read_text(folder / name, small=False) for name in ("run.json", "items.jsonl"))
+    account, spool = read_text(folder / "run.json", small=False), Spool()
     try:
         record, items = json.loads(account), [json.loads(line) for line in lines.split("\n") if line.strip()]
     except ValueError as error:

@@ -202,7 +202,7 @@ def forecast(stage: str, params: Any) -> str:
     """What `--dry-run` prints."""
     from metacog_nbs.launch.dry_run import bill, rehearse
 
-    return f"{bill(rehearse(stage, params), params.max_cost)}\n\n{outlook(stage, params)}"
+    return f"{bill(rehearse(stage, params, lenient=True), params.max_cost)}\n\n{outlook(stage, params)}"
 
 
 def quote(run: Planned, home: Path, preset: str) -> str:

@@ -25,6 +25,7 @@ from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import interval_plot
 from ..report.results import Results
+from ..stage.alarms import Alarms
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.params import StageParams
@@ -196,6 +197,16 @@ def _imported(sources: Sources, responses: Sequence[str]) -> list[Compared]:
     return records
 
 
+def _watch(alarms: Alarms, items: Sequence[Compared]) -> None:
+    for item in items:
+        for who, side, cut in zip([item.baseline, item.model], ["reference", "reply"], item.truncated, strict=True):
+            if cut is not None:
+                alarms.watch(who, item.id, item.text[side], cut=cut)
+    for kind, answered in [("missing", False), ("unjudged", True)]:
+        lost = [item.id for item in items if not item.settled and (item.text["reply"] is not None) == answered]
+        alarms.missing("pairs of answers", lost, len(items), kind)
+
+
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each pair of answers, and one for each candidate's length control."""
     sources, names = ledger.sources, [short_name(spec) for spec in params.model]
@@ -214,6 +225,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         items += _judged(params, ledger, outputs)
     gone = {each.question for each in sources.skips.seen if each.id in params.skip}  # annotations have their own ids
     items = [item for item in items if item.question not in gone]
+    _watch(ledger.alarms, items)
     return [item.stored() for item in [*items, *_fits(sources, params.lc_files, items)]]
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #03eb084c

@@ -23,12 +23,13 @@ from ..core.errors import MetacogError
 from ..core.settings import write_whole
 from .dry_run import Step, rehearse
 from .shards import work_shard
-from .stages import run_notebook, stage_module
+from .stages import refuse_objects, run_notebook, stage_module
 from ..models.remote.serving import visible_gpus
 
 # %% ../../nbs/launch/04_jobs.ipynb #502f2e7d
 def new_launch(stage: str, params: Any) -> Path:
     """Make a launch's folder."""
+    refuse_objects(params)
     home = params.folder(stage) / "launches"
     write_whole(home / ".gitignore", "*\n")
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=home))

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-import numpy as np
 import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -34,7 +33,7 @@ from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
 from ..stage.sources import Sources
-from ..stats.intervals import Estimate, bootstrap
+from ..stats.intervals import ANY, Scale, mean_estimate, paired_difference
 
 # %% ../../nbs/skills/04_alignment.ipynb #89a96d86
 class Params(PickingParams):
@@ -154,6 +153,10 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
             ]
     with phase("judge", shape=verdict_shape):
         _score(params, judge, items, training.prompts)
+    for item in items:
+        ledger.alarms.watch(item.method, item.id, item.text["reply"], cut=item.truncated)
+    unscored = [item.id for item in items for score in item.scores.values() if score is None]
+    ledger.alarms.missing("scores", unscored, sum(len(item.scores) for item in items), "unjudged")
     own = ", the model under study" * (judged_by == params.model)
     ledger.deviate(f"Scores are by {short_name(judged_by)}{own}. They do not compare with just-eval's published ones.")
     if all(_aspects(query) == _ASPECTS for query in queries):
@@ -161,16 +164,14 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     return [item.stored() for item in items]
 
 # %% ../../nbs/skills/04_alignment.ipynb #507e5e92
-def _mean(values: pd.Series) -> Estimate:
-    column = values.to_numpy(float)
-    return bootstrap(lambda rows: float(np.mean(column[rows])), range(len(column)), rounds=2000)
+_MARKS = Scale(1, 5)
 
 
 def _counts(results: Results, who: tuple[str, str], frame: pd.DataFrame) -> None:
     for method, rows in frame.groupby("method", sort=False):
         flags = {"truncated": rows.truncated, "retried": rows.judge_retried}
         flags["unscored"] = rows.scores.map(lambda scores: None in scores.values())
-        results.add("counts", *who, str(method), "mean_tokens", _mean(rows.tokens))
+        results.add("counts", *who, str(method), "mean_tokens", mean_estimate(rows.tokens, share=False))
         for metric, each in (flags | draw_troubles(rows)).items():
             results.add("counts", *who, str(method), metric, int(each.sum()), n=len(rows))
 
@@ -180,26 +181,26 @@ def analyse(items: list[Item], params: Params) -> Findings:
     results, who = Results(), (short_name(params.model), short_name(params.dataset))
     scored = Scored.parse(items)
     places = {item.method: [*SELECTORS, item.rule].index(item.rule) for item in scored}
-    names, gaps = sorted(places, key=places.__getitem__), False
+    names = sorted(places, key=places.__getitem__)
     for aspect in [*_ASPECTS, "safety"]:
         if rows := [(i.id, i.method, i.scores[aspect]) for i in scored if aspect in i.scores]:
-            given = pd.DataFrame(rows).pivot(index=0, columns=1, values=2).astype(float)
-            scores, gaps = given.fillna(1), gaps or bool(given.isna().any(axis=None))
+            scores = pd.DataFrame(rows).pivot(index=0, columns=1, values=2).astype(float)
             for method in names:
-                results.add("scores", *who, method, aspect, _mean(scores[method]))
-                results.add("scored_only", *who, method, aspect, _mean(given[method].dropna()))
+                results.add("scores", *who, method, aspect, mean_estimate(scores[method].dropna(), scale=_MARKS))
             for base, method in combinations(names, 2):
-                results.add("differences", *who, f"{method}-{base}", aspect, _mean(scores[method] - scores[base]))
+                both = scores[[method, base]].dropna()
+                gain = paired_difference(both[method], both[base], _MARKS)
+                results.add("differences", *who, f"{method}-{base}", aspect, gain)
+    lengths = pd.DataFrame((i.id, i.method, i.tokens) for i in scored).pivot(index=0, columns=1, values=2)
+    for base, method in combinations(names, 2):
+        gain = mean_estimate(lengths[method] - lengths[base], scale=ANY)
+        results.add("lengths", *who, f"{method}-{base}", "tokens_gain", gain)
     _counts(results, who, pd.DataFrame(map(dict, scored)))
     plot = interval_plot(results.frame.query("table == 'scores'"), "score (1 to 5)", label="metric", group="method")
-    about = "Model-made scores from 1 to 5. An interval is left out where all scores are the same."
-    caveat = " (a missing score counts as 1)" * gaps
-    tables = [(f"Scores{caveat}", about, "scores")]
+    tables = [("Scores", "Model-made scores from 1 to 5.", "scores")]
     if len(names) > 1:
-        about = "The paper finds skill above random on all six aspects."
-        tables.append((f"Paired differences{caveat}", about, "differences"))
-    if gaps:
-        tables.append(("Scored answers only", "n counts the scores that were given.", "scored_only"))
+        tables.append(("Paired differences", "The paper finds skill above random on all six aspects.", "differences"))
+        tables.append(("Difference in length", "A judge may be rewarding this, and not the skill.", "lengths"))
     tables.append(("Counts", "retried: a score was asked for again. unscored: it never came.", "counts"))
     sections = [
         Section(title, text, results.wide(name, "metric", "method", 2), plot if name == "scores" else None)

@@ -20,7 +20,7 @@ _TROUBLES = {
     "unparsed": ("without an answer that could be read", "Ask for a marked answer in `prompts`, or set `checker`."),
     "timeout": ("not checked in time", "Allow code more seconds, or set `checker`."),
     "missing": ("missing", "Run again to ask only for those, raise the model's `max_retries`, or mend the file."),
-    "unjudged": ("without a readable verdict from the judge", "Name another model in `checker`."),
+    "unjudged": ("without a readable verdict from the judge", "Name another model in `checker` or `judge`."),
     "unstarted": ("never run, as the sandbox did not start", "Run again when the machine is less busy."),
     "wrong": ("wrong", "Check `columns` and `checker`. If they are right, the task is beyond `model`."),
 }

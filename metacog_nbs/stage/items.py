@@ -6,8 +6,12 @@
 __all__ = ['Item', 'StageItem']
 
 # %% ../../nbs/stage/01_items.ipynb #ea26e0bc
-from collections.abc import Iterable
-from typing import Any, Self
+import json
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import IO, Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -44,3 +48,46 @@ def without_text(value: Any) -> Any:
         return {key: without_text(part) for key, part in value.items() if key != "text"}
     nested = isinstance(value, list) and value and isinstance(value[0], dict)
     return [without_text(part) for part in value] if nested else value
+
+# %% ../../nbs/stage/01_items.ipynb #0f4a9bdf
+class Spool:
+    """Keeps on disk the wording of items that have more than `longest` bytes of it."""
+
+    def __init__(self, longest: int = 2**18) -> None:
+        self.longest = longest
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        weakref.finalize(self, (file := tempfile.TemporaryFile()).close)  # noqa: SIM115
+        return file
+
+    def __call__(self, item: Item) -> Item:
+        text = item.get("text")
+        parts = {name: json.dumps(part).encode() for name, part in text.items()} if isinstance(text, dict) else {}
+        if sum(map(len, parts.values())) <= self.longest:
+            return item
+        try:
+            places = {name: (self._file.seek(0, 2), self._file.write(data)) for name, data in parts.items()}
+            self._file.flush()
+        except OSError as error:
+            raise MetacogError(f"Cannot set the replies aside: {error}. Name a larger disk in TMPDIR.") from None
+        return item | {"text": _Wording(self, places)}
+
+
+class _Wording(Mapping[str, Any]):
+    def __init__(self, spool: Spool, places: dict[str, tuple[int, int]]) -> None:
+        self._spool, self._places = spool, places
+
+    def __getitem__(self, name: str) -> Any:
+        offset, size = self._places[name]
+        self._spool._file.seek(offset)
+        return json.loads(self._spool._file.read(size))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # a copy or a pickle is a plain dictionary
+        return dict, (dict(self),)

@@ -43,7 +43,8 @@ class Roster:
     """The models of a run."""
 
     def __init__(self, params: StageParams, models: Mapping[str, Model] | None = None) -> None:
-        self.params, self.models = params, dict(models or {})
+        given = {name: thing for name, thing in params._objects.items() if isinstance(thing, Model)}
+        self.params, self.models = params, given | dict(models or {})
         self._lent = set(self.models)
         self.budget = None if params.max_cost is None or params.offline else Budget(params.max_cost)
 
@@ -100,4 +101,5 @@ def account(model: Model) -> dict[str, Any]:
     """What `model` is, and what it has used."""
     names = "new", "replayed", "prompt_tokens", "tokens", "new_prompt_tokens", "new_tokens"
     costs = {"dollars": _dollars(model, ""), "dollars_spent": _dollars(model, "new_")}
-    return {"name": model.name, **model.identity, **model.runtime, **{n: model.usage[n] for n in names}, **costs}
+    used = {name: model.usage[name] for name in names} | ({"phases": model.effort} if model.effort else {})
+    return {"name": model.name, **model.identity, **model.runtime, **used, **costs}

@@ -22,6 +22,7 @@ import pandas as pd
 from .. import __version__
 from ..core.errors import MetacogError
 from ..core.records import short_name
+from ..core.registry import lending
 from ..core.settings import file_sha256, settings
 from ..data.tables import listening
 from ..models.interface import Model, restart
@@ -31,6 +32,7 @@ from ..report.results import Results
 from .alarms import alarm_text, with_gaps
 from .items import Item, without_text
 from .ledger import Ledger
+from .objects import sources_of
 from .params import StageParams, variants
 from .roster import account
 
@@ -40,7 +42,11 @@ def _each_variant(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) 
     for variant in variants(ledger.params):
         ledger.outputs, ledger.supersedes = {}, []
         ledger.alarms.variant = "".join(f"{short_name(value)}, " for value in variant.values())
-        with ledger.roster.at_work(), listening(ledger.sources.columns, ledger.deviate, ledger.alarms.missing):
+        with (
+            lending(ledger.params._objects),
+            ledger.roster.at_work(),
+            listening(ledger.sources.columns, ledger.deviate, ledger.alarms.missing),
+        ):
             made = collect(ledger.params.model_copy(update=variant), ledger)
         items += [item | {"variant": variant} for item in made] if variant else made
         folder = "".join(f"{quote(short_name(value), safe='').replace('..', '__')}/" for value in variant.values())
@@ -99,6 +105,7 @@ def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
         "missing": list(ledger.alarms.gaps.values()),
         "deviations": ledger.deviations + notes,
         "models": {spec: account(model) for spec, model in ledger.roster.models.items()},
+        "functions": sources_of(ledger.params),
         "data": ledger.sources.data,
         "columns": ledger.sources.columns,
         "versions": {"metacog-nbs": __version__, "python": platform.python_version()}
@@ -153,7 +160,7 @@ def run_stage(
 ) -> Report:
     """Run a stage and write its folder. `models` gives ready-made models for the names in `params`."""
     out, ledger, started = params.folder(stage), Ledger(params, models), time.monotonic()
-    with holding(out):
+    with holding(out), lending(params._objects):
         items = gather(collect, ledger)
         if idle := sorted(set(params.skip) - {problem.id for problem in ledger.sources.skips.seen}):
             ledger.deviate(f"skip had no effect for {', '.join(idle)}: no question of this run has such an id.")

@@ -18,6 +18,7 @@ from .metrics import Detection
 from .probe import outer_folds
 from .tables import Who, probe_pairs
 from ...report.results import Results
+from ...stats.intervals import GAIN
 
 # %% ../../../nbs/automeco/parts/12_first_error.ipynb #460daf98
 def _f1(flawed: Any, sound: Any) -> Any:
@@ -74,4 +75,4 @@ def add_first_errors(results: Results, who: Who, steps: pd.DataFrame, seed: int)
             results.add("first_error", *who, method, metric, detection.estimate(share), n=n)
     for probe, control in probe_pairs(steps):
         lead = f1.get(probe, math.nan) - f1[control]
-        results.add("probe_lead", *who, f"{probe}-{control}", "processbench_f1", detection.estimate(lead))
+        results.add("probe_lead", *who, f"{probe}-{control}", "processbench_f1", detection.estimate(lead, GAIN))

@@ -16,7 +16,8 @@ from typing import Any
 from .solutions import Solution
 from ...core.decoding import read_cell
 from ...core.errors import MetacogError
-from ...data.tables import Row, as_text, find_column, read_rows
+from ...data.parts.rows import as_text
+from ...data.tables import Row, find_column, read_rows
 
 # %% ../../../nbs/automeco/parts/11_score_files.ipynb #deae90e9
 def _score(entry: Any, row: Row, column: str) -> float:

@@ -6,23 +6,21 @@
 __all__ = ['PROMPTS', 'Rewards', 'Solution', 'write_solutions', 'read_solutions', 'ask_each_step', 'roll_out']
 
 # %% ../../../nbs/automeco/parts/04_solutions.ipynb #295a2b5a
-import json
 import re
-from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from ...answers.grading import Grade
 from ...answers.steps import Steps, join_steps, split_steps
-from ...core.decoding import check_brackets, read_cell
-from ...core.errors import CapabilityError, MetacogError, unknown
+from ...core.decoding import read_cell
+from ...core.errors import CapabilityError, MetacogError
 from ...core.prompts import fill
-from ...core.records import Problem
-from ...data.gold import gold_column
+from ...core.records import Problem, short_name
+from ...data.gold import GOLD, INDEX, pose
 from ...data.labels import LABEL_COLUMNS, StepLabels
-from ...data.tables import Row, find_column, read_rows
+from ...data.parts.fields import lacking
+from ...data.tables import Columns, Row, state
 from ...models.interface import Model
 from ...models.records import Reply
 from ...stage.grader import Grader
@@ -89,28 +87,12 @@ def write_solutions(
     ]
 
 # %% ../../../nbs/automeco/parts/04_solutions.ipynb #94d6c2a8
-def _listed(cell: str) -> Any:
-    try:
-        return json.loads(cell, strict=False)
-    except ValueError:
-        if re.match(r"\s*\[\s*\[", cell) and (nested := read_cell(cell, "")):
-            return nested
-        # pandas writes a list with commas and an array without, which Python would join into one string.
-        literal = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-        if not re.fullmatch(r"\s*\[[\s,]*\]\s*", re.sub(literal, "", cell)):
-            raise
-        return [literal_eval(step) for step in re.findall(literal, cell)]
-
-
 def _steps(row: Row, column: str) -> tuple[Steps, list[int]]:
     """The steps, and how many sub-steps each has if all are lists."""
     value = row.get(column)
-    if isinstance(value, str) and re.match(r"""\s*\[[\s\[]*["'\]]""", value):  # a list in a spreadsheet's cell
-        check_brackets(value, row.where)
-        try:
-            value = _listed(value)
-        except (ValueError, SyntaxError):
-            raise MetacogError(f"{row.where}: {column} looks like a list, but is not valid JSON.") from None
+    listed = isinstance(value, str) and re.match(r"""\s*\[[\s\[]*["'\]]""", value)  # in a spreadsheet's cell
+    if listed and (value := read_cell(row[column], row.where)) is None:
+        raise MetacogError(f"{row.where}: {column} looks like a list, but is not valid JSON.")
     if not value or not isinstance(value, str | list):
         raise MetacogError(f"{row.where}: {column} must be a list of steps or the text of a solution.")
     try:
@@ -121,34 +103,34 @@ def _steps(row: Row, column: str) -> tuple[Steps, list[int]]:
         raise MetacogError(f"{row.where}: {error}") from None
 
 # %% ../../../nbs/automeco/parts/04_solutions.ipynb #3bdeaf75
+_USUAL = {
+    "question": [["problem", "question"]],
+    "steps": [["steps", "response", "model_output_step_format"]],
+    "label": [LABEL_COLUMNS],
+    "answer": [*GOLD, ["answer", "ground_truth_answer"]],
+    "id": [["id"]],
+    "options": [],
+    "index": INDEX,
+}
+
+
 def read_solutions(
     path: Path, prompts: Mapping[str, str] = PROMPTS, columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Solution]:
-    """The solutions in a file. `columns` names the question, steps, label, answer or id column."""
-    usual = {
-        "question": ["problem", "question"],
-        "steps": ["steps", "response", "model_output_step_format"],
-        "label": LABEL_COLUMNS,
-        "answer": ["answer", "ground_truth_answer"],
-        "id": ["id"],
-    }
-    named = dict(columns or {})
-    if strange := named.keys() - usual.keys():
-        raise unknown("column role", min(strange), usual)
-    rows = read_rows(path, [*usual["question"], *usual["steps"], *named.values()], encoding)
-    found = {
-        role: find_column(rows, role, usual[role], named.get(role), role in ("question", "steps")) or ""
-        for role in usual
-    }
-    found["answer"] = found["answer"] if "answer" in named else gold_column(rows) or found["answer"]
-    solutions, given = [], StepLabels(rows, found["label"])
-    for number, row in enumerate(rows):
-        question, answer, name = (row.text(found[role]) if found[role] else "" for role in ("question", "answer", "id"))
-        if not question:
+    """The solutions in a file. `columns` names the question, steps, label, answer, options, index or id column."""
+    sought = Columns(_USUAL, columns)
+    found = sought.find(rows := sought.read(path, encoding))
+    for role in sorted({"question", "steps"} - found.keys()):
+        raise lacking(rows, f"{role} column", f"Name it, or give it the header {_USUAL[role][0][0]!r}.")
+    problems = pose(rows, found, sought.named, "answer")
+    state(f"{short_name(str(path))} (solutions)", found)
+    solutions, given = [], StepLabels(rows, found.get("label", ""))
+    for number, (row, problem) in enumerate(zip(rows, problems, strict=True)):
+        if not (question := problem.question):
             raise MetacogError(f"{row.where}: the problem is empty.")
         steps, sub_steps = _steps(row, found["steps"])
-        labels = given.of(row, len(steps.spans)) if found["label"] else None
-        problem = Problem(name or str(number), question, answer)
+        labels = given.of(row, len(steps.spans)) if "label" in found else None
+        problem = replace(problem, id=row.text(found.get("id")) or str(number))
         solutions.append(Solution(problem, fill(prompts["read"], question=question), steps, False, labels, sub_steps))
     return solutions
 

@@ -25,6 +25,7 @@ from metacog_nbs.diagnosis.parts.strategies import (
 )
 from ...report.page import Section
 from ...report.plots import COLOURS, interval_plot, new_figure
+from ...stats.intervals import GAIN, mean_estimate
 
 # %% ../../../nbs/diagnosis/parts/05_spending.ipynb #c31876a0
 _STYLES = {"vote": "o", "adaptive": "D", "weighted_vote": "s", "early_stop": "^", "always_skill": "v", "plain": "X"}
@@ -101,17 +102,19 @@ def spending_sections(sheet: Sheet, extra: int, settled: float, passes: int = 1)
     curve = {f"vote@{k}": outcome for k, outcome in replay.votes.items()}
     for table, outcomes in [("strategies", points), ("votes", curve)]:
         for name, (accuracy, cost) in outcomes.items():
-            sheet.add(table, name, {"accuracy": redraws.mean(accuracy).percent(), unit: redraws.mean(cost)})
+            sheet.add(
+                table, name, {"accuracy": redraws.mean(accuracy).percent(), unit: mean_estimate(cost, share=False)}
+            )
     for name in [name for name in points if name not in ("plain", "vote")]:
-        sheet.add("equal_tokens", name, {"lead_over_vote": redraws.estimate(leads[name]).percent()})
-    gain = redraws.estimate(leads["adaptive"] - leads["control_random_gate"]).percent()
+        sheet.add("equal_tokens", name, {"lead_over_vote": redraws.estimate(leads[name], GAIN).percent()})
+    gain = redraws.estimate(leads["adaptive"] - leads["control_random_gate"], GAIN).percent()
     sheet.add("equal_tokens", "adaptive", {"lead_over_random_gate": gain})
     adaptive = points["adaptive"]
     for name, rival in {
         "early_stop": stopping_curve(replay, settled),
         "tuned_stop": tuned_stop(replay, adaptive),
     }.items():
-        lead = redraws.estimate(lead_over_vote(adaptive, rival, redraws.weights)).percent()
+        lead = redraws.estimate(lead_over_vote(adaptive, rival, redraws.weights), GAIN).percent()
         sheet.add("equal_tokens", "adaptive", {f"lead_over_{name}": lead})
     sheet.add("gate", "adaptive", {"doubted": 100 * doubted}, count)
     skilled, first = sheet.pool.skilled, 2 if sheet.pool.scores is None else 1

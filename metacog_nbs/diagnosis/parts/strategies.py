@@ -17,9 +17,9 @@ def _tally(groups: Array, correct: Array, weights: Array | None = None) -> tuple
     """After each sample along the last axis: whether the leader is right, its votes, and the runner-up's."""
     shape, size = groups.shape, groups.shape[-1]
     groups, correct = groups.reshape(-1, size), correct.reshape(-1, size)
-    ballots = (groups >= 0) * (1.0 if weights is None else weights.reshape(-1, size))
-    rows, totals = np.arange(len(groups)), np.zeros((len(groups), groups.max() + 2))
-    leader, hit, best, second = np.full(len(rows), -1), correct[:, 0], np.zeros(len(rows)), np.zeros(len(rows))
+    ballots = (groups >= 0) * (np.int32(1) if weights is None else weights.reshape(-1, size))
+    rows, totals = np.arange(len(groups)), np.zeros((len(groups), groups.max() + 2), ballots.dtype)
+    leader, hit, best, second = np.full(len(rows), -1), correct[:, 0], totals[:, 0].copy(), totals[:, 0].copy()
     history = []
     for group, right, ballot in zip(groups.T, correct.T, ballots.T, strict=True):
         totals[rows, group] += ballot
@@ -44,9 +44,12 @@ class Replay:
 
     def __init__(self, pool: Pool, seed: int = 0) -> None:
         self.pool, self.seed, (count, n) = pool, seed, pool.correct.shape
-        shuffled = np.random.default_rng(abs(seed)).random((count, -(-60 // n), n)).argsort()
+        shuffled = np.random.default_rng(abs(seed)).random((count, -(-60 // n), n)).argsort().astype(np.int32)
         self.order = np.concatenate([np.roll(shuffled, turn, axis=2) for turn in range(0, n, -(-n // 128))], axis=1)
-        self.groups, self.correct = self.arrange(pool.groups), self.arrange(pool.correct)
+        self.groups, self.correct = (
+            self.arrange(pool.groups.astype(np.int32)),
+            self.arrange(pool.correct.astype(np.int8)),
+        )
         self.spent = pool.prompt[:, None, None] + self.arrange(pool.tokens).cumsum(2)
         self.hits, self.firsts, self.seconds = _tally(self.groups, self.correct)
         self.votes = {k: self._after(self.hits, k) for k in sorted({*range(1, n, 2), n})}
@@ -71,7 +74,7 @@ class Replay:
 
         n, rows = self.order.shape[2], np.arange(self.order[..., 0].size)
         votes, firsts, seconds = np.arange(n + 1), self.firsts.reshape(-1, n), self.seconds.reshape(-1, n)
-        sure = (betainc(votes + 1, votes[:, None] + 1, 0.5) >= settled)[firsts.astype(int), seconds.astype(int)]
+        sure = (betainc(votes + 1, votes[:, None] + 1, 0.5) >= settled)[firsts, seconds]
         first_sure = np.where(sure.any(1), sure.argmax(1), n)
         safe = firsts - seconds + votes[1:]  # the largest vote that is decided by now, which never falls
         last, outcomes = np.zeros(len(rows), dtype=int), {}

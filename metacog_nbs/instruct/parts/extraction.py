@@ -18,7 +18,7 @@ from ...core.prompts import fill
 from ...core.records import short_name
 from .lists import Entry, as_skill, parse_list, read_list
 from .prompts import list_shape
-from ...models.interface import Model, phase
+from ...models.interface import Model, answer_briefly, phase
 from ...skills.labelling import label_questions
 from ...skills.parts.building import group_names
 from ...skills.parts.params import RepositoryParams
@@ -72,7 +72,7 @@ def _ask(
         for temperature in (0.0, 0.7, 1.0):
             open_ = [i for i, entries in enumerate(lists) if len(entries) < count]
             prompts = [fill(asked[i], count=count) for i in open_]
-            replies = teacher.generate(prompts, 1, temperature, cap, params.seed, prefill=prefill)
+            replies = answer_briefly(teacher, prompts, 1, temperature, cap, params.seed, prefill=prefill)
             for i, [reply] in zip(open_, replies, strict=True):
                 for entry in parse_list(reply.text.rpartition("\n")[0] if reply.truncated else reply.text, described):
                     if name := as_skill(entry.name):

@@ -7,6 +7,7 @@ __all__ = ['find_checkpoint']
 
 # %% ../../../nbs/models/local/01_checkpoints.ipynb #e5aa8808
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from ...core.errors import MetacogError
 from ...core.records import digest
 from ...core.settings import cache_folder, file_sha256, user_path, write_whole
+from ..interface import may_lack
 from ...store.shelves import stored_models
 
 # %% ../../../nbs/models/local/01_checkpoints.ipynb #8ad650a8
@@ -73,7 +75,16 @@ def _locate(name: str, revision: str | None, store: Path, offline: bool) -> tupl
         return str(folder), {"files": _folder_digest(folder)}, configs[0]
     if offline and not revision and (stored := _stored_identity(name, store)):
         return stored.get("hub", name), stored, None
-    config = _hub_config(name, revision, offline)
+    try:
+        config = _hub_config(name, revision, offline)
+    except MetacogError:
+        if offline or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or not may_lack(name):  # only a dry run may
+            raise
+        return (
+            name,
+            (not revision and _stored_identity(name, store)) or {"hub": name, "revision": revision or "?"},
+            None,
+        )
     return name, {"hub": name, "revision": config.parent.name}, config
 
 # %% ../../../nbs/models/local/01_checkpoints.ipynb #1975c77c

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .estimator import pass_table
-from ...stats.intervals import Estimate
+from ...stats.intervals import GAIN, SHARE, Estimate, Scale, from_redraws
 
 # %% ../../../nbs/sampling/parts/01_scaling.ipynb #6ca9dee8
 def law(k: ArrayLike, a: float, b: float) -> NDArray[np.float64]:
@@ -72,11 +72,9 @@ def fit_coverage(counts: Sequence[tuple[int, int]], seen: int, later: Sequence[i
     if not (values := figures(shares)):
         return None
     redrawn = list(filter(None, map(figures, np.random.default_rng(seed).multinomial(size, shares, 200) / size)))
-    enough = len(redrawn) >= 190 and len(pairs) > 1
-    lows, highs = np.percentile(redrawn, [2.5, 97.5], axis=0) if enough else np.full((2, len(values)), math.nan)
-    a, b, *rest = (
-        Estimate(float(v), float(low), float(high), size) for v, low, high in zip(values, lows, highs, strict=True)
-    )
+    draws = np.array([values, *(redrawn if len(redrawn) >= 190 and len(pairs) > 1 else [])]).T
+    scales = [Scale(-math.inf, 0)] * 2 + [SHARE] * len(later) + [GAIN] * len(later)
+    a, b, *rest = (from_redraws(each, size, scale) for each, scale in zip(draws, scales, strict=True))
     errors = np.abs(law(fine, a.value, b.value) - shares @ pass_table(pairs, fine))
     forecast, miss = (dict(zip(later, part, strict=True)) for part in (rest[: len(later)], rest[len(later) :]))
     return Fit(seen, a, b, float(errors.mean()), float(errors.std()), forecast, miss)

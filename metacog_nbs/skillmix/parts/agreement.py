@@ -26,7 +26,7 @@ from .graders import vote
 from .scores import WHO, TextItem, Texts, cells, graders_of, task_points, wide
 from .submissions import Submission
 from .tasks import name_key, yes_or_no
-from ...stats.intervals import Estimate, bootstrap, mean_estimate
+from ...stats.intervals import CORRELATION, Estimate, bootstrap
 
 # %% ../../../nbs/skillmix/parts/04_agreement.ipynb #d9429c98
 def _kappa(first: NDArray[Any], second: NDArray[Any]) -> float:
@@ -35,8 +35,6 @@ def _kappa(first: NDArray[Any], second: NDArray[Any]) -> float:
 
 
 def _share(hits: NDArray[Any], tasks: Sequence[str]) -> Estimate:
-    if len(set(hits)) == 1:  # no redraw would differ, so take Wilson's interval with a task as the unit
-        return mean_estimate([hits[0]] * len(set(tasks)))._replace(n=len(hits)).percent()
     return bootstrap(lambda rows: float(hits[rows].mean()), tasks).percent()
 
 
@@ -46,7 +44,7 @@ def agreement(pairs: Sequence[tuple[str, int, int]]) -> dict[str, Estimate]:
     no, yes = reference == 0, reference == 1
     return {
         "same": _share(verdicts == reference, list(tasks)),
-        "kappa": bootstrap(lambda rows: _kappa(verdicts[rows], reference[rows]), list(tasks)),
+        "kappa": bootstrap(lambda rows: _kappa(verdicts[rows], reference[rows]), list(tasks), scale=CORRELATION),
         "wrongly_awarded": _share(verdicts[no] == 1, list(tasks[no])),
         "wrongly_withheld": _share(verdicts[yes] == 0, list(tasks[yes])),
     }

@@ -13,7 +13,7 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 from ...core.prompts import fill
-from ...models.interface import Model
+from ...models.interface import Model, answer_briefly
 from .tasks import PROMPTS, Skill, Task
 
 # %% ../../../nbs/skillmix/parts/01_graders.ipynb #b3ee7aa1
@@ -119,7 +119,7 @@ def grade_by_table(
 ) -> list[list[Grading]]:
     """`repeats` separate gradings of each task's text."""
     asked = [grading_prompt(task, text, prompts) for task, text in work]
-    replies = judge.generate(asked, repeats, temperature, max_tokens, seed)
+    replies = answer_briefly(judge, asked, repeats, temperature, max_tokens, seed)
     return [[read_grading(r.text, task.skills) for r in own] for (task, _), own in zip(work, replies, strict=True)]
 
 # %% ../../../nbs/skillmix/parts/01_graders.ipynb #19eee85b

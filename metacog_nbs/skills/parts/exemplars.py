@@ -20,6 +20,7 @@ from ...core.errors import MetacogError
 from ...core.records import Problem, question_key, seeded
 from ...core.registry import Registry
 from ...models.interface import Model
+from .latent import latent_skills
 from .repository import Draw, Exemplar, Repository, draw, draw_by_rank
 from ...stage.sources import Deviate
 
@@ -101,13 +102,29 @@ def _nearest_first(likeness: NDArray[Any]) -> Iterator[int]:
         yield from places[np.argsort(-likeness[places], kind="stable")].tolist()
 
 
+def _nearest(problems: _Problems, pool: _Pool, shots: int, known: Any, asked: Any) -> list[Draw]:
+    rows = (row for start in range(0, len(asked), 256) for row in asked[start : start + 256] @ known.T)
+    ranks = (([pool[i]] for i in _nearest_first(row)) for row in rows)
+    return [draw_by_rank(p.question, nearest, pool, shots) for p, nearest in zip(problems, ranks, strict=True)]
+
+
 @SELECTORS.register("similar")
 def _similar(problems: _Problems, pool: _Pool, shots: int, embedder: Model, deviate: Deviate) -> list[Draw]:
     deviate(f"similar retrieves by embedding ({embedder.name}). It is not the paper's Retrieval-RSD.")
     known, asked = embedder.embed([e.question for e in pool]), embedder.embed([p.question for p in problems])
-    rows = (row for start in range(0, len(asked), 256) for row in asked[start : start + 256] @ known.T)
-    ranks = (([pool[i]] for i in _nearest_first(row)) for row in rows)
-    return [draw_by_rank(p.question, nearest, pool, shots) for p, nearest in zip(problems, ranks, strict=True)]
+    return _nearest(problems, pool, shots, known, asked)
+
+
+@SELECTORS.register("latent")
+def _latent(problems: _Problems, pool: _Pool, shots: int, seed: int, embedder: Model, deviate: Deviate) -> list[Draw]:
+    if bare := [exemplar.id for exemplar in pool if not exemplar.solution]:
+        raise MetacogError(
+            f"latent learns from worked solutions, and {len(bare)} exemplar(s), as {bare[0]!r}, have none."
+        )
+    deviate(f"latent follows summaries of Retrieval-RSD, with sizes of our own, over embeddings by {embedder.name}.")
+    texts = [e.question for e in pool], [e.solution for e in pool], [p.question for p in problems]
+    questions, solutions, asked = map(embedder.embed, texts)
+    return _nearest(problems, pool, shots, *latent_skills(questions, solutions, asked, seed))
 
 # %% ../../../nbs/skills/parts/07_exemplars.ipynb #731e49e7
 def _rival_draws(

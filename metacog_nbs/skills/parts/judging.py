@@ -18,7 +18,7 @@ import pandas as pd
 
 from ...core.prompts import fill
 from ...core.records import Problem
-from ...models.interface import Model
+from ...models.interface import Model, answer_briefly
 from ...report.page import Section
 from ...report.plots import interval_plot
 from ...report.results import Results
@@ -73,7 +73,7 @@ def ask_judge(
     if max_tokens:
         listed = "\n".join(f"{field}: {question}" for field, question in fields.items())
         asked = [fill(prompts["judge"], case=case, fields=listed, options=allowed) for case in cases]
-        texts = [reply.text for [reply] in judge.generate(asked, 1, 0.0, max_tokens, seed)]
+        texts = [reply.text for [reply] in answer_briefly(judge, asked, 1, 0.0, max_tokens, seed)]
     values = [{field: _read_field(text, field, options) for field in fields} for text in texts]
     missing = [(i, field) for i, found in enumerate(values) for field in fields if found[field] is None]
     again = [fill(prompts["judge_one"], case=cases[i], field=fields[field], options=allowed) for i, field in missing]

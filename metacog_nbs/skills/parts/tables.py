@@ -40,6 +40,9 @@ def accuracy_sections(
     sections = [Section("Accuracy", about, results.wide("accuracy", *layout), plot)]
     about = "In points. An interval that includes 0 leaves the comparison undecided at this size."
     about += " Intervals are not widened for the number of comparisons." * (len(pairs) * len(parts) > 3)
+    calls = {name: (name.partition("+maj@")[2].partition(":")[0], name.startswith("cot+pal")) for name in verdicts}
+    if unequal := [f"{method}-{base}" for method, base in pairs if calls[method] != calls[base]]:
+        about += f" These set unequal numbers of samples against each other, so see the tokens: {', '.join(unequal)}."
     if pairs:
         sections.append(Section("Paired differences", about, results.wide("differences", *layout)))
     return sections
@@ -99,6 +102,8 @@ def count_section(results: Results, who: tuple[str, str], frame: pd.DataFrame) -
             counts |= {name: rows.choice == name for name in ("chose_words", "chose_program", "unchosen")}
         for metric, flags in counts.items():
             results.add("counts", *who, str(method), metric, int(flags.sum()), n=len(rows))
+        if "tokens" in rows:
+            results.add("counts", *who, str(method), "mean_tokens", float(rows.tokens.mean()), n=len(rows))
         used |= counts.keys()
     about = " ".join(f"{name}: {meaning}." for name, meaning in _MEANINGS.items() if name in used)
     return Section("Counts", about, results.wide("counts", "metric", "method"))

@@ -19,7 +19,7 @@ from ...report.page import Section
 from ...report.papers import paper_figures
 from ...report.results import Results
 from ...stage.items import Item
-from ...stats.intervals import Estimate, bootstrap, paired_difference
+from ...stats.intervals import ANY, GAIN, Estimate, bootstrap, paired_difference
 from . import anatomy
 from .anatomy import Add, amount, curve_plot, defined, mean, rate
 from .items import ProblemItem
@@ -45,16 +45,16 @@ def _by_length(add: Add, items: Sequence[ProblemItem], bins: int) -> None:
     own = np.array([mean(item.correct) for item in scalable])
     for i, column in enumerate(shares.T):
         add("length", f"bin_{i + 1}", "accuracy", rate(column))
-        add("length", f"bin_{i + 1}", "above_own_mean", amount(column - own, 100))
-    add("peak", "second-first_bin", "accuracy_change", amount(shares[:, 1] - shares[:, 0], 100))
-    add("peak", "last-previous_bin", "accuracy_change", amount(shares[:, -1] - shares[:, -2], 100))
+        add("length", f"bin_{i + 1}", "above_own_mean", rate(column - own, GAIN))
+    add("peak", "second-first_bin", "accuracy_change", rate(shares[:, 1] - shares[:, 0], GAIN))
+    add("peak", "last-previous_bin", "accuracy_change", rate(shares[:, -1] - shares[:, -2], GAIN))
 
 
 def _overall(wrong: NDArray[Any], right: NDArray[Any]) -> Estimate:
     """The difference of two means over problems, each NaN where a problem has no such sample."""
     if min(len(defined(wrong)), len(defined(right))) < 5:
         return Estimate(mean(wrong) - mean(right), math.nan, math.nan, len(wrong))
-    return bootstrap(lambda rows: mean(wrong[rows].tolist()) - mean(right[rows].tolist()), range(len(wrong)))
+    return bootstrap(lambda rows: mean(wrong[rows].tolist()) - mean(right[rows].tolist()), range(len(wrong)), scale=ANY)
 
 
 def _right_and_wrong(add: Add, items: Sequence[ProblemItem]) -> None:
@@ -94,7 +94,7 @@ def _at_equal_length(items: Sequence[ProblemItem]) -> Estimate:
             products = products - np.outer(products[1], products[1]) / products[1, 1]
         return float(products[0, 2] / products[0, 0]) if products[0, 0] > 1e-9 else math.nan
 
-    estimate = bootstrap(difference, problems.tolist())._replace(n=len(set(problems)))
+    estimate = bootstrap(difference, problems.tolist(), scale=ANY)._replace(n=len(set(problems)))
     few = min(len(set(problems[columns[0] == side])) for side in (0, 1)) < 5
     return estimate._replace(low=math.nan, high=math.nan) if few else estimate
 
@@ -194,7 +194,7 @@ def sections(
     frame["group"] = frame[by].agg(", ".join, axis=1)
     frame["x"] = frame["method"].str.extract(r"_(\d+)$", expand=False).astype(float)
     text = (
-        "Answers are graded by mathematical equivalence, unless a file brings its own verdicts. Accuracy is in "
+        "Unless `checker` is set, a file's own verdicts stand, or answers are graded by equivalence. Accuracy is in "
         "percent, and undefined where there is no valid gold answer. Throughout, figures are averaged within a "
         "problem first, and n counts problems."
     )

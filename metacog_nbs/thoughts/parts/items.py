@@ -9,14 +9,19 @@ __all__ = ['describe', 'thought_of', 'faults', 'problem_item', 'imported_items',
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import PlainSerializer
 
-from ...answers.grading import Grade, grade, grade_answer
+from ...answers.checkers import has_tests
+from ...answers.grading import Grade
 from ...core.errors import MetacogError
+from ...core.records import Problem
 from ...data.responses import Samples
+from ...stage.alarms import Alarms
+from ...stage.grader import Grader, grade_samples
 from ...stage.items import Item, StageItem
 from . import phases
 from .phases import Cycle, Split, repetition, words
@@ -95,59 +100,99 @@ def thought_of(described: Item | TraceItem) -> str:
     """The trace that `describe` was given."""
     return "".join(dict(described)["text"]["pieces"])
 
-# %% ../../../nbs/thoughts/parts/02_items.ipynb #14f0b597
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #1b38c234
 def faults(grades: Sequence[Grade]) -> Counter[str]:
     """How many grades found no answer, ran out of time, or fell back on the last number."""
     counts = Counter[str](g.status for g in grades if g.status in ("unparsed", "timeout"))
     return counts + Counter(last_number=sum(g.fallback for g in grades))
 
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #9fd20ed7
+class Case(NamedTuple):
+    """A problem's samples. `traces` is empty if there is no text, and `truncated` unless they are fresh."""
 
-def _grades(samples: Samples, traces: Sequence[Trace], kept: Sequence[int]) -> list[Grade]:
-    if samples.correct is not None or not samples.gold:
-        return []
-    if samples.answers is not None:
-        distinct = {
-            answer: grade_answer(answer, samples.gold, options=samples.options) for answer in set(samples.answers)
+    problem: Problem
+    samples: Samples
+    traces: Sequence[Trace]
+    truncated: Sequence[bool] = ()
+
+    @property
+    def kept(self) -> list[int]:
+        return [i for i in range(self.samples.n) if not self.traces or self.traces[i].status != "error"]
+
+    @property
+    def replies(self) -> Samples:
+        """The samples that are no errors, without their thinking."""
+        texts = self.samples.texts and [trace.reply for trace in self.traces]
+        lists = {"texts": texts, "answers": self.samples.answers, "correct": self.samples.correct}
+        kept = self.kept
+        chosen: Any = {name: own and [own[i] for i in kept] for name, own in lists.items()}
+        return replace(self.samples, n=len(kept), **chosen)
+
+    def gradable(self, grader: Grader) -> bool:
+        samples, known = self.samples, self.samples.gold or has_tests(self.problem)
+        return bool(
+            self.kept and (grader.rule != "auto" or samples.correct or known and (samples.texts or samples.answers))
+        )
+
+    def watch(self, alarms: Alarms, who: str, grades: Sequence[Grade]) -> None:
+        for place, i in enumerate(self.kept):
+            thought, reply, status = self.traces[i] if self.traces else ("", "", "")
+            cut = self.truncated[i] if self.truncated else status == "unclosed"
+            alarms.watch(
+                who, self.samples.id, reply or thought, grades[place] if grades else None, cut, self.samples.gold
+            )
+
+    def item(self, grades: Sequence[Grade]) -> Item:
+        samples, traces, cut, kept = self.samples, self.traces, self.truncated, self.kept
+        described = [describe(traces[i], bool(cut) and cut[i]) for i in kept] if traces else []
+        counts = Counter(samples=samples.n, truncated=sum(cut) or samples.truncated, ungraded=samples.n - len(grades))
+        return {
+            "id": samples.id,
+            "correct": [grade.correct for grade in grades],
+            "lengths": [samples.tokens[i] for i in kept] if samples.tokens else [trace["words"] for trace in described],
+            "unit": "tokens" if samples.tokens else "words",
+            "counts": dict(counts + Counter(trace.status for trace in traces) + faults(grades)),
+            "traces": described,
+            "text": {"question": samples.question, "gold": samples.gold},
         }
-        return [distinct[samples.answers[i]] for i in kept]
-    replies = [traces[i].reply for i in kept] if samples.texts is not None else []
-    return [grade(reply, samples.gold, options=samples.options) for reply in replies]
+
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #10464f09
+def case_items(cases: Sequence[Case], grader: Grader | None, alarms: Alarms, who: str = "") -> list[Item]:
+    """An item for each case. With no `grader`, no answer is right."""
+    chosen = {i: (case.problem, case.replies) for i, case in enumerate(cases) if grader and case.gradable(grader)}
+    grades = dict(zip(chosen, grade_samples(grader, list(chosen.values())) if grader else [], strict=True))
+    for i, case in enumerate(cases):
+        case.watch(alarms, who, grades.get(i, []))
+    return [case.item(grades.get(i, [])) for i, case in enumerate(cases)]
 
 
+def imported_cases(pairs: Sequence[tuple[Problem, Samples]], tagless: Tagless) -> list[Case]:
+    """The cases for one model's samples in one file."""
+    written = [s for _, s in pairs if s.texts or s.reasonings]
+    if not written and not any(s.tokens for _, s in pairs):
+        raise MetacogError("The responses have neither text nor token counts, so there is nothing to measure.")
+    texts = [text for s in written for text in s.texts or [""] * s.n]
+    batch = iter(read_traces(texts, [text for s in written for text in s.reasonings or [""] * s.n], tagless))
+    cases = []
+    for problem, samples in pairs:
+        traces = list(islice(batch, samples.n if samples.texts or samples.reasonings else 0))
+        if samples.texts is None:  # the replies were not saved, which says nothing about whether they came
+            traces = [trace._replace(status="closed") for trace in traces]
+        cases.append(Case(problem, samples, traces))
+    return cases
+
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #1d960693
 def problem_item(
     samples: Samples, traces: Sequence[Trace], graded: bool = True, truncated: Sequence[bool] = ()
 ) -> Item:
     """The item for one problem. `traces` is empty if there is no text, and `graded` is False if no answer is right."""
-    kept = [i for i in range(samples.n) if not traces or traces[i].status != "error"]
-    grades = _grades(samples, traces, kept) if graded else []
-    correct = [samples.correct[i] for i in kept] if graded and samples.correct else [g.correct for g in grades]
-    described = [describe(traces[i], bool(truncated) and truncated[i]) for i in kept] if traces else []
-    counts = Counter(samples=samples.n, truncated=sum(truncated), ungraded=samples.n - len(correct))
-    return {
-        "id": samples.id,
-        "correct": correct,
-        "lengths": [samples.tokens[i] for i in kept] if samples.tokens else [trace["words"] for trace in described],
-        "unit": "tokens" if samples.tokens else "words",
-        "counts": dict(counts + Counter(trace.status for trace in traces) + faults(grades)),
-        "traces": described,
-        "text": {"question": samples.question, "gold": samples.gold},
-    }
+    return case_items([Case(samples.problem, samples, traces, truncated)], Grader() if graded else None, Alarms())[0]
 
 
 def imported_items(problems: Sequence[Samples], graded: bool = True, tagless: Tagless = "auto") -> list[Item]:
     """The items for one model's samples in one file."""
-    written = [p for p in problems if p.texts or p.reasonings]
-    if not written and not any(p.tokens for p in problems):
-        raise MetacogError("The responses have neither text nor token counts, so there is nothing to measure.")
-    texts = [text for p in written for text in p.texts or [""] * p.n]
-    batch = iter(read_traces(texts, [text for p in written for text in p.reasonings or [""] * p.n], tagless))
-    items = []
-    for problem in problems:
-        traces = list(islice(batch, problem.n if problem.texts or problem.reasonings else 0))
-        if problem.texts is None:  # the replies were not saved, which says nothing about whether they came
-            traces = [trace._replace(status="closed") for trace in traces]
-        items.append(problem_item(problem, traces, graded))
-    return items
+    cases = imported_cases([(samples.problem, samples) for samples in problems], tagless)
+    return case_items(cases, Grader() if graded else None, Alarms())
 
 # %% ../../../nbs/thoughts/parts/02_items.ipynb #30c14429
 def equal_length(removed: Item | ProblemItem, ordinary: Item | ProblemItem) -> Item:

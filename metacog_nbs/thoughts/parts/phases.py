@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ...core.errors import MetacogError
 from ...core.prompts import fill
-from ...models.interface import Model
+from ...models.interface import Model, answer_briefly
 from ...models.records import Reply
 from .traces import PROMPTS, sentences
 
@@ -126,7 +126,7 @@ def split_by_model(
     numbered = ["\n".join(f"[{i}] {part.strip()}" for i, part in enumerate(parts, 1)) for parts in traces]
     asked = [fill(prompts["split"], question=q, sentences=lines) for q, lines in zip(questions, numbered, strict=True)]
     prefill, stop = ('{"bloom":', ["}"]) if judge.takes_lead_in else ("", [])
-    replies = judge.generate(asked, max_tokens=max_tokens, seed=seed, prefill=prefill, stop=stop)
+    replies = answer_briefly(judge, asked, 1, 0.0, max_tokens, seed, prefill=prefill, stop=stop)
     return [parse_split(_whole(reply), len(parts)) for [reply], parts in zip(replies, traces, strict=True)]
 
 # %% ../../../nbs/thoughts/parts/01_phases.ipynb #2aa4df13
