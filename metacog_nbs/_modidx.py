@@ -3136,8 +3136,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'metacog_nbs.stage.items': { 'metacog_nbs.stage.items.Spool': ('stage/items.html#spool', 'metacog_nbs/stage/items.py'),
                                          'metacog_nbs.stage.items.Spool.__call__': ( 'stage/items.html#spool.__call__',
                                                                                      'metacog_nbs/stage/items.py'),
-                                         'metacog_nbs.stage.items.Spool.__init__': ( 'stage/items.html#spool.__init__',
-                                                                                     'metacog_nbs/stage/items.py'),
                                          'metacog_nbs.stage.items.Spool._file': ( 'stage/items.html#spool._file',
                                                                                   'metacog_nbs/stage/items.py'),
                                          'metacog_nbs.stage.items.StageItem': ('stage/items.html#stageitem', 'metacog_nbs/stage/items.py'),

@@ -22,9 +22,14 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/evidence/02_rebuild.ipynb #69127849
 def _saved(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    from metacog_nbs.stage.items import Spool
+
     account, spool = read_text(folder / "run.json", small=False), Spool()
     try:
-        record, items = json.loads(account), [json.loads(line) for line in lines.split("\n") if line.strip()]
+        with (folder / "items.jsonl").open("rb") as lines:
+            record, items = json.loads(account), [spool(json.loads(line)) for line in lines if line.strip()]
+    except OSError as error:
+        raise MetacogError(f"Cannot read {error.filename}: {error.strerror}.") from None
     except ValueError as error:
         raise MetacogError(f"run.json or items.jsonl in {folder} is damaged: {error}.") from None
     if not items or not isinstance(record, dict) or not {"stage", "parameters"} <= record.keys():

@@ -240,14 +240,15 @@ def _limits(rehearsal: Rehearsal) -> Iterator[str]:
         yield from [f"At 1,000 new tokens a second, say, their replies would take {hours:,.1f} hours."] * (hours >= 0.1)
     yield "GB is what the store grows by. Weights and checkpoints are not counted."
     if unseen := ", ".join(rehearsal.unseen or []):
-        yield f"Not fetched from the hub: {unseen}. Check the names and your login. The size of their states is unknown."
+        yield f"Not fetched from the hub: {unseen}. Check the names and your login. Their states' size is unknown."
     if unchecked := models(lambda line: not line.context):
         yield f"No context is known for {unchecked}, so no prompt was checked. Add it under [contexts] in settings.ini."
     for (phase, model), line in rehearsal.lines.items():
         where = f"of {line.misfits.total():,} prompts in `{phase}`{'' if line.exact else ', by estimate,'}"
+        context = f"the context of {model}, {line.context or 0:,} tokens"
         for kind, words in [("refused", "will not fit"), ("cut", "leave less than the token cap free in")]:
             if line.misfits[kind]:
-                yield f"WARNING: {line.misfits[kind]:,} {where} {words} the context of {model}, {line.context:,} tokens."
+                yield f"WARNING: {line.misfits[kind]:,} {where} {words} {context}."
 
 # %% ../../nbs/launch/02_dry_run.ipynb #7f1c52fb
 def bill(rehearsal: Rehearsal, max_cost: float | None = None) -> str:

@@ -21,7 +21,7 @@ from ..answers.sandbox import Limits
 from ..answers.steps import split_steps
 from ..core.errors import MetacogError, unknown
 from ..core.prompts import fill
-from ..core.records import Lazy, Problem, short_name
+from ..core.records import Problem, short_name
 from ..data.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..models.rewards import RewardModel, load_reward_model
@@ -35,7 +35,7 @@ from .parts.costs import model_size
 from .parts.selectors import SELECTORS, Tally, answer_groups, gold_ranks
 from ..stage.alarms import Alarms
 from ..stage.grader import UNCHECKED, GradedParams, Grader, grader_for, insist_on_checks
-from ..stage.items import Item, Spool, without_text
+from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.params import Paper
 from ..stage.roster import Roster
@@ -144,8 +144,7 @@ def _prompt(problem: Problem, templates: Mapping[str, str]) -> str:
     return fill(templates["complete_function" if has_tests(problem) else "solve"], question=problem.question)
 
 
-def _sample(params: Params, sources: Sources, roster: Roster, grader: Grader) -> Sequence[_Drawn]:
-    """The samples stay in the store, and each problem's are read when it is used."""
+def _sample(params: Params, sources: Sources, roster: Roster, grader: Grader) -> list[_Drawn]:
     problems = sources.problems(params.dataset, "test", 4 if params.limit == "auto" else params.limit, params.columns)
     wanted = {params.model: params.n_samples} | dict.fromkeys(params.against, params.against_samples)
     _check_names(params, list(wanted))
@@ -154,10 +153,10 @@ def _sample(params: Params, sources: Sources, roster: Roster, grader: Grader) ->
     sources.deviate("Samples follow a chat prompt. On maths the paper's follow five worked examples.")
     if not params.temperature:
         sources.deviate("At temperature 0 all samples of a problem are the same.")
-    made, asked = [], [_prompt(problem, templates) for problem in problems]
+    drawn, asked = [], [_prompt(problem, templates) for problem in problems]
     for spec, writer in writers.items():
         with phase(f"sample: {short_name(spec)}"):
-            replies = writer.samples(
+            replies = writer.generate(
                 asked,
                 n := wanted[spec],
                 params.temperature,
@@ -168,20 +167,15 @@ def _sample(params: Params, sources: Sources, roster: Roster, grader: Grader) ->
             )
         writer.release()
         costs = {"size": model_size(writer), "price": price(writer.name) or price(spec)} if params.against else {}
-        made.append((spec, replies, costs))
+        for problem, own in zip(problems, replies, strict=True):
+            texts, tokens = [reply.text for reply in own], [reply.n_tokens for reply in own]
+            samples = Samples(problem.id, spec, problem.question, problem.answer, len(own), texts, tokens=tokens)
+            samples.missing, samples.truncated = n - len(own), sum(reply.truncated for reply in own)
+            known = {"prompt_tokens": max(reply.prompt_tokens for reply in own), "truncated": samples.truncated}
+            drawn.append((problem, samples, known | costs))
+    return drawn
 
-    def drawn(place: int) -> _Drawn:
-        (spec, replies, costs), problem = made[place // len(problems)], problems[place % len(problems)]
-        own = replies[place % len(problems)]
-        texts, tokens = [reply.text for reply in own], [reply.n_tokens for reply in own]
-        samples = Samples(problem.id, spec, problem.question, problem.answer, len(own), texts, tokens=tokens)
-        samples.missing, samples.truncated = wanted[spec] - len(own), sum(reply.truncated for reply in own)
-        known = {"prompt_tokens": max(reply.prompt_tokens for reply in own), "truncated": samples.truncated}
-        return problem, samples, known | costs
 
-    return Lazy(len(made) * len(problems), drawn)
-
-# %% ../../nbs/sampling/06_coverage.ipynb #f7133a21
 def _check_names(params: Params, names: Sequence[str]) -> None:
     for name in (params.prices.keys() | params.sizes.keys()) - set(names):
         raise unknown("model in prices or sizes", name, names)

@@ -51,10 +51,9 @@ def without_text(value: Any) -> Any:
 
 # %% ../../nbs/stage/01_items.ipynb #0f4a9bdf
 class Spool:
-    """Keeps on disk the wording of items that have more than `longest` bytes of it."""
+    """Keeps items' wording on disk, once it has let `room` bytes of it stay in memory."""
 
-    def __init__(self, longest: int = 2**18) -> None:
-        self.longest = longest
+    room = 2**26
 
     @cached_property
     def _file(self) -> IO[bytes]:
@@ -62,9 +61,11 @@ class Spool:
         return file
 
     def __call__(self, item: Item) -> Item:
-        text = item.get("text")
-        parts = {name: json.dumps(part).encode() for name, part in text.items()} if isinstance(text, dict) else {}
-        if sum(map(len, parts.values())) <= self.longest:
+        if not isinstance(item, dict) or not isinstance(item.get("text"), dict):
+            return item
+        parts = {name: json.dumps(part).encode() for name, part in item["text"].items()}
+        self.room -= sum(map(len, parts.values()))
+        if self.room >= 0:
             return item
         try:
             places = {name: (self._file.seek(0, 2), self._file.write(data)) for name, data in parts.items()}
