@@ -10,10 +10,10 @@ import hashlib
 import json
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 # %% ../../nbs/core/01_records.ipynb #86067a8c
 @dataclass(frozen=True)
@@ -52,6 +52,26 @@ def subset(rows: Sequence[_T], limit: int | None, seed: int = 0, from_end: bool 
     order = list(range(len(rows)))
     seeded(seed, "subset").shuffle(order)
     return [rows[i] for i in sorted((order[::-1] if from_end else order)[:limit])]
+
+# %% ../../nbs/core/01_records.ipynb #19caf333
+class Lazy(Sequence[_T]):
+    """A sequence whose members are fetched whenever they are used, and not kept."""
+
+    def __init__(self, count: int, fetch: Callable[[int], _T]) -> None:
+        self._places, self._fetch = range(count), fetch
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __iter__(self) -> Iterator[_T]:
+        return map(self._fetch, self._places)
+
+    @overload
+    def __getitem__(self, at: int) -> _T: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[_T]: ...
+    def __getitem__(self, at: int | slice) -> _T | list[_T]:
+        return list(map(self._fetch, self._places[at])) if isinstance(at, slice) else self._fetch(self._places[at])
 
 # %% ../../nbs/core/01_records.ipynb #c332e127
 def short_name(spec: str) -> str:

@@ -11,7 +11,7 @@ import configparser
 import hashlib
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
@@ -64,14 +64,17 @@ def store_folder() -> Path:
     )
 
 # %% ../../nbs/core/03_settings.ipynb #caab644e
-def write_together(contents: Mapping[Path, str | bytes], ready: Callable[[], None] = lambda: None) -> None:
+def write_together(
+    contents: Mapping[Path, str | bytes | Iterator[str]], ready: Callable[[], None] = lambda: None
+) -> None:
     """Replace all the files or none. `ready` is called once the new ones are written, before they are renamed."""
     partials = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial") for path in contents}
     try:
         for path, content in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-            partials[path].write_bytes(data)
+            with partials[path].open("wb") as file:
+                for part in [content] if isinstance(content, str | bytes) else content:
+                    file.write(part.encode(errors="backslashreplace") if isinstance(part, str) else part)
         ready()
         try:
             for path, partial in partials.items():
