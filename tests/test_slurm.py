@@ -124,7 +124,7 @@ def test_a_stage_and_api_jobs_may_have_resources_of_their_own(settings_file):
 
 
 def test_a_sweep_is_summarised_though_a_cell_fails(cluster, tmp_path, settings_file, capsys):
-    with fake_server(lambda call: failure(401, "No such key.") if call.body["model"] == "bad" else "42") as server:
+    with fake_server(lambda call: failure(401) if call.body["model"] == "bad" else "42") as server:
         models = [f"[model.{name}]\nspec = openai:{name}\nbase_url = {server.url}\n" for name in ("good", "bad")]
         settings_file(SLURM + "".join(models))
         command = ["sweep", "inference", "--over", "model=good,bad", "-p", "methods", "cot", "--out", "out", "--slurm"]
@@ -132,6 +132,6 @@ def test_a_sweep_is_summarised_though_a_cell_fails(cluster, tmp_path, settings_f
         assert main(command) == 2 and "still queued" in capsys.readouterr().err
         cluster.drain()
         failures = json.loads((tmp_path / "out/run.json").read_text())["failures"]
-        assert list(failures) == ["model=bad"] and "No such key" in failures["model=bad"]
+        assert list(failures) == ["model=bad"] and "answered 401" in failures["model=bad"]
         assert "accuracy,good,bundled,cot" in (tmp_path / "out/results.csv").read_text()
         assert main([*command, "--dry-run"]) == 0 and "model=good: finished" in capsys.readouterr().out

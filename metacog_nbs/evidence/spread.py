@@ -135,7 +135,7 @@ def _over_seeds(rows: pd.DataFrame) -> pd.DataFrame:
 def _headline(rows: pd.DataFrame, seeds: int, text: str) -> Findings:
     results, means, (table, metric) = Results(), _over_seeds(rows), rows[["table", "metric"]].iloc[0]
     sides = [name for name in ("model", "dataset") if rows.groupby("cell")[name].nunique().max() > 1]
-    digits, lines = 1 if means.value.abs().max() > 5 else 3, []
+    digits, lines = 1 if means[["value", "low", "high"]].abs().max().max() > 5 else 3, []
     for row in means.to_dict("records"):
         said = (f"model={row['model']}", f"dataset={row['dataset']}")
         rest = ", ".join(part for part in row["setting"].split(", ") if part not in said)
