@@ -6,8 +6,8 @@
 __all__ = ['select', 'Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #d5eab79c
-from collections.abc import Mapping, Sequence
-from itertools import compress
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, groupby
 from typing import Annotated
 
 import numpy as np
@@ -26,6 +26,7 @@ from ..core.records import seeded, short_name
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.results import Results
+from ..report.transcripts import Exchange, Mark, verdicts_of
 from ..stage.grader import grader_for
 from ..stage.items import Item
 from ..stage.ledger import Ledger
@@ -112,6 +113,8 @@ def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> lis
         Sampled(**item, sample=i % n, correct=g.correct, status=g.status, fallback=g.fallback, answer_group=group)
         for i, (item, g, group) in enumerate(zip(items, grades, groups, strict=True))
     ]
+    for sample, solution, g in zip(samples, solutions, grades, strict=True):
+        sample.text |= {"answer": g.answer, "gold": solution.problem.answer}
     if judge := next((judge for judge in params.judge if judge.startswith("prm:")), None):
         model, stepped = reward_model(ledger.roster, judge), [s for s in solutions if s.steps.spans]
         with phase("reward"):
@@ -211,7 +214,30 @@ def analyse(items: list[Item], params: Params) -> Findings:
     paper = paper_table("best_of_n_accuracy_pct", [name for _, name in settings])
     return Findings(results, [*sections, Section("The paper's best-of-6 accuracy", "Ma et al., Table 2.", paper)])
 
+# %% ../../nbs/automeco/09_best_of_n.ipynb #59aa86d0
+def _pools(items: list[Item]) -> Iterator[list[Sampled]]:
+    samples = (Sampled.model_validate(item) for item in items if "sample" in item)
+    return (list(pool) for _, pool in groupby(samples, lambda sample: (sample.model, sample.dataset, sample.id)))
 
+
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    for pool in _pools(items):
+        first, text = pool[0], {"replies": ["\n".join(sample.text.get("steps", [])) for sample in pool]}
+        text["answers"], verdicts = (
+            [sample.text.get("answer", "") for sample in pool],
+            verdicts_of(s.correct for s in pool),
+        )
+        yield Exchange(first.model, first.dataset, "samples", first.id, verdicts, first.text | text)
+    yield from step_errors.transcribe([item for item in items if "sample" not in item], params)
+
+
+def marks(items: list[Item], params: Params) -> Iterator[Mark]:
+    for pool in _pools(items):
+        for method, right in select(pool, params).items():
+            if method != "majority_vote" or not any(s.correct and s.answer_group is None for s in pool):
+                yield Mark(pool[0].model, pool[0].dataset, method, pool[0].id, "accuracy", float(right))
+
+# %% ../../nbs/automeco/09_best_of_n.ipynb #b5511da7
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Sample, select by every method, and write the report."""
-    return run_stage("best_of_n", "Can a lens pick the right solution?", params, collect, analyse, models)
+    return run_stage("best_of_n", "Can a lens pick the right solution?", params, collect, analyse, models, transcribe)

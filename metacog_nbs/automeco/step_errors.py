@@ -6,7 +6,7 @@
 __all__ = ['Params', 'collect_subject', 'collect', 'tabulate', 'analyse', 'run']
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #0c450965
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -30,6 +30,7 @@ from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import COLOURS, new_figure, plain
 from ..report.results import Results
+from ..report.transcripts import Exchange, Mark
 from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
@@ -235,7 +236,29 @@ def analyse(items: list[Item], params: Params) -> Findings:
     about = "Ma et al., Table 2: 7B and 8B models on their own solutions, judged by a reward model."
     return Findings(results, [*sections, Section("The paper's AUROC", about, paper)])
 
+# %% ../../nbs/automeco/08_step_errors.ipynb #be9f7e71
+def transcribe(items: list[Item], params: StudyParams) -> Iterator[Exchange]:
+    for item in map(Solved.model_validate, items):
+        labels = next(iter(item.labels.values()), [])
+        wrong = [i + 1 for i, label in enumerate(labels) if label == 0]
+        verdict = "wrong" if wrong else "correct" if 1 in labels else "unjudged"
+        note = f"wrong steps: {', '.join(map(str, wrong))}" * bool(wrong)
+        text = item.text | {"reply": "\n".join(item.text.get("steps", []))}
+        yield Exchange(item.model, item.dataset, "solution", item.id, [verdict], text, note=note)
 
+
+def marks(items: list[Item], params: StudyParams) -> Iterator[Mark]:
+    for who, own in tables.by_setting(Solved.parse(items)).items():
+        steps = tables.step_frame(own, params.gamma, params.squash)
+        steps = steps[steps["label"].iloc[:, 0].notna()]
+        ids, labels = [own[int(number)].id for number in steps["of", "solution"]], steps["label"].iloc[:, 0]
+        for method, scores in steps["score"].dropna(axis=1).items():
+            for id_, score, label in zip(ids, scores, labels, strict=True):
+                yield Mark(*who, method, id_, "auroc", score, label=label)
+
+# %% ../../nbs/automeco/08_step_errors.ipynb #9a755546
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Score and judge every step, and write the report."""
-    return run_stage("step_errors", "Do the model's states reveal wrong steps?", params, collect, analyse, models)
+    return run_stage(
+        "step_errors", "Do the model's states reveal wrong steps?", params, collect, analyse, models, transcribe
+    )

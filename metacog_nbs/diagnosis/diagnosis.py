@@ -7,7 +7,7 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/diagnosis/07_diagnosis.ipynb #80cf906d
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ from .parts.spending import spending_sections
 from ..models.interface import Model
 from ..report.page import Findings, Section
 from ..report.results import safe_csv
+from ..report.transcripts import Exchange, verdicts_of
 from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
@@ -122,7 +123,16 @@ def analyse(items: list[Item], params: Params) -> Findings:
     ]
     return Findings(sheet.results, sections)
 
+# %% ../../nbs/diagnosis/07_diagnosis.ipynb #a27ba6f9
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    source = short_name(params.responses or params.dataset[0])
+    for item in map(Diagnosed.model_validate, items):
+        for method, drawn in {"plain": item, "with_skill": item.skilled}.items():
+            if drawn:
+                text = item.text | drawn.text
+                yield Exchange(item.model, source, method, item.id, verdicts_of(drawn.correct), text, item.skills)
 
+# %% ../../nbs/diagnosis/07_diagnosis.ipynb #65533b21
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Sample or import, diagnose, and write the report and the skill weights."""
-    return run_stage("diagnosis", "Diagnosis", params, collect, analyse, models)
+    return run_stage("diagnosis", "Diagnosis", params, collect, analyse, models, transcribe)

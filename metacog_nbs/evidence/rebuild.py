@@ -10,34 +10,48 @@ import csv
 import io
 import json
 import math
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import MetacogError
 from ..core.settings import read_text, write_whole
-from ..launch.stages import stage_module, stage_notebook
+from ..launch.stages import STAGES, stage_module, stage_notebook
 
 if TYPE_CHECKING:
     from metacog_nbs.report.page import Findings
 
 # %% ../../nbs/evidence/02_rebuild.ipynb #69127849
-def _saved(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def saved_run(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     account, lines = (read_text(folder / name, small=False) for name in ("run.json", "items.jsonl"))
     try:
         record, items = json.loads(account), [json.loads(line) for line in lines.split("\n") if line.strip()]
     except ValueError as error:
         raise MetacogError(f"run.json or items.jsonl in {folder} is damaged: {error}.") from None
-    if not items or not isinstance(record, dict) or not {"stage", "parameters"} <= record.keys():
+    if (
+        not isinstance(record, dict)
+        or not {"stage", "parameters"} <= record.keys()
+        or not (items or record["stage"] == "compare")
+    ):
         raise MetacogError(f"{folder} needs some items, and a run.json with a stage and its parameters.")
     return record, items
 
 
+def stage_lines(function: str, record: dict[str, Any], items: list[dict[str, Any]]) -> Iterator[Any]:
+    """What the stage's `transcribe` or `marks` makes of a run, if it has one."""
+    from metacog_nbs.stage.running import lines_of
+
+    if record["stage"] in STAGES and (retell := getattr(module := stage_module(record["stage"]), function, None)):
+        yield from lines_of(retell, items, module.Params(**record["parameters"]))
+
+# %% ../../nbs/evidence/02_rebuild.ipynb #8c3df8a8
 def reanalyse(folder: Path) -> "Findings":
     """A fresh analysis of the items in `folder`. Nothing is written."""
     from metacog_nbs.stage.alarms import with_gaps
     from metacog_nbs.stage.running import findings_of
 
-    record, items = _saved(folder)
+    record, items = saved_run(folder)
     module = stage_module(record["stage"])
     try:
         return with_gaps(findings_of(module.analyse, items, module.Params(**record["parameters"])), record)
@@ -62,12 +76,18 @@ def changed_figures(before: str, after: str) -> list[tuple[str, ...]]:
 def rebuild_run(folder: Path) -> None:
     """Write the results, page, tables and figures of the run in `folder` again, and say how many figures changed."""
     from metacog_nbs.report.page import holding, write_report
+    from metacog_nbs.stage.running import with_transcripts
 
     with holding(folder):
-        (record, items), results = _saved(folder), folder / "results.csv"
+        (record, items), results = saved_run(folder), folder / "results.csv"
         before = read_text(results, small=False) if results.is_file() else ""
         heading = json.loads(read_text(stage_notebook(record["stage"]), small=False))["cells"][0]["source"][0]
-        write_report(folder, heading.removeprefix("#").strip(), reanalyse(folder), items, record)
+        exchanges, worded = (
+            partial(stage_lines, "transcribe", record, items),
+            record["parameters"].get("keep_text", True),
+        )
+        page = with_transcripts(reanalyse(folder), exchanges, worded)
+        write_report(folder, heading.removeprefix("#").strip(), page, items, record)
         if not (changed := changed_figures(before, read_text(results, small=False))):
             write_whole(results, before)
     print(f"{folder.name}: {f'{len(changed)} figures changed' if before else 'written'}", flush=True)

@@ -8,7 +8,7 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 # %% ../../nbs/instruct/10_finetuning.ipynb #22fe907e
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from pydantic import Field, PositiveInt, model_validator
 from ..core.errors import MetacogError
 from ..core.records import digest, short_name
 from ..core.settings import user_path
-from .parts import training
+from .parts import judging, training
 from .parts.encoding import encode_examples, set_template
 from .parts.epochs import Exam, Measured, best_epoch, epoch_figures, heldout_loss, loss_curves
 from .parts.examples import draw_examples, in_context
@@ -30,11 +30,12 @@ from ..models.loading import load_model
 from ..models.local.chat import Chat
 from ..report.page import Findings, Section
 from ..report.results import Results
+from ..report.transcripts import Exchange, Mark
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.params import Paper, StageParams
 from ..stage.running import Report, run_stage
-from ..stats.intervals import Estimate, paired_difference
+from ..stats.intervals import AMOUNT, Estimate, paired_difference
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #e8bf5d07
 class Params(StageParams):
@@ -203,7 +204,25 @@ def analyse(items: list[Item], params: Params) -> Findings:
     ]
     return Findings(results, sections)
 
+# %% ../../nbs/instruct/10_finetuning.ipynb #8a600f2f
+def _heldout(items: list[Item], params: Params) -> Iterator[tuple[tuple[str, str, str, str], Heldout]]:
+    for item in Heldout.parse(item for item in items if item["kind"] == "heldout"):
+        yield (short_name(params.model), short_name(params.dataset), f"epoch_{item.epoch}", item.id), item
 
+
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    return (
+        Exchange(*names, *judging.retold(item)) for names, item in _heldout(items, params) if item.stopped is not None
+    )
+
+
+def marks(items: list[Item], params: Params) -> Iterator[Mark]:
+    for names, item in _heldout(items, params):
+        yield Mark(*names, "example_loss", item.loss / item.tokens, AMOUNT)
+        yield from [Mark(*names, "stop_rate", float(bool(item.stopped)))] * (item.stopped is not None)
+        yield from (Mark(*names, "win_rate", win) for win in judging.wins_of([item]))
+
+# %% ../../nbs/instruct/10_finetuning.ipynb #f880b156
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Train, choose an epoch, and write the model and the report."""
-    return run_stage("finetuning", "Fine-tuning", params, collect, analyse, models)
+    return run_stage("finetuning", "Fine-tuning", params, collect, analyse, models, transcribe)

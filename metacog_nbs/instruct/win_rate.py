@@ -7,7 +7,7 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #7747b2c1
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
@@ -25,6 +25,7 @@ from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import interval_plot
 from ..report.results import Results
+from ..report.transcripts import Exchange, Mark
 from ..stage.alarms import Alarms
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
@@ -309,7 +310,20 @@ def analyse(items: list[Item], params: Params) -> Findings:
     ]
     return Findings(results, sections)
 
+# %% ../../nbs/instruct/12_win_rate.ipynb #c4f98b38
+def _named(items: list[Item]) -> Iterator[tuple[tuple[str, str, str, str], Compared]]:
+    for pair in (Compared.model_validate(item) for item in items if item.get("kind") == "pair"):
+        yield (pair.model, pair.dataset, f"against {pair.baseline}, by {pair.judge}", pair.id), pair
 
+
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    return (Exchange(*names, *judging.retold(pair)) for names, pair in _named(items))
+
+
+def marks(items: list[Item], params: Params) -> Iterator[Mark]:
+    return (Mark(*names, "win_rate", win) for names, pair in _named(items) for win in judging.wins_of([pair]))
+
+# %% ../../nbs/instruct/12_win_rate.ipynb #a13263f4
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Answer, judge, and write the report."""
-    return run_stage("win_rate", "Win rate", params, collect, analyse, models)
+    return run_stage("win_rate", "Win rate", params, collect, analyse, models, transcribe)

@@ -8,11 +8,12 @@ __all__ = ['PROMPTS', 'Params', 'collect', 'analyse', 'run']
 # %% ../../nbs/sampling/06_coverage.ipynb #b58673d1
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, Self, cast
 
+import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from ..answers.checkers import Checker, has_tests
@@ -29,13 +30,15 @@ from ..models.spending import price
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.results import Results
+from ..report.transcripts import Exchange, Mark, verdicts_of
 from .parts import curves
 from .parts.checkers import final_answers
 from .parts.costs import model_size
-from .parts.selectors import SELECTORS, Tally, answer_groups, gold_ranks
+from .parts.estimator import pass_table
+from .parts.selectors import SELECTORS, Tally, answer_groups, gold_ranks, selector_tables
 from ..stage.alarms import Alarms
 from ..stage.grader import UNCHECKED, GradedParams, Grader, grader_for, insist_on_checks
-from ..stage.items import Item
+from ..stage.items import Item, without_text
 from ..stage.ledger import Ledger
 from ..stage.params import Paper
 from ..stage.roster import Roster
@@ -377,8 +380,29 @@ def analyse(items: list[Item], params: Params) -> Findings:
     sections.append(Section("The paper's figures", "Brown et al. give no intervals for these.", paper))
     return Findings(results, sections)
 
+# %% ../../nbs/sampling/06_coverage.ipynb #f83d1f93
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    source = short_name(params.responses or params.dataset)
+    for item in map(Tried.model_validate, items):
+        yield Exchange(item.model, source, "samples", item.id, verdicts_of(item.correct), item.text)
 
+
+def marks(items: list[Item], params: Params) -> Iterator[Mark]:
+    tried, source = (
+        sorted(Tried.parse(map(without_text, items)), key=lambda i: i.id),
+        short_name(params.responses or params.dataset),
+    )
+    for model in dict.fromkeys(item.model for item in tried):
+        curve = curves.Curve(model, source, own := [item for item in tried if item.model == model])
+        tables = {("oracle", "pass"): pass_table(curve.counts, ks := curve.ks(params.ks))}
+        picked = selector_tables(own, ks, params.seed, params.selectors)
+        tables |= {(name, "accuracy"): values for name, (values, _) in picked.items() if name != "oracle"}
+        for (method, metric), values in tables.items():
+            for (i, j), value in np.ndenumerate(values):
+                yield Mark(model, source, method, own[i].id, f"{metric}@{ks[j]}", float(value))
+
+# %% ../../nbs/sampling/06_coverage.ipynb #dd1642f1
 def run(params: Params, models: Mapping[str, Model] | None = None, check: Checker | None = None) -> Report:
     """Sample or import, check, and write the report. `check(problem, reply)` is a checker of your own."""
     checked = partial(collect, check=check)
-    return run_stage("coverage", "Coverage by repeated sampling", params, checked, analyse, models)
+    return run_stage("coverage", "Coverage by repeated sampling", params, checked, analyse, models, transcribe)

@@ -9,7 +9,7 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -23,8 +23,9 @@ from ..core.settings import file_sha256
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.results import Results
+from ..report.transcripts import Exchange, Mark
 from .parts import agreement, parrots, scores, tasks
-from .parts.graders import Grading, grade_by_choice, grade_by_table, names_skill
+from .parts.graders import Grading, grade_by_choice, grade_by_table, names_skill, task_metrics
 from .parts.scores import Graded, Marks, TextItem
 from .parts.submissions import Submission, read_submissions, record_files
 from .parts.tasks import PROMPTS, Skill, Task, name_key
@@ -214,6 +215,7 @@ def _graded(task: Task, text: str, by_grader: dict[str, list[Grading]], params: 
 def _item(entry: Submission, verdicts: Mapping[str, bool], params: Params) -> TextItem:
     own, draft = _graded(entry.task, entry.text, entry.gradings, params), entry.draft
     own.text |= {"topic": entry.task.topic, "answer": entry.text, "replies": list(draft.replies) if draft else []}
+    own.text |= {"prompt": draft.prompt} if draft and draft.prompt else {}
     return TextItem(
         kind="text",
         id=entry.task.id,
@@ -339,7 +341,31 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections.append(agreement.example_section(texts, scores.graders_of(texts)[0]))
     return Findings(results, sections)
 
+# %% ../../nbs/skillmix/10_skillmix.ipynb #27ae1e5d
+def _cells(items: list[Item]) -> list[tuple[str, int, str, list[TextItem]]]:
+    return scores.cells([item for item in items if item.get("kind", "text") == "text"])
 
+
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    for model, k, grader, group in _cells(items):
+        for item in (item for item in group if grader in item.gradings):
+            points, said = item.points(grader, params.harsher), item.text
+            verdict = "unjudged" if not points else "correct" if all(points) else "wrong"
+            text = said and said | {"question": f"{said['topic']}: {', '.join(said['skills'])}"}
+            text = text | {"replies": said.get("replies", [])[-1:]}
+            note = "points for each skill, topic, sense and length: " + " ".join(map(str, points))
+            yield Exchange(model, f"k={k}", grader, item.id, [verdict], text, item.skills, note * bool(points))
+
+
+def marks(items: list[Item], params: Params) -> Iterator[Mark]:
+    for model, k, grader, group in _cells(items):
+        for id_, points in scores.task_points(group, grader, params.harsher).items():
+            if all(points):
+                yield from (
+                    Mark(model, f"k={k}", grader, id_, rate, task_metrics(points)[rate]) for rate in scores.RATES
+                )
+
+# %% ../../nbs/skillmix/10_skillmix.ipynb #4462cccf
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Run Skill-Mix and write the report."""
-    return run_stage("skillmix", "Skill-Mix", params, collect, analyse, models)
+    return run_stage("skillmix", "Skill-Mix", params, collect, analyse, models, transcribe)

@@ -6,7 +6,7 @@
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/skills/04_alignment.ipynb #c4ab7fe9
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -22,6 +22,7 @@ from ..models.records import Reply
 from ..report.page import Findings, Section
 from ..report.plots import interval_plot
 from ..report.results import Results
+from ..report.transcripts import Exchange, Mark
 from .parts.exemplars import SELECTORS
 from .parts.judging import ask_judge
 from .parts.matching import Matcher, column_name
@@ -91,7 +92,7 @@ class Scored(StageItem):
     tokens: int
     scores: dict[str, int | None]  # by aspect; None where the judge gave none
     judge_retried: bool = False
-    text: dict[str, str] = {}  # the question and the reply
+    text: dict[str, str] = {}  # the question, the prompt and the reply
 
 # %% ../../nbs/skills/04_alignment.ipynb #0eaa497e
 _ASPECTS = ["helpfulness", "clarity", "factuality", "depth", "engagement"]
@@ -103,19 +104,20 @@ def _aspects(query: Problem) -> list[str]:
 
 def _answer(
     params: Params, model: Model, templates: Mapping[str, str], queries: Sequence[Problem], draws: Sequence[Draw]
-) -> list[Reply]:
+) -> list[tuple[str, Reply]]:
     asked, start = [], templates["respond_start"] * model.takes_lead_in
     for query, drawn in zip(queries, draws, strict=True):
         shown = [fill(templates["demonstration"], question=e.question, solution=e.solution) for e in drawn.exemplars]
         asked.append(fill(templates["respond"], exemplars="\n\n".join(shown), question=query.question))
     decoding = params.temperature, params.max_tokens, params.seed
-    return [reply for [reply] in model.generate(asked, 1, *decoding, prefill=start, stop=["\nQuery:"])]
+    replies = model.generate(asked, 1, *decoding, prefill=start, stop=["\nQuery:"])
+    return [(prompt, reply) for prompt, [reply] in zip(asked, replies, strict=True)]
 
 
 def _score(params: Params, judge: Model, items: Sequence[Scored], templates: Mapping[str, str]) -> None:
     for aspects in (_ASPECTS, ["safety"]):
         group = [item for item in items if list(item.scores) == aspects]
-        cases = [fill(templates["rate"], **item.text) for item in group]
+        cases = [fill(templates["rate"], question=item.text["question"], reply=item.text["reply"]) for item in group]
         fields = {aspect: templates[aspect] for aspect in aspects}
         verdicts = ask_judge(judge, cases, fields, list("12345"), templates, params.judge_tokens, params.seed)
         for item, (values, retried) in zip(group, verdicts, strict=True):
@@ -147,9 +149,13 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
                     truncated=reply.truncated,
                     tokens=reply.n_tokens,
                     scores=dict.fromkeys(_aspects(query)),
-                    text={"question": query.question, "reply": reply.text.removeprefix(start).strip()},
+                    text={
+                        "question": query.question,
+                        "prompt": prompt,
+                        "reply": reply.text.removeprefix(start).strip(),
+                    },
                 )
-                for query, pick, drawn, reply in zip(queries, picked, draws, replies, strict=True)
+                for query, pick, drawn, (prompt, reply) in zip(queries, picked, draws, replies, strict=True)
             ]
     with phase("judge", shape=verdict_shape):
         _score(params, judge, items, training.prompts)
@@ -208,7 +214,25 @@ def analyse(items: list[Item], params: Params) -> Findings:
     ]
     return Findings(results, sections)
 
+# %% ../../nbs/skills/04_alignment.ipynb #48b90dbc
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    who = short_name(params.model), short_name(params.dataset)
+    for item in map(Scored.model_validate, items):
+        verdict, note = (
+            "unscored" if None in item.scores.values() else "scored",
+            map("{0[0]} {0[1]}".format, item.scores.items()),
+        )
+        yield Exchange(*who, item.method, item.id, [verdict], item.text, item.skills, ", ".join(note))
 
+
+def marks(items: list[Item], params: Params) -> Iterator[Mark]:
+    who = short_name(params.model), short_name(params.dataset)
+    for item in Scored.parse(items):
+        yield from (
+            Mark(*who, item.method, item.id, name, score, _MARKS) for name, score in item.scores.items() if score
+        )
+
+# %% ../../nbs/skills/04_alignment.ipynb #dbc3c613
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Answer the queries by each method, have them scored, and write the report."""
-    return run_stage("alignment", "Skill exemplars for alignment", params, collect, analyse, models)
+    return run_stage("alignment", "Skill exemplars for alignment", params, collect, analyse, models, transcribe)

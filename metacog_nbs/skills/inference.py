@@ -6,7 +6,7 @@
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/skills/03_inference.ipynb #0e7359af
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Annotated, Self
 
@@ -19,6 +19,7 @@ from ..core.records import Problem, question_key, short_name
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.results import Results
+from ..report.transcripts import Exchange, verdicts_of
 from .parts.agreement import agreement_sections, pick_agreement, pick_sections
 from .parts.exemplars import needs
 from .parts.judging import Judged, flag_mistakes, mistake_sections, side_by_side
@@ -152,6 +153,7 @@ def _solve_set(
                     in_pool=question_key(p.question) in pooled,
                     text={"question": p.question, "gold": p.answer, "reply": attempt.text, "answer": grade.answer},
                 )
+                item.text["prompt"] = attempt.prompt
                 who = f"{item.method} on {item.dataset}"
                 ledger.alarms.watch(who, p.id, attempt.text, grade, attempt.truncated, p.answer)
                 if labelled.get(teacher):
@@ -238,7 +240,14 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections.append(side_by_side(solved, one, other))
     return Findings(results, sections)
 
+# %% ../../nbs/skills/03_inference.ipynb #8a51b452
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    for item in map(Solved.model_validate, items):
+        names, skills = (short_name(params.model), item.dataset, item.method, item.id), [*item.skills, item.topic]
+        notes = [item.status] * (item.status not in ("correct", "wrong")) + ["cut off"] * item.truncated
+        yield Exchange(*names, verdicts_of([item.correct]), item.text, list(filter(None, skills)), ", ".join(notes))
 
+# %% ../../nbs/skills/03_inference.ipynb #0c09bd51
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Solve the test questions by each method and write the report."""
-    return run_stage("inference", "Inference with skill exemplars", params, collect, analyse, models)
+    return run_stage("inference", "Inference with skill exemplars", params, collect, analyse, models, transcribe)

@@ -10,7 +10,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import count_plot
 from ..report.results import Results
+from ..report.transcripts import Exchange
 from .parts.agreement import agreement_sections
 from .parts.params import DataParams, LabelParams, training_set
 from .parts.prompts import PROMPTS, label_shape
@@ -178,7 +179,17 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections.append(Section("Examples", table=pd.DataFrame(examples).set_index("skill")))
     return Findings(results, sections)
 
+# %% ../../nbs/skills/01_labelling.ipynb #a2946f95
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    dataset = short_name(params.train_dataset or params.dataset[0])
+    for item in map(Labelled.model_validate, items):
+        text = item.text | {"reply": item.text.get("reason", ""), "answer": item.fine_skill}
+        verdict = "labelled" if item.fine_skill else "unlabelled"
+        yield Exchange(
+            item.teacher, dataset, "label", item.id, [verdict], text, [item.fine_skill] * bool(item.fine_skill)
+        )
 
+# %% ../../nbs/skills/01_labelling.ipynb #7e48dc7e
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Label the training questions and write the report."""
-    return run_stage("labelling", "Skill labelling", params, collect, analyse, models)
+    return run_stage("labelling", "Skill labelling", params, collect, analyse, models, transcribe)

@@ -9,9 +9,10 @@ __all__ = ['gather', 'Report', 'run_stage']
 import platform
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,6 +30,7 @@ from ..models.interface import Model, restart
 from ..models.records import Missing, Refused
 from ..report.page import Findings, Section, alarm_html, holding, write_report
 from ..report.results import Results
+from ..report.transcripts import Exchange, chosen_rows, transcript_frame, transcript_section
 from .alarms import alarm_text, with_gaps
 from .items import Item, without_text
 from .ledger import Ledger
@@ -77,7 +79,7 @@ def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list
 def _warn(text: str) -> None:
     warnings.warn_explicit(text, UserWarning, "metacog", 0)  # it is about the run, and not a line of code
 
-# %% ../../nbs/stage/05_running.ipynb #49b275ae
+# %% ../../nbs/stage/05_running.ipynb #f34584ce
 def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item], params: StageParams) -> Findings:
     if (every := variants(params)) == [{}]:
         return analyse(items, params)
@@ -88,6 +90,21 @@ def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item
         joined.results._join(found.results, names)
         joined.sections += [replace(s, title=f"{', '.join(names.values())}: {s.title}") for s in found.sections]
     return joined
+
+
+def lines_of(
+    retell: Callable[[list[Item], Any], Iterable[Any]] | None, items: list[Item], params: StageParams
+) -> Iterator[Any]:
+    """The exchanges or marks that `retell` finds in each variant's items."""
+    for variant in variants(params):
+        own = [item for item in items if item.get("variant", {}) == variant]
+        yield from retell(own, params.model_copy(update=variant)) if retell else []
+
+
+def with_transcripts(findings: Findings, exchanges: Callable[[], Iterable[Exchange]], keep_text: bool) -> Findings:
+    if not keep_text or next(chosen_rows(exchanges, None, {}), None) is None:
+        return findings
+    return replace(findings, sections=[*findings.sections, transcript_section(chosen_rows(exchanges, None, {}))])
 
 # %% ../../nbs/stage/05_running.ipynb #9feffd2b
 def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
@@ -123,6 +140,25 @@ class Report:
     sections: list[Section]
     record: dict[str, Any]
     out: Path
+    exchanges: Callable[[], Iterable[Exchange]] = list
+
+    @property
+    def items_frame(self) -> pd.DataFrame:
+        """The items, a row each. Nested fields have dotted names, as `text.reply`."""
+        return pd.json_normalize(
+            [
+                item | {"text": dict(item["text"])} if isinstance(item.get("text"), Mapping) else item
+                for item in self.items
+            ]
+        )
+
+    def transcripts(self, figure: Any = None, **filters: Any) -> pd.DataFrame:
+        """The replies behind `figure`, a row of `results`, filtered by model, dataset, method, id, skill or verdict."""
+        return transcript_frame(chosen_rows(self.exchanges, figure, filters))
+
+    def read(self, figure: Any = None, **filters: Any) -> Section:
+        """The same replies as `transcripts`, laid out for reading."""
+        return transcript_section(chosen_rows(self.exchanges, figure, filters))
 
     def __repr__(self) -> str:
         return f"Report({self.record['stage']!r}, {len(self.items)} items, {len(self.results)} figures)"
@@ -157,6 +193,7 @@ def run_stage(
     collect: Callable[[_P, Ledger], list[Item]],
     analyse: Callable[[list[Item], _P], Findings],
     models: Mapping[str, Model] | None = None,
+    transcribe: Callable[[list[Item], _P], Iterable[Exchange]] | None = None,
 ) -> Report:
     """Run a stage and write its folder. `models` gives ready-made models for the names in `params`."""
     out, ledger, started = params.folder(stage), Ledger(params, models), time.monotonic()
@@ -173,8 +210,9 @@ def run_stage(
         notices += [findings.sections[0].text] if record["missing"] else []
         summary = "".join(f"{notice}\n\n" for notice in notices) + _summary(findings.sections, params)
         more = ledger.outputs | {"summary.txt": summary}
-        write_report(out, title, findings, items, record, more, lambda: _keep_earlier(out, ledger))
-    return Report(findings.results.frame, items, findings.sections, record, out)
+        page = with_transcripts(findings, exchanges := partial(lines_of, transcribe, items, params), params.keep_text)
+        write_report(out, title, page, items, record, more, lambda: _keep_earlier(out, ledger))
+    return Report(findings.results.frame, items, findings.sections, record, out, exchanges)
 
 
 def _summary(sections: list[Section], params: StageParams) -> str:

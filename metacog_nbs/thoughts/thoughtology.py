@@ -9,7 +9,7 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -19,6 +19,7 @@ from ..core.records import short_name, subset
 from ..data.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..report.page import Findings
+from ..report.transcripts import Exchange, verdicts_of
 from ..stage.grader import GradedParams, Grader, grade_samples, grader_for
 from ..stage.items import Item
 from ..stage.ledger import Ledger
@@ -108,7 +109,7 @@ def _enforce(
                 counts=faults(grades),
                 tokens=[sample.tokens for sample in samples],
                 forced=[sample.forced for sample in samples],
-                text=[[sample.thought, sample.reply] for sample in samples],
+                text=[[s.thought, s.reply, g.answer or ""] for s, g in zip(samples, grades, strict=True)],
             )
             item.budgets = [*item.budgets, row]
 
@@ -129,6 +130,8 @@ def _sampled(params: Params, ledger: Ledger, grader: Grader) -> list[ProblemItem
         cases.append(Case(problem, samples, list(islice(batch, samples.n)), [reply.truncated for reply in replies]))
     found = case_items(cases, grader, ledger.alarms, name)
     items = [ProblemItem(model=name, dataset=short_name(params.dataset), **item) for item in found]
+    for item, prompt in zip(items, asked, strict=True):
+        item.text["prompt"] = prompt
     if params.budgets:
         _enforce(params, ledger, grader, cases, asked, items)
     return items
@@ -236,7 +239,21 @@ def analyse(items: list[Item], params: Params) -> Findings:
     results = tabulate(problems, params.bins, params.long_cycle, params.novelty)
     return Findings(results, sections(results, problems, params.show, params.long_cycle, params.novelty))
 
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #4bfa4b44
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    for item in map(ProblemItem.model_validate, items):
+        said = [("".join(trace.text["pieces"]), trace.text["reply"]) for trace in item.traces if trace.text]
+        ways: dict[str, Any] = {"all": (item.correct, said)}
+        ways |= {f"budget_{under.budget}": (under.correct, under.text) for under in item.budgets}
+        for method, (correct, parts) in ways.items():
+            text = item.text | {
+                "replies": [f"{thought}\n\n[end of thinking]\n\n{reply}" for thought, reply, *_ in parts]
+            }
+            text["answers"] = item.text.get("answers") if method == "all" else ["".join(part[2:]) for part in parts]
+            verdicts = verdicts_of(correct) or ["ungraded"] * len(item.lengths)
+            yield Exchange(item.model, item.dataset, method, item.id, verdicts, text)
 
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #95ff9705
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Sample or read traces, measure them and write the report."""
-    return run_stage("thoughtology", "Thoughtology", params, collect, analyse, models)
+    return run_stage("thoughtology", "Thoughtology", params, collect, analyse, models, transcribe)

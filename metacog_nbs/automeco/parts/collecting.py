@@ -164,7 +164,7 @@ def unread_items(params: StudyParams, model: str, dataset: str, solutions: Seque
             truncated=s.truncated,
             lengths=[len(step.split()) for step in s.steps.texts],
             scores={short_name(file): list(s.scores[spec]) for spec, file in score_files(params.lenses).items()},
-            text={"question": s.problem.question, "steps": s.steps.texts},
+            text={"question": s.problem.question, "prompt": s.prompt, "steps": s.steps.texts},
         )
         for s in solutions
     ]

@@ -205,10 +205,11 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
         skilled = generate(again, n=params.extra_samples)
     items, kind = [], lens or ("logprob" if logprobs else "agreement")
     further = [drawn for _, drawn in _fresh(grader, ledger, params.model, problems, skilled, ", with skill exemplars")]
-    for drawn, draw in zip(further, matched.skilled, strict=True):
-        drawn.pick_tokens, drawn.topped_up = matched.pick_tokens, draw.topped_up
+    for drawn, draw, prompt in zip(further, matched.skilled, again, strict=True):
+        drawn.pick_tokens, drawn.topped_up, drawn.text["prompt"] = matched.pick_tokens, draw.topped_up, prompt
     for i, (samples, drawn) in enumerate(_fresh(grader, ledger, params.model, problems, plain)):
         items.append(_item(samples, grader.name(problems[i]), [drawn, *further[i : i + 1]], matched.skills[i], kind))
+        items[i].text["prompt"] = asked[i]
         if logprobs:
             items[i].scores = [fmean(reply.logprobs) if reply.logprobs else None for reply in plain[i]]
     if lens:

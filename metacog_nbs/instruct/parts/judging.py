@@ -125,6 +125,13 @@ class Judged(Verdict):
     text: dict[str, Any] = {}  # the instruction, the baseline's reference and the candidate's reply
 
 
+def retold(item: Judged) -> tuple[list[str], dict[str, Any]]:
+    """The verdict and the text of a transcript."""
+    verdicts = ["won" if win > 0.5 else "lost" if win < 0.5 else "drawn" for win in wins_of([item])] or ["unjudged"]
+    asked, reference = item.text.get("instruction"), item.text.get("reference")
+    return verdicts, item.text | {"question": asked, "prompt": asked, "gold": reference}
+
+
 def judge_items(
     judge: Model, prompts: Mapping[str, str], both_orders: bool, seed: int, items: Sequence[Judged]
 ) -> None:

@@ -244,6 +244,7 @@ class Draft(NamedTuple):
     labelled: bool
     truncated: bool
     replies: tuple[str, ...]
+    prompt: str = ""  # the conversation before the last reply
 
 
 def write_texts(
@@ -268,6 +269,11 @@ def write_texts(
     with phase("revise", shape=_text_shape):
         seconds = model.generate(talks, 1, temperature, max_tokens, own_seed, prefill=start, stop=stop)
     return [
-        Draft(*extract_answer(two.text), two.truncated and not _EXPLANATION.search(two.text), (one.text, two.text))
-        for [one], [two] in zip(firsts, seconds, strict=True)
+        Draft(
+            *extract_answer(two.text),
+            two.truncated and not _EXPLANATION.search(two.text),
+            (one.text, two.text),
+            "\n\n".join(f"[{turn['role']}] {turn['content']}" for turn in talk),
+        )
+        for [one], [two], talk in zip(firsts, seconds, talks, strict=True)
     ]

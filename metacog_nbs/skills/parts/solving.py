@@ -138,6 +138,7 @@ class Attempt:
     truncated: bool
     program: str = ""
     choice: str = ""
+    prompt: str = ""
 
 # %% ../../../nbs/skills/parts/09_solving.ipynb #c95b25c6
 @dataclass(frozen=True)
@@ -172,7 +173,9 @@ class Solver:
             solving_prompt(problem.question, drawn.exemplars, self.prompts, self.domain)
             for problem, drawn in zip(problems, draws, strict=True)
         ]
-        return self._attempts(problems, self._sample(asked, n, self.prompts["solve_start"], []), by_program=False)
+        return self._attempts(
+            problems, asked, self._sample(asked, n, self.prompts["solve_start"], []), by_program=False
+        )
 
     def _by_program(self, method: Method, problems: Sequence[Problem], draws: Sequence[Draw]) -> list[list[Attempt]]:
         mixed, asked = method.name == "pal+skill", []
@@ -182,10 +185,10 @@ class Solver:
             fields = {"exemplars": "\n\n".join(shown + programs), "question": bare_question(problem.question)}
             asked.append(fill(self.prompts["solve_program"], domain=self.domain, **fields))
         samples = self._sample(asked, method.votes, self.prompts["program_start"], ["\n```"])
-        return self._attempts(problems, samples, by_program=True)
+        return self._attempts(problems, asked, samples, by_program=True)
 
     def _attempts(
-        self, problems: Sequence[Problem], samples: list[list[Reply]], by_program: bool
+        self, problems: Sequence[Problem], prompts: list[str], samples: list[list[Reply]], by_program: bool
     ) -> list[list[Attempt]]:
         asked = [problem for problem, own in zip(problems, samples, strict=True) for _ in own]
         replies = [reply for own in samples for reply in own]
@@ -196,7 +199,7 @@ class Solver:
             insist_on_checks(asked, ran)
         graded = zip(replies, self.grader(asked, texts, extracted=by_program), ran, strict=True)
         attempts = (Attempt(r.text, grade, r.n_tokens, r.truncated, status) for r, grade, status in graded)
-        return [[next(attempts) for _ in own] for own in samples]
+        return [[replace(next(attempts), prompt=p) for _ in own] for p, own in zip(prompts, samples, strict=True)]
 
 # %% ../../../nbs/skills/parts/09_solving.ipynb #c070fc17
 def _choose_between(

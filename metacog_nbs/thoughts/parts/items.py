@@ -51,7 +51,7 @@ class UnderBudget(StageItem):
     counts: dict[str, int]
     tokens: list[int]
     forced: list[bool]
-    text: list[list[str]] = []
+    text: list[list[str]] = []  # each sample's thinking, reply and answer
 
 
 class Twin(StageItem):
@@ -70,7 +70,7 @@ class ProblemItem(StageItem):
     unit: str  # of the lengths: tokens or words
     counts: dict[str, int]
     traces: list[TraceItem]
-    text: dict[str, str] = {}
+    text: dict[str, Any] = {}
     budgets: list[UnderBudget] = []
     twin: Twin | None = None
 
@@ -153,7 +153,7 @@ class Case(NamedTuple):
             "unit": "tokens" if samples.tokens else "words",
             "counts": dict(counts + Counter(trace.status for trace in traces) + faults(grades)),
             "traces": described,
-            "text": {"question": samples.question, "gold": samples.gold},
+            "text": {"question": samples.question, "gold": samples.gold, "answers": [g.answer for g in grades]},
         }
 
 # %% ../../../nbs/thoughts/parts/02_items.ipynb #10464f09
