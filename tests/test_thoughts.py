@@ -300,8 +300,10 @@ def repeating(rows):
     trace = describe(Trace(EXAMPLE, "25", "closed"))
     shared = {"model": "m", "dataset": "d", "unit": "words", "counts": {}}
     items = [
-        shared | {"lengths": [n], "correct": [right], "traces": [trace | {"words": n, "repetition": share}]}
+        shared
+        | {"lengths": [n], "correct": [right], "traces": [trace | {"words": n, "pieces": pieces, "repetition": share}]}
         for n, right, share in rows
+        for pieces in [[n * part // trace["words"] for part in trace["pieces"]]]
     ]
     return tabulate(items).frame.query("table == 'verdicts' and metric == 'repetition'").set_index("method")
 

@@ -46,6 +46,9 @@ _SECTION = _TEMPLATES.from_string("""\
 {%- endfor %}</tr>
 {% endfor %}
 </tbody></table></div>
+{% if section.table | length >= rows | length %}
+<p>These are the first {{ rows | length - 1 }} of {{ section.table | length }} rows. tables.tex has them all.</p>
+{% endif %}
 {% endif %}
 {% if image %}
 <img alt="Plot: {{ section.title }}" width="{{ width }}" src="data:image/png;base64,{{ image }}">
@@ -56,6 +59,9 @@ _SECTION = _TEMPLATES.from_string("""\
 </section>""")
 
 # %% ../../nbs/report/02_page.ipynb #f571c2e4
+_ROWS, _CHARACTERS = 300, 4000  # the most of a table and of a cell that a page shows, however large the run
+
+
 @dataclass
 class Section:
     """A part of the page. `text` is plain text, with blank lines between paragraphs; `html` is trusted markup."""
@@ -70,7 +76,8 @@ class Section:
         return f"Section({self.title!r})"
 
     def _repr_html_(self) -> str:
-        rows, numeric = ([], []) if self.table is None else table_cells(self.table)
+        rows, numeric = ([], []) if self.table is None else table_cells(self.table.head(_ROWS))
+        rows = [[cell[:_CHARACTERS] + "…" * (len(cell) > _CHARACTERS) for cell in row] for row in rows]
         kinds = ["number" if figures else "name" for figures in numeric]
         image = base64.b64encode(png(self.figure)).decode() if self.figure else ""
         width = round(105 * self.figure.get_figwidth()) if self.figure else 0
@@ -86,6 +93,8 @@ class Findings:
 
 # %% ../../nbs/report/02_page.ipynb #4735933b
 def _strict(value: Any) -> Any:
+    if type(value) in (str, int, bool):
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if is_dataclass(value) and not isinstance(value, type):
@@ -240,14 +249,14 @@ def write_report(
     """
     tables = [latex_table(section.table, section.title) for section in findings.sections if section.table is not None]
     figures = _figure_files(findings.sections)
-    files = {**(more or {}), **{f"figures/{name}": data for name, data in figures.items()}}
+    files: dict[str, Any] = {**(more or {}), **{f"figures/{name}": data for name, data in figures.items()}}
     if figures or (out / "figures/.written").exists():
         files["figures/.written"] = "".join(
             f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in figures.items()
         )
     files |= {
         "results.csv": safe_csv(findings.results.frame),
-        "items.jsonl": "".join(json.dumps(_strict(item), allow_nan=False) + "\n" for item in items),
+        "items.jsonl": (json.dumps(_strict(item), allow_nan=False) + "\n" for item in items),
         "tables.tex": "\n".join(["% Needs \\usepackage{booktabs}\n", *tables]),
         "report.html": render_page(title, findings.sections, record),
         "run.json": json.dumps(_strict(record), indent=2, allow_nan=False) + "\n",
