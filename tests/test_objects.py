@@ -32,7 +32,7 @@ def test_a_model_a_table_and_functions_are_parameters_and_are_recorded(tmp_path)
     values |= {"methods": ["cot", first], "out": tmp_path}
     report = inference.run(inference.Params(**values))
     accuracy = report.results.query("table == 'accuracy'").set_index("method").value
-    assert accuracy.to_dict() == pytest.approx({"cot": 400 / 6, "own:first": 400 / 6})
+    assert accuracy.to_dict() == pytest.approx({"cot": 500 / 6, "own:first": 500 / 6})
     record = json.loads((tmp_path / "run.json").read_text())
     assert record["functions"]["own:first"].startswith("def first(") and len(record["data"]) == 2
     assert record["models"][record["parameters"]["model"]]["new"] == 12

@@ -102,3 +102,16 @@ def test_bootstrap_with_undefined_rounds_or_too_few_groups():
     assert np.isnan(bootstrap(lambda rows: math.nan, range(10))[:3]).all()
     assert np.isnan(bootstrap(np.mean, [])[:3]).all()
     assert bootstrap(np.mean, "aaa") == pytest.approx((1, math.nan, math.nan, 3), nan_ok=True)
+
+
+@pytest.mark.parametrize("n", [8, 30, 100])
+@pytest.mark.parametrize("a, b", [(0.1, 1.9), (0.5, 0.5), (3, 0.2)])
+def test_intervals_of_shares_and_their_gains_cover_and_are_not_wide(n, a, b):
+    rng, truth = np.random.default_rng(n), a / (a + b)
+    chance = rng.beta(a, b, (1000, n))
+    plain, helped = (rng.binomial(8, own) / 8 for own in (chance, np.where(rng.random((1000, n)) < 0.1, 1, chance)))
+    cases = [(map(mean_estimate, plain), truth), (map(paired_difference, helped, plain), 0.1 * (1 - truth))]
+    for estimates, true in cases:
+        values, lows, highs, _ = np.array(list(estimates)).T
+        assert np.mean((lows <= true) & (true <= highs)) >= 0.93
+        assert n < 100 or true < 0.01 or np.mean(highs - lows) <= 1.2 * np.ptp(np.percentile(values, [2.5, 97.5]))

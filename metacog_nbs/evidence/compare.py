@@ -113,8 +113,9 @@ def _settings(record: dict[str, Any]) -> dict[str, Any]:
 
 def _differing(a: _Side, b: _Side) -> pd.DataFrame:
     first, second = _settings(a.record), _settings(b.record)
-    rows = [(name, str(value), str(second[name])) for name, value in first.items() if second.get(name, value) != value]
-    return pd.DataFrame(rows, columns=["setting", "a", "b"]).set_index("setting")
+    rows = [(name, value, second[name]) for name, value in first.items() if second.get(name, value) != value]
+    frame = pd.DataFrame(rows, columns=["setting", "a", "b"], dtype=object).set_index("setting")
+    return frame.map(lambda value: ", ".join(map(str, value)) if isinstance(value, list) else str(value))
 
 
 def _doubts(a: _Side, b: _Side, differing: pd.DataFrame, by_text: bool) -> Iterator[str]:

@@ -1,0 +1,166 @@
+"""Opening a run, reading its transcripts, and comparing two."""
+
+import json
+import re
+import shutil
+
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+from metacog_nbs import MetacogError, compare, load_report
+from metacog_nbs.cli.command import main
+from metacog_nbs.evidence.rebuild import rebuild, stage_lines
+from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.report.transcripts import Exchange, chosen_rows, transcript_section
+from metacog_nbs.sampling import coverage
+from metacog_nbs.skills import inference
+from metacog_nbs.stats.intervals import paired_difference
+
+pytestmark = pytest.mark.filterwarnings("ignore:Replies of")
+REFERENCES = sorted(path.parent for path in ROOT.glob("reports/*/run.json"))
+
+
+def sums(numbers, gold=lambda i: i):
+    rows = [{"question": f"Say {i}.", "answer": gold(i), "topic": ["even", "odd"][i % 2]} for i in numbers]
+    return pd.DataFrame(rows).assign(id=range(1, len(rows) + 1))
+
+
+def run(out, knows, dataset=None, stage=inference, asked=None, **more):
+    def reply(text, seed):
+        (asked if asked is not None else []).append(text)
+        number = int(re.findall(r"Say (\d+)", text)[-1])
+        return f"<b>So.</b> The answer is {number if number in knows else -1}."
+
+    values = {"methods": "cot,random", "train_dataset": "bundled", "shots": 1} if stage is inference else {}
+    values |= {"model": "m", "dataset": sums(range(20)) if dataset is None else dataset, "limit": None}
+    values |= {"out": out, "store": str(out) + "-store"}
+    model = ScriptedModel(reply, store=values["store"])
+    return stage.run(stage.Params(**values | more), {"m": model})
+
+
+def gain(report, method="cot", metric="accuracy_gain"):
+    [row] = report.results.query("method == @method and metric == @metric").itertuples()
+    return row
+
+
+def test_an_opened_run_is_the_one_that_was_returned(tmp_path):
+    made, opened = run(tmp_path / "a", range(15)), load_report(tmp_path / "a")
+    pd.testing.assert_frame_equal(opened.results, made.results)
+    assert opened.items == made.items and len(opened.items_frame) == 40
+    assert opened.items_frame["text.gold"][3] == "3"
+    assert [section.title for section in opened.sections] == [section.title for section in made.sections]
+    pd.testing.assert_frame_equal(opened.transcripts(), made.transcripts())
+
+
+def test_a_figure_leads_to_its_exact_prompts_replies_and_verdicts(tmp_path):
+    report = run(tmp_path / "a", range(15), asked=(asked := []))
+    figure = report.results.query("method == 'random' and metric == 'accuracy:odd'")
+    behind = report.transcripts(figure)
+    assert len(behind) == 10 and 100 * (behind.verdict == "correct").mean() == figure.value.item() == 70
+    assert all(any(prompt in text for text in asked) and len(prompt) > 100 for prompt in behind.prompt)
+    wrong = report.transcripts(figure, verdict="wrong")
+    assert list(wrong.gold) == ["15", "17", "19"] and set(wrong.answer) == {"-1"}
+    assert len(report.transcripts(report.results.query("method == 'random-cot'").iloc[0])) == 40
+    for filters, cause in [({"skill": "od"}, "'odd'"), ({"metod": "cot"}, "'method'")]:
+        with pytest.raises(MetacogError, match=cause):
+            report.transcripts(**filters)
+
+
+def test_the_page_has_the_transcripts_as_text_and_a_rebuild_keeps_them(tmp_path):
+    page = (run(tmp_path / "a", range(15)).out / "report.html").read_text()
+    assert page.count("&lt;b&gt;So.") == 40 and "<b>So." not in page
+    assert set(re.findall(r'<select name="(\w+)"', page)) == {"method", "skill", "verdict"}
+    assert rebuild(tmp_path / "a").read_text().count("&lt;b&gt;So.") == 40
+    assert "Say 3" not in (run(tmp_path / "b", range(15), keep_text=False).out / "report.html").read_text()
+
+
+def test_a_large_runs_page_is_small_and_keeps_the_rare_verdict():
+    text = {"question": "Q", "replies": ["x" * 3000] * 999 + ["the needle"]}
+    exchanges = [Exchange("m", "d", "samples", str(i), ["wrong"] * 999 + ["correct"], text) for i in range(20)]
+    section = transcript_section(chosen_rows(lambda: exchanges, None, {}))
+    assert len(section.html) < 1_300_000 and section.html.count("the needle") == 20 and "of 20,000" in section.text
+
+
+@pytest.mark.parametrize("folder", REFERENCES, ids=lambda folder: folder.name)
+def test_every_reference_run_opens_and_its_marks_give_its_figures(folder):
+    report = load_report(folder)
+    assert len(report.results) == len(pd.read_csv(folder / "results.csv"))
+    if report.record["stage"] not in ("emergence", "synthesis", "clustering"):
+        assert next(iter(report.exchanges())).id
+    marks = pd.DataFrame(stage_lines("marks", report.record, report.items))
+    if len(marks) and marks.label.isna().all():
+        means = (
+            100
+            * marks.groupby(
+                names := ["model", "method", "metric"] + ["dataset"] * (marks.dataset.nunique() > 1)
+            ).value.mean()
+        )
+        main_tables = report.results.query("table not in ('standard_errors', 'forecast')")
+        both = main_tables.join(means.rename("marks"), on=names, how="inner")
+        assert len(both) and list(both.value) == pytest.approx(list(both.marks))
+
+
+def test_a_released_run_opens_and_says_that_its_intervals_are_old(tmp_path):
+    shutil.copytree(ROOT / "reports/inference_gsm8k", tmp_path / "run")
+    table = (tmp_path / "run/results.csv").read_text().splitlines()
+    (tmp_path / "run/results.csv").write_text("\n".join([*table[:-1], "t,m,d,'=odd,NA,1,,,"]) + "\n")
+    report = load_report(tmp_path / "run")
+    assert list(report.results.iloc[-1][["method", "metric"]]) == ["=odd", "NA"]
+    with pytest.warns(UserWarning, match="computes .* otherwise"):
+        assert report.sections
+    with pytest.raises(MetacogError, match="These folders in it do: run"):
+        load_report(tmp_path)
+
+
+def test_compare_pairs_by_question_and_lists_the_flips(tmp_path):
+    run(tmp_path / "a", range(15))
+    run(tmp_path / "b", [*range(10), 19], shots=2)
+    report = compare(tmp_path / "a", tmp_path / "b")
+    by_hand = paired_difference([i < 15 for i in range(20)], [i < 10 or i == 19 for i in range(20)]).percent()
+    assert tuple(gain(report)[-4:]) == pytest.approx(by_hand) and by_hand.value == 20
+    flips = [(flip["text"]["gold"], flip["better"]) for flip in report.items if flip["method"] == "cot"]
+    assert sorted(flips) == [*((str(i), "a") for i in range(10, 15)), ("19", "b")]
+    assert report.items[0]["text"]["answer_b"] == "-1" and not report.record["alarms"]
+    assert report.sections[1].table.loc["shots"].to_dict() == {"a": "1", "b": "2"}
+
+
+def test_ids_that_mean_other_questions_are_not_paired(tmp_path):
+    a = run(tmp_path / "a", range(15))
+    report = compare(a, run(tmp_path / "b", range(15), sums(range(10, 30))))
+    assert (gain(report).value, gain(report).n) == (0, 10)
+    assert "a has 20, b has 20, and 10 are shared" in report.record["alarms"][0]["text"]
+    with pytest.raises(MetacogError, match="no question, method and metric in common"):
+        compare(a, run(tmp_path / "c", [], sums(range(40, 60))))
+    with pytest.raises(MetacogError, match="two runs of one stage"):
+        compare(a, run(tmp_path / "d", [], stage=coverage))
+    bare = compare(a, run(tmp_path / "e", range(15), sums(range(10, 30)), keep_text=False))
+    assert "by id alone" in str(bare.record["alarms"])
+
+
+def test_other_grading_is_told(tmp_path):
+    a = run(tmp_path / "a", range(15))
+    assert "differ in checker" in str(compare(a, run(tmp_path / "b", range(15), checker="exact")).record["alarms"])
+    regolded = run(tmp_path / "c", range(15), sums(range(20), gold=lambda i: max(i, 2)))
+    assert "2 shared question(s) have different gold" in str(compare(a, regolded).record["alarms"])
+
+
+def test_coverage_is_compared_at_each_shared_k(tmp_path):
+    a, b = (run(tmp_path / str(n), range(2 * n), stage=coverage, n_samples=n) for n in (8, 4))
+    report = compare(a, b)
+    assert gain(report, "oracle", "pass@4_gain").value == 40 and "pass@8_gain" not in set(report.results.metric)
+    assert report.items[0]["text"]["reply_b"].endswith("-1.")
+
+
+def test_a_run_against_itself_gains_nothing_in_auroc():
+    report = compare(*[ROOT / "reports/step_errors_mr_math"] * 2)
+    assert gain(report, "mr_math_shepherd", "auroc_a").value == pytest.approx(77.18, abs=0.005)
+    assert gain(report, "mr_math_shepherd", "auroc_gain").value == 0
+
+
+def test_the_command_writes_a_comparison_and_never_over_a_run(tmp_path, capsys):
+    a, b = (str(run(tmp_path / name, range(n)).out) for name, n in [("a", 15), ("b", 15)])
+    assert not main(["compare", a, b, "--out", str(tmp_path / "both")])
+    assert "Paired gains" in capsys.readouterr().out and gain(load_report(tmp_path / "both")).value == 0
+    assert main(["compare", a, b, "--out", a]) and "holds a run" in capsys.readouterr().err
+    assert json.loads((tmp_path / "a/run.json").read_text())["stage"] == "inference"
