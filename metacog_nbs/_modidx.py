@@ -1027,6 +1027,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'metacog_nbs/evidence/compare.py'),
                                               'metacog_nbs.evidence.compare._settings': ( 'evidence/compare.html#_settings',
                                                                                           'metacog_nbs/evidence/compare.py'),
+                                              'metacog_nbs.evidence.compare._side_by_side': ( 'evidence/compare.html#_side_by_side',
+                                                                                              'metacog_nbs/evidence/compare.py'),
                                               'metacog_nbs.evidence.compare.compare': ( 'evidence/compare.html#compare',
                                                                                         'metacog_nbs/evidence/compare.py')},
             'metacog_nbs.evidence.index': { 'metacog_nbs.evidence.index._claim_html': ( 'evidence/index.html#_claim_html',

@@ -248,7 +248,7 @@ class Claim(_Strict):
     def figures(self, run: Run) -> list[dict[Any, Any]]:
         """The rows of `run` that test the claim."""
         found = _matching(run.results, self.rows)
-        return (found.groupby(["model", "dataset"]).tail(1) if self.last else found).to_dict("records")
+        return list((found.groupby(["model", "dataset"]).tail(1) if self.last else found).to_dict("records"))
 
 # %% ../../nbs/evidence/00_claims.ipynb #d2f75e3f
 def load_claims() -> tuple[dict[str, str], dict[str, Claim]]:

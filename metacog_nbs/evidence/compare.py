@@ -151,6 +151,17 @@ def _measure(sides: list[_Side], by_text: bool) -> tuple[Results, list[Item], se
     return results, flips, sizes
 
 # %% ../../nbs/evidence/05_compare.ipynb #aa36bdc5
+def _side_by_side(flip: Item, names: list[str]) -> dict[str, str]:
+    text = flip["text"]
+    heading = ", ".join(flip[name] for name in [*names, "id"])
+    parts = {"question": [heading, text["question"], text["gold"] and f"Gold: {text['gold']}"]}
+    for side in "ab":
+        score = f"{flip[side]:.3g}" + ", the higher" * (flip["better"] == side)
+        answer = text[f"answer_{side}"] and f"Answer: {text[f'answer_{side}']}"
+        parts[side] = [f"Mark: {score}", answer, text[f"reply_{side}"]]
+    return {name: "\n".join(filter(None, own)) for name, own in parts.items()}
+
+
 def _sections(results: Results, flips: list[Item], differing: pd.DataFrame, about: str) -> list[Section]:
     gains = results.frame.query("table == 'differences'")
     down = [name for name in ("model", "dataset") if gains[name].nunique() > 1] + ["method", "metric"]
@@ -160,17 +171,17 @@ def _sections(results: Results, flips: list[Item], differing: pd.DataFrame, abou
         table.insert(place, side, list(own.iloc[place::2]))
     table = table.rename(index=lambda name: name.removesuffix("_gain"), level="metric")
     lines = gains.assign(method=[", ".join(names) for names in table.index]).head(40)
-    about += f" {gains.model.iloc[0]} on {gains.dataset.iloc[0]}." * (len(down) == 2)
+    about += f" They studied {gains.model.iloc[0]} on {gains.dataset.iloc[0]}." * (len(down) == 2)
     about += " Rates are in percent. n counts the questions that both have."
     about += " Intervals are not widened for the number of comparisons." * (len(gains) > 3)
     sections = [Section("Paired gains", about, table, interval_plot(lines, "a − b", 0.0))]
     same = "Nothing that the runs recorded." * differing.empty
     sections.append(Section("What differs", same, None if same else differing))
     if flips:
-        shown = pd.DataFrame({name: flip[name] for name in [*down, "id", "better"]} | flip["text"] for flip in flips)
+        shown = pd.DataFrame(_side_by_side(flip, down) for flip in flips[:100])
         wins = sum(flip["better"] == "a" for flip in flips)
-        about = f"{wins} went to a, and {len(flips) - wins} to b. The report's items hold them all."
-        sections.append(Section("Questions that flipped", about, shown.loc[:, shown.astype(bool).any()].head(100)))
+        about = f"{wins} went to a, and {len(flips) - wins} to b. Up to 100 are shown, and the report's items hold all."
+        sections.append(Section("Questions that flipped", about, shown))
     return sections
 
 # %% ../../nbs/evidence/05_compare.ipynb #7be54f26
@@ -193,7 +204,7 @@ def compare(a: str | Path | Report, b: str | Path | Report, out: str | Path = ""
     alarms, names = [{"text": text, "examples": []} for text in doubts], [run.out.name for run in runs]
     record = {"format": 1, "stage": "compare", "parameters": {"a": str(runs[0].out), "b": str(runs[1].out)}}
     record |= {"alarms": alarms, "deviations": []}
-    sections = _sections(results, flips, differing, f"a is {names[0]}, and b is {names[1]}.")
+    sections = _sections(results, flips, differing, f"Run a is {names[0]!r}, and run b is {names[1]!r}.")
     report = Report(results.frame, flips, sections, record, user_path(out))
     if out:
         if (report.out / "run.json").is_file() and read_run(report.out).record["stage"] != "compare":

@@ -52,7 +52,8 @@ def _concluding_number(reply: str) -> str | None:
     seen = set(map(tidy, NUMBER.findall("".join(earlier)[-4 * WINDOW :])))
     free = [tidy(n[0]) for n in found if not _CIRCUMSTANCE.search(last[: n.start()]) and last[n.end() :][:1] != "-"]
     new = [number for number in free if number not in seen]
-    return (new or [worked for n in found if tidy(n[0]) == worked] or free or [last_number(reply)])[-1]
+    likely = new or [worked for n in found if tidy(n[0]) == worked] or free
+    return likely[-1] if likely else last_number(reply)
 
 # %% ../../../nbs/answers/parts/01_numbers.ipynb #1741f44c
 _WORKING = re.compile(r"(?is)[\s*#]*(?:step 1\b|1[.)] .*\n[\s*]*2[.)] )")  # under a heading "Answer:"

@@ -32,7 +32,7 @@ def surface_features(question: str, steps: Sequence[str]) -> NDArray[Any]:
         numbers = _NUMBER.findall(step)
         rows.append([i, len(steps) - 1 - i, len(step), *marks, len(numbers), len(set(numbers) - seen)])
         seen.update(numbers)
-    return np.log1p(np.reshape(rows, (-1, 9)))
+    return np.asarray(np.log1p(np.reshape(rows, (-1, 9))))
 
 # %% ../../../nbs/automeco/parts/10_controls.ipynb #41e0dcc4
 Learn = Callable[[str, Sequence[Labels], str], Scores]  # from one data set with these labels, to another's steps
