@@ -185,7 +185,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
             results.add(table, *names, method, metric, figure, None if isinstance(figure, Estimate) else len(own))
     stopped = ([bool(item.stopped) for item in epochs[epoch]] for epoch in (best, 0))
     results.add("main", *names, "tuned-untuned", "heldout_loss", heldout_loss(epochs[best], epochs[0]))
-    results.add("main", *names, "tuned-untuned", "stop_rate", paired_difference(*stopped).percent())
+    results.add("main", *names, "tuned-untuned", "stop_rate", paired_difference(next(stopped), next(stopped)).percent())
     counts = {"examples": fates.total()} | {status: fates[status] for status in ("whole", "truncated", "dropped")}
     for metric, count in (counts | {"steps": len(steps), "chosen_epoch": best}).items():
         results.add("training", *names, "lora" if params.lora_rank else "full", metric, count)

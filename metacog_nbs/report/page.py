@@ -42,7 +42,8 @@ _SECTION = _TEMPLATES.from_string("""\
 <thead><tr>{% for cell in rows[0] %}<th class="{{ kinds[loop.index0] }}">{{ cell }}</th>{% endfor %}</tr></thead>
 <tbody>
 {% for row in rows[1:] %}
-<tr>{% for cell in row %}<td class="{{ "prose" if cell | length > 48 or "\\n" in cell else kinds[loop.index0] }}">{{ cell }}</td>
+<tr>{% for cell in row -%}
+<td class="{{ "prose" if cell | length > 48 or "\\n" in cell else kinds[loop.index0] }}">{{ cell }}</td>
 {%- endfor %}</tr>
 {% endfor %}
 </tbody></table></div>

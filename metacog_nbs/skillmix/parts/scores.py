@@ -174,7 +174,7 @@ def add_comparisons(results: Results, items: Texts, harsher: bool = False) -> No
         pairs = [(theirs[k][task], own[k][task]) for k in own for task in own[k] if task in theirs.get(k, {})]
         if model != first and pairs:
             equal = [(_full_marks(one[: len(other)]), _full_marks(other[: len(one)])) for one, other in pairs]
-            lead = paired_difference(*zip(*equal, strict=True)).percent()
+            lead = paired_difference([one for one, _ in equal], [other for _, other in equal]).percent()
             results.add("comparisons", model, f"against {first}", grader, "first_model_leads_by", lead)
 
 # %% ../../../nbs/skillmix/parts/03_scores.ipynb #c74106dd
