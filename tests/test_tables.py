@@ -8,8 +8,12 @@ import pandas as pd
 import pytest
 from files import TABLES, table_bytes
 
+from metacog_nbs.answers.steps import join_steps
+from metacog_nbs.automeco.parts.score_files import read_scores
+from metacog_nbs.automeco.parts.solutions import Solution
 from metacog_nbs.core import decoding
 from metacog_nbs.core.errors import MetacogError
+from metacog_nbs.core.records import Problem
 from metacog_nbs.data.problems import load_problems
 from metacog_nbs.data.responses import read_responses
 from metacog_nbs.data.tables import READERS, Row, find_column, read_json, read_rows
@@ -127,7 +131,11 @@ def test_every_reader_of_tables_takes_an_encoding(tmp_path, name):
     row = row | dict.fromkeys(row.keys() & {"id", "problem", "definition", "text", "topic", "instruction"}, "Olé")
     row |= {"messages": "Human: Olé"} if "messages" in row else {}
     path = save(tmp_path, "a.csv", table_bytes([row], "csv", "cp850"))
-    assert "Olé" in repr(read(path, encoding="cp850"))
+    if name == "scores":  # they hold no text, but are found by their id
+        solution = Solution(Problem("Olé", "Q", ""), "", join_steps(["1", "2"]))
+        assert read_scores(path, [solution], encoding="cp850") == [[0.5, 1]]
+    else:
+        assert "Olé" in repr(read(path, encoding="cp850"))
 
 
 @pytest.mark.slow
