@@ -17,6 +17,8 @@ from metacog_nbs.skills import inference
 from metacog_nbs.skills.parts.exemplars import SELECTORS
 from metacog_nbs.skills.parts.repository import draw_by_rank
 
+pytestmark = pytest.mark.slow
+
 SUMS = pd.DataFrame({"question": [f"Say {i}." for i in range(20)], "answer": range(20)})
 PLUG_IN = """from metacog_nbs.skills.parts.repository import draw_by_rank
 def mine(problems, pool, shots):
@@ -183,7 +185,6 @@ def test_max_cost_bounds_all_cells_together(tmp_path, settings_file):
     assert "seed=0" not in report.record["failures"] and "Stopped by max_cost" in report.record["failures"]["seed=2"]
 
 
-@pytest.mark.slow
 def test_the_command_prices_and_runs_a_plug_in_under_papermill_and_in_shards(
     tmp_path, settings_file, capsys, monkeypatch
 ):
