@@ -25,7 +25,7 @@ from .parts.score_files import read_scores
 from .parts.scoring import Solved, heat_map
 from .parts.solutions import PROMPTS, Solution, read_solutions, write_solutions
 from ..core.records import question_key, short_name, subset
-from ..models.interface import Model, phase
+from ..models.interface import Model, items_wanted, phase
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import COLOURS, new_figure, plain
@@ -81,6 +81,8 @@ def collect_subject(
         solutions = list(compress(solutions, subject.unseen(ledger.sources, [s.problem.question for s in solutions])))
         sets[name] = collecting.scored_items(params, subject, name, solutions, templates, features[name].add)
         collecting.judge_solutions(params, ledger, subject.writer, sets[name], solutions, templates)
+    if not items_wanted():
+        return []
     if training:
         collecting.add_probes(params, ledger, subject, {name: (sets[name], features[name]) for name in sets})
     elif subject.probe:

@@ -101,6 +101,8 @@ MANY = 100_000
 class _Walk(Scheduler):
     """The steps of a walk, and its bill."""
 
+    wants_items = False
+
     def __init__(self) -> None:
         self.lines: dict[tuple[str, str], Line] = {}
         self.steps: list[Step] = []

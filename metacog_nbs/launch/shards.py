@@ -96,6 +96,8 @@ def _shares(demand: Demand, count: int) -> dict[int, list[Job]]:
 class Shard(Scheduler):
     """Number `rank` of `count` processes, which works until the end of `step`."""
 
+    wants_items = False
+
     def __init__(self, folder: Path, rank: int, count: int, step: Step) -> None:
         self.claims, self.rank, self.count, self.step = Claims(folder, rank), rank, count, step
         self._visits: Counter[str] = Counter()

@@ -17,7 +17,7 @@ from ..models.shapes import CHARACTERS_A_TOKEN  # noqa: F401 (released here)
 # %% ../../nbs/launch/01_stand_ins.ipynb #ac6b722c
 def _reading(passage: Passage, seed: int, like: dict[str, Any]) -> dict[str, Any]:
     generator, steps = np.random.default_rng(seed), len(passage.spans)
-    shape = (steps, *(like["states"].shape[1:] if like else (3, 4)))
+    shape = (steps, *(like["states"].shape[1:] if "states" in like else (3, 4)))
     numbers = {name: -generator.random(steps) for name in ("logprob", "top_logprob", "mean_logprob", "logsumexp")}
     states = {name: generator.random(shape, dtype=np.float32) for name in ("states", "end_states")}
     return {"step": np.arange(steps), "entropy": generator.random(steps), "vocabulary": 2, **numbers, **states}

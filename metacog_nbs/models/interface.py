@@ -15,16 +15,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..answers.thinking import split_thinking
 from ..core.errors import CapabilityError, MetacogError
-from ..core.records import digest
+from ..core.records import Lazy, digest
 from ..core.settings import store_folder, user_path
 from .progress import count_job, watching
 from metacog_nbs.models.records import (
@@ -70,6 +70,8 @@ class Demand:
 
 class Scheduler:
     """Decides who makes the results that the store lacks."""
+
+    wants_items = True  # or only the calls, so that a stage may skip work on which no call depends
 
     def restart(self) -> None:
         """The stage starts again from its first phase."""
@@ -136,6 +138,36 @@ def restart() -> None:
 def may_lack(name: str) -> bool:
     return _SCHEDULER.get().may_lack(name)
 
+
+def items_wanted() -> bool:
+    return _SCHEDULER.get().wants_items
+
+# %% ../../nbs/models/05_interface.ipynb #eaf2b4dd
+_T = TypeVar("_T")
+_LAZY = ContextVar("lazy", default=False)
+
+
+def lazily(call: Callable[[], list[_T]]) -> Sequence[_T]:
+    """The result of `call`, which is a model's `generate` or `read`."""
+    token = _LAZY.set(True)
+    try:
+        return call()
+    finally:
+        _LAZY.reset(token)
+
+
+def _held(value: dict[str, Any]) -> dict[str, Any]:
+    """What stays in memory of a stored record."""
+    if not _LAZY.get():
+        return value
+    return {name: value[name] for name in ("n_tokens", "prompt_tokens", "batch", "notes") if name in value} | {
+        "away": 1
+    }
+
+
+def _listing(count: int, fetch: Callable[[int], _T]) -> list[_T]:
+    return cast(list[_T], Lazy(count, fetch)) if _LAZY.get() else list(map(fetch, range(count)))
+
 # %% ../../nbs/models/05_interface.ipynb #117d7d90
 Keep = Callable[[Job, dict[str, Any]], None]
 Work = Callable[[list[Job], Keep], None]
@@ -187,7 +219,15 @@ class _Shelved:
                 self._spoilt.add(key)
             return not failed
 
-        return self._shelf.get(requests, accept)
+        return {key: _held(value) for key, value in self._shelf._each(requests, accept)}
+
+    def _whole(self, keys: Sequence[str], values: Mapping[str, dict[str, Any]], request: Any) -> list[dict[str, Any]]:
+        """The `values` of one request's `keys`, with what was left in the store."""
+        away = [key for key in keys if "away" in values[key]]
+        found = self._shelf.get(away, lambda _, value: not self._failed(value, request)) if away else {}
+        if len(found) < len(away):
+            raise MetacogError(f"Results of {self.name} vanished from the store {self.store} in mid-run. Run again.")
+        return [found.get(key, values[key]) for key in keys]
 
     def _clock(self) -> dict[str, float]:
         return {"seconds": time.monotonic(), "calls": self.usage["new"], "tokens": self.usage["new_tokens"]}
@@ -220,7 +260,7 @@ class Stored(_Shelved):
                         raise MetacogError(str(_no_reply(self, failures, "Nearly all fail. Check the server.")))
                 else:
                     self._shelf.put(job.key, value)
-                    values[job.key] = value
+                    values[job.key] = _held(value)
                     self.usage["new"] += 1
                     self._count("new_", [value])
                 count_job(value.get("prompt_tokens", 0), value.get("n_tokens", 0))
@@ -242,7 +282,7 @@ class Stored(_Shelved):
 
     def _fulfil(
         self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, options: Sequence[str] = (), spare: int = 0
-    ) -> list[dict[str, Any]]:
+    ) -> Sequence[dict[str, Any]]:
         """`n` results for each request, of which `spare` may have failed, and are then empty."""
         stems = [digest(kind, request if isinstance(request, str) else vars(request)) for request in requests]
         n = _SCHEDULER.get().fewer(self, _PHASE.get(), dict(zip(stems, requests, strict=True)), n) if spare else n
@@ -267,7 +307,10 @@ class Stored(_Shelved):
         for stem in fresh:
             self._counted[stem] = n
         self.notes.update(note for value in values.values() for note in value.get("notes", ()))
-        return [values[key] for key in keys]
+        if not _LAZY.get():
+            return [values[key] for key in keys]
+        own = lru_cache(1)(lambda item: self._whole(keys[item * n : (item + 1) * n], values, requests[item]))
+        return Lazy(len(keys), lambda i: own(i // n)[i % n])
 
 # %% ../../nbs/models/05_interface.ipynb #a951b6ef
 def _listed(prompts: Any) -> list[Any]:
@@ -299,10 +342,8 @@ def _reply(value: Mapping[str, Any]) -> Reply:
     return Reply(text, value["finish_reason"], *counts, reasoning, value.get("logprobs"), tuple(value.get("notes", ())))
 
 # %% ../../nbs/models/05_interface.ipynb #a20d4f57
-def _doubt(thinking: bool | None, request: Request, value: Mapping[str, Any], reply: Reply) -> str:
-    thought = bool(reply.reasoning.strip() or value.get("reasoning_tokens"))
-    if request.prefill or not request.chat:
-        return ""
+def _doubt(thinking: bool | None, request: Request, value: Mapping[str, Any]) -> str:
+    thought = bool((reply := _reply(value)).reasoning.strip() or value.get("reasoning_tokens"))
     if thinking is not None and thinking != thought:
         return "Thinking was on, but a reply has none." if thinking else "Thinking was off, but a reply has some."
     if thinking is None and request.stop and thought and not (reply.text or reply.truncated):
@@ -316,16 +357,20 @@ def _doubt(thinking: bool | None, request: Request, value: Mapping[str, Any], re
 def _replies(
     model: "Writer", requests: Sequence[Request], values: Sequence[Mapping[str, Any]], n: int
 ) -> list[list[Reply]]:
-    replies, doubts = [list[Reply]() for _ in requests], Counter[str]()
-    for i, value in enumerate(values):
-        if value:
-            replies[i // n].append(reply := _reply(value))
-            doubts[_doubt(model.thinking, requests[i // n], value, reply)] += 1
+    def own(item: int) -> list[Mapping[str, Any]]:
+        return list(filter(None, values[item * n : (item + 1) * n]))
+
+    doubts = Counter(
+        _doubt(model.thinking, request, value)
+        for item, request in enumerate(requests)
+        if request.chat and not request.prefill and (model.thinking is not None or request.stop)
+        for value in own(item)
+    )
     del doubts[""]
     model.notes.update(doubts)
     for doubt, count in doubts.items():
         warnings.warn(f"{model.name}, {count} time(s): {doubt}", stacklevel=3)
-    return replies
+    return _listing(len(requests), lambda item: list(map(_reply, own(item))))
 
 # %% ../../nbs/models/05_interface.ipynb #48c404e8
 class Writer(Stored):
@@ -453,7 +498,7 @@ class Model(Writer):
                 raise MetacogError(f"Response {i + 1} needs steps that are non-empty, in order and inside it.")
             passages.append(Passage(as_messages(prompt), text, tuple((int(a), int(b)) for a, b in steps), bool(chat)))
         values = self._fulfil("read", passages, self._read)
-        return [Reading(**{name: value[name] for name in Reading.__dataclass_fields__}) for value in values]
+        return _listing(len(values), lambda i: Reading(*map(values[i].__getitem__, Reading.__dataclass_fields__)))
 
     def _choose(self, questions: list[Question]) -> list[Choice]:
         return choose_by_writing(self, questions, max_tokens=64)

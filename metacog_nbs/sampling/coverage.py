@@ -8,7 +8,7 @@ __all__ = ['PROMPTS', 'Params', 'collect', 'analyse', 'run']
 # %% ../../nbs/sampling/06_coverage.ipynb #b58673d1
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, Self, cast
@@ -21,9 +21,9 @@ from ..answers.sandbox import Limits
 from ..answers.steps import split_steps
 from ..core.errors import MetacogError, unknown
 from ..core.prompts import fill
-from ..core.records import Problem, short_name
+from ..core.records import Lazy, Problem, short_name
 from ..data.responses import Samples, drawn_ids, match_problems, read_responses
-from ..models.interface import Model, phase
+from ..models.interface import Model, lazily, phase
 from ..models.rewards import RewardModel, load_reward_model
 from ..models.spending import price
 from ..report.page import Findings, Section
@@ -35,7 +35,7 @@ from .parts.costs import model_size
 from .parts.selectors import SELECTORS, Tally, answer_groups, gold_ranks
 from ..stage.alarms import Alarms
 from ..stage.grader import UNCHECKED, GradedParams, Grader, grader_for, insist_on_checks
-from ..stage.items import Item
+from ..stage.items import Item, Spool, without_text
 from ..stage.ledger import Ledger
 from ..stage.params import Paper
 from ..stage.roster import Roster
@@ -144,7 +144,8 @@ def _prompt(problem: Problem, templates: Mapping[str, str]) -> str:
     return fill(templates["complete_function" if has_tests(problem) else "solve"], question=problem.question)
 
 
-def _sample(params: Params, sources: Sources, roster: Roster, grader: Grader) -> list[_Drawn]:
+def _sample(params: Params, sources: Sources, roster: Roster, grader: Grader) -> Sequence[_Drawn]:
+    """The samples stay in the store, and each problem's are read when it is used."""
     problems = sources.problems(params.dataset, "test", 4 if params.limit == "auto" else params.limit, params.columns)
     wanted = {params.model: params.n_samples} | dict.fromkeys(params.against, params.against_samples)
     _check_names(params, list(wanted))
@@ -153,29 +154,28 @@ def _sample(params: Params, sources: Sources, roster: Roster, grader: Grader) ->
     sources.deviate("Samples follow a chat prompt. On maths the paper's follow five worked examples.")
     if not params.temperature:
         sources.deviate("At temperature 0 all samples of a problem are the same.")
-    drawn, asked = [], [_prompt(problem, templates) for problem in problems]
+    made, asked = [], [_prompt(problem, templates) for problem in problems]
     for spec, writer in writers.items():
+        decoding = (n := wanted[spec]), params.temperature, params.max_tokens, params.seed
+        spare = min(n // 5, n - min(n, max(params.ks, default=1)))
         with phase(f"sample: {short_name(spec)}"):
-            replies = writer.generate(
-                asked,
-                n := wanted[spec],
-                params.temperature,
-                params.max_tokens,
-                params.seed,
-                top_p=params.top_p,
-                spare=min(n // 5, n - min(n, max(params.ks, default=1))),
-            )
+            replies = lazily(partial(writer.generate, asked, *decoding, top_p=params.top_p, spare=spare))
         writer.release()
         costs = {"size": model_size(writer), "price": price(writer.name) or price(spec)} if params.against else {}
-        for problem, own in zip(problems, replies, strict=True):
-            texts, tokens = [reply.text for reply in own], [reply.n_tokens for reply in own]
-            samples = Samples(problem.id, spec, problem.question, problem.answer, len(own), texts, tokens=tokens)
-            samples.missing, samples.truncated = n - len(own), sum(reply.truncated for reply in own)
-            known = {"prompt_tokens": max(reply.prompt_tokens for reply in own), "truncated": samples.truncated}
-            drawn.append((problem, samples, known | costs))
-    return drawn
+        made.append((spec, replies, costs))
 
+    def drawn(place: int) -> _Drawn:
+        (spec, replies, costs), problem = made[place // len(problems)], problems[place % len(problems)]
+        own = replies[place % len(problems)]
+        texts, tokens = [reply.text for reply in own], [reply.n_tokens for reply in own]
+        samples = Samples(problem.id, spec, problem.question, problem.answer, len(own), texts, tokens=tokens)
+        samples.missing, samples.truncated = wanted[spec] - len(own), sum(reply.truncated for reply in own)
+        known = {"prompt_tokens": max(reply.prompt_tokens for reply in own), "truncated": samples.truncated}
+        return problem, samples, known | costs
 
+    return Lazy(len(made) * len(problems), drawn)
+
+# %% ../../nbs/sampling/06_coverage.ipynb #8b20b598
 def _check_names(params: Params, names: Sequence[str]) -> None:
     for name in (params.prices.keys() | params.sizes.keys()) - set(names):
         raise unknown("model in prices or sizes", name, names)
@@ -296,7 +296,7 @@ def _checked(grader: Grader, drawn: Sequence[_Drawn], alarms: Alarms) -> list[Tr
     insist_on_checks(list(lost), list(lost.values()))
     return items
 
-# %% ../../nbs/sampling/06_coverage.ipynb #a78286db
+# %% ../../nbs/sampling/06_coverage.ipynb #dac7afcc
 def _note(deviate: Deviate, items: Sequence[Tried]) -> None:
     rewarded = {item.model for item in items if item.rewards}
     if any(item.checker == "given" for item in items):
@@ -307,6 +307,19 @@ def _note(deviate: Deviate, items: Sequence[Tried]) -> None:
         deviate("Problems have different numbers of samples, so a model's curves end at its fewest.")
     if any(min(item.rewards, default=0) < 0 for item in items):
         deviate("Some rewards are negative, and count against their answer in the weighted vote.")
+
+# %% ../../nbs/sampling/06_coverage.ipynb #5f741208
+_LOT = 50_000
+
+
+def _lots(drawn: Iterable[_Drawn]) -> Iterator[list[_Drawn]]:
+    lot, size = [], 0
+    for own in drawn:
+        lot.append(own)
+        if (size := size + own[1].n) >= _LOT:
+            yield lot
+            lot, size = [], 0
+    yield from filter(None, [lot])
 
 
 def collect(params: Params, ledger: Ledger, check: Checker | None = None) -> list[Item]:
@@ -319,25 +332,29 @@ def collect(params: Params, ledger: Ledger, check: Checker | None = None) -> lis
     for name in params.selectors:  # wrong names should fail before the sampling
         SELECTORS.find(name)
     scorer = params.reward_model and ledger.roster.model(params.reward_model, load_reward_model)
+    drawn: Sequence[_Drawn]
     if params.responses:
         drawn, golds = _import(params, ledger.sources)
     else:
         drawn = _sample(params, ledger.sources, ledger.roster, grader)
         golds = {p.id: p.answer for p in ledger.sources.problems(params.dataset, columns=params.columns)}
-    if scorer:
-        _score(cast(RewardModel, scorer), [samples for _, samples, _ in drawn])
-    items, ranks = _checked(grader, drawn, ledger.alarms), gold_ranks(golds.values())
-    for item, (_, samples, _) in zip(items, drawn, strict=True):
-        if samples.gold in ranks:
-            item.gold_rank = ranks[samples.gold]
-        for key, given, count in [("price", params.prices, 2), ("size", params.sizes, 3)]:
-            if samples.model in given:
-                setattr(item, key, _numbers(key, given[samples.model], count))
+    items, total, ranks, spool = [], 0, gold_ranks(golds.values()), Spool()
+    for lot in _lots(drawn):
+        if scorer:
+            _score(cast(RewardModel, scorer), [samples for _, samples, _ in lot])
+        for item, (_, samples, _) in zip(_checked(grader, lot, ledger.alarms), lot, strict=True):
+            if samples.gold in ranks:
+                item.gold_rank = ranks[samples.gold]
+            for key, given, count in [("price", params.prices, 2), ("size", params.sizes, 3)]:
+                if samples.model in given:
+                    setattr(item, key, _numbers(key, given[samples.model], count))
+            items.append(spool(item.stored()) if params.keep_text else without_text(item.stored()))
+            total += samples.n + samples.missing
+    tried = Tried.parse(without_text(items))
     for kind in ["missing"] * (not params.responses) + list(UNCHECKED):
-        names = [item.id for item in items for _ in range(getattr(item, kind))]
-        ledger.alarms.missing("samples", names, sum(s.n + s.missing for _, s, _ in drawn), kind)
-    _note(ledger.deviate, items)
-    return [item.stored() for item in items]
+        ledger.alarms.missing("samples", [i.id for i in tried for _ in range(getattr(i, kind))], total, kind)
+    _note(ledger.deviate, tried)
+    return items
 
 # %% ../../nbs/sampling/06_coverage.ipynb #30c2a15b
 def _counts(results: Results, source: str, by_model: Mapping[str, list[Tried]]) -> Section:
@@ -360,7 +377,7 @@ def _counts(results: Results, source: str, by_model: Mapping[str, list[Tried]]) 
 
 def analyse(items: list[Item], params: Params) -> Findings:
     """Coverage, selectors, the scaling law and equal-cost comparisons, beside the paper's figures."""
-    tried, results, source = Tried.parse(items), Results(), short_name(params.responses or params.dataset)
+    tried, results, source = Tried.parse(without_text(items)), Results(), short_name(params.responses or params.dataset)
     ordered = sorted(tried, key=lambda item: item.id)
     by_model = {name: [i for i in ordered if i.model == name] for name in dict.fromkeys(i.model for i in tried)}
     found = [curves.Curve(name, source, own, params.selectors) for name, own in by_model.items()]

@@ -23,7 +23,7 @@ from .scoring import CONTROLS, Solved, find_lens, p_true, read_steps, rounded
 from .solutions import Rewards, Solution, ask_each_step, roll_out
 from ...core.errors import CapabilityError, MetacogError
 from ...core.records import Problem, digest, question_key, short_name
-from ...models.interface import Model, phase
+from ...models.interface import Model, items_wanted, lazily, phase
 from ...models.records import Reading, Reply
 from ...models.rewards import RewardModel, load_reward_model
 from ...stage.grader import GradedParams, grader_for
@@ -184,8 +184,8 @@ def scored_items(
     for item in items:
         item.scores |= {name: [] for name in lenses}
     with phase("read"):
-        readings = read_steps(subject.reader, [solution for solution in solutions if solution.steps.spans])
-        for item, reading in zip([item for item in items if item.lengths], readings, strict=True):
+        readings = lazily(lambda: read_steps(subject.reader, [s for s in solutions if s.steps.spans]))
+        for item, reading in zip([i for i in items if i.lengths], readings, strict=True) if items_wanted() else []:
             item.lengths = reading.lengths.tolist()
             keep(reading)
             for name, lens in lenses.items():

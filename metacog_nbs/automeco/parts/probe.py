@@ -144,8 +144,8 @@ def _fit(features: NDArray[Any], labels: NDArray[Any], c: float) -> tuple[NDArra
     """Weights and bias for the features as given. They are standardised in place, and the penalty applies then."""
     from sklearn.linear_model import LogisticRegression
 
-    centre, spread = features.mean(0), np.maximum(features.std(0), 1e-4)
-    features -= centre
+    features -= (centre := features.mean(0))
+    spread = np.maximum(np.sqrt(np.einsum("ij,ij->j", features, features) / len(features)), 1e-4)  # std makes a copy
     features /= spread
     fitted = LogisticRegression(C=c, max_iter=300, tol=1e-3).fit(features, labels)
     weights = (fitted.coef_[0] / spread).astype(float)

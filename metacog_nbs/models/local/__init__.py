@@ -11,7 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -240,6 +240,7 @@ def _sample(model: Weights, jobs: list[Job], keep: Keep) -> None:
     def work(path: Any, left: list[Job], kept: Keep, batch: int, chunk: int) -> None:
         def finished(row: Row) -> None:
             kept(rows[row], drafts.record(rows[row], row.tokens, row.finish_reason, row.logprobs))
+            row.tokens, row.logprobs = row.tokens[-1:], []  # or a million rows would fill the memory
 
         rows: dict[Row, Job] = {}
         for job in left:
@@ -281,11 +282,11 @@ def _read(model: "LocalModel", jobs: list[Job], keep: Keep) -> None:
 # %% ../../../nbs/models/local/10_local.ipynb #33a4b4a7
 def option_tokens(model: Weights, jobs: Sequence[Job]) -> dict[Job, list[list[int]]]:
     """Each question followed by each of its options, as tokens."""
-    chat, options = Chat(model.tokenizer, thinking=False), {}
+    chat, options, one = Chat(model.tokenizer, thinking=False), {}, cache(int)  # one object a token id saves 4/5
     for job in jobs:
         replies = [job.request.prefill + option for option in job.request.options]
         opening = chat.opening(job.request.messages, replies[0])
-        options[job] = [chat.encode(opening + chat.native(reply)).input_ids for reply in replies]
+        options[job] = [list(map(one, chat.encode(opening + chat.native(reply)).input_ids)) for reply in replies]
         if len(set(map(tuple, options[job]))) < len(replies):
             raise MetacogError(f"The tokenizer of {model.name} cannot tell all the options apart.")
     return options
