@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo reports check test lint notebooks export docs lab lock
+.PHONY: bench-scale demo reports check test lint notebooks export docs lab lock
 
 demo: .venv/installed
 	$(BIN)/metacog run inference --preset demo
@@ -9,6 +9,10 @@ demo: .venv/installed
 # Analyses the reference runs' items again. It needs no store, weights, data set or network.
 reports: .venv/installed
 	$(BIN)/metacog rebuild reports
+
+# Whole stages at the papers' size, with scripted models. nbs/bench/09_scale.ipynb lists the KEYS.
+bench-scale: .venv/installed
+	OMP_NUM_THREADS=1 nice $(BIN)/python -c "from metacog_nbs.bench.scale import run_scale; run_scale('$(KEYS)'.split())"
 
 # The quick loop. Here and below, pytest also checks that metacog_nbs/ is exactly what the notebooks export.
 check: lint

@@ -92,9 +92,8 @@ _ENGLISH = re.compile(r"(?i)\b(?:the|is|and|of|to|so|has|are|answer)\b")
 
 def _with_decimal_point(answer: str, reply: str) -> str:
     match = re.fullmatch(r"(-?[1-9]\d{0,2}(?:[. ]\d{3})+|-?\d+)(?:,(\d\d?|\d{4,}))?((?:[ %\\]\D*)?)", tidy(answer))
-    if not match or len(_CONTINENTAL.findall(reply)) <= len(_ENGLISH.findall(reply)):
-        return answer
-    return match[1].replace(".", "") + (f".{match[2]}" if match[2] else "") + match[3]
+    other = match[1].replace(".", "") + (f".{match[2]}" if match[2] else "") + match[3] if match else answer
+    return other if other != answer and len(_CONTINENTAL.findall(reply)) > len(_ENGLISH.findall(reply)) else answer
 
 # %% ../../nbs/answers/06_extraction.ipynb #6ca88cc6
 def read_reply(response: str, kind: Kind) -> tuple[str | None, bool]:

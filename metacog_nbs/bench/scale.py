@@ -66,7 +66,8 @@ def _inputs(folder: Path, count: int) -> dict[str, Any]:
 
 def _coverage(folder: Path, count: int, n: int = 10_000) -> None:
     params = coverage.Params(n_samples=n, max_tokens=512, **_inputs(folder, count))
-    coverage.run(params, {"scripted": ScriptedModel(_solution, "scripted", folder / "store")})
+    model = ScriptedModel(lambda prompt, seed: _solution(prompt, 10**9 + seed % 1000), "scripted", folder / "store")
+    coverage.run(params, {"scripted": model})
 
 
 def _step_errors(folder: Path, count: int, layers: int = 32, width: int = 4096) -> None:

@@ -298,5 +298,8 @@ class Shelf:
 
     def _look(self) -> None:
         with self._lock:
-            for path in sorted(self.store.glob(f"*-{self.folder.name[-16:]}/*.jsonl")):
+            paths = sorted(self.store.glob(f"*-{self.folder.name[-16:]}/*.jsonl"))
+            if not set(paths).issuperset(self._catalogue.paths):  # some were deleted
+                self._catalogue = _Catalogue(self._catalogue.trusts)
+            for path in paths:
                 self._catalogue.update(path)
