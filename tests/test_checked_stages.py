@@ -97,4 +97,5 @@ def test_a_problem_left_with_too_few_replies_to_vote_is_counted(collect):
         {"id": name, "gold": 1, "responses": ["1", "1", last]} for name, last in [("a", "1"), ("b", "2"), ("c", None)]
     ]
     items, alarms = collect(diagnosis, rows=rows)
-    assert list(items) == ["a", "b"] and alarms.gaps["whole sets of samples in rows.json", "missing"]["ids"] == ["c"]
+    lost = [gap["ids"] for (what, _), gap in alarms.gaps.items() if what.startswith("whole sets of samples")]
+    assert list(items) == ["a", "b"] and lost == [["c"]]
