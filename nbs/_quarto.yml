@@ -29,6 +29,7 @@ website:
       - { text: Reference runs, href: reports/runs.md }
       - { text: Index of claims, href: reports/index.html }
       - { section: Diagnosis, contents: diagnosis }
+      - { section: Confidence, contents: confidence }
       - { section: Skill exemplars, contents: skills }
       - { section: Skill-Mix and emergence, contents: skillmix }
       - { section: Instruct-SkillMix, contents: instruct }

@@ -15,10 +15,11 @@ from teaching import questions, teach
 from tiny import save_tiny
 
 from metacog_nbs import MetacogError, load_model
+from metacog_nbs.confidence.parts.measures import Redraws, areas, calibrated, folds, risk_curve
 from metacog_nbs.core.records import seeded
 from metacog_nbs.diagnosis import diagnosis
 from metacog_nbs.diagnosis.parts import knowing
-from metacog_nbs.diagnosis.parts.pool import Pool, Redraws, areas, calibrated, folds, risk_curve
+from metacog_nbs.diagnosis.parts.pool import Pool
 from metacog_nbs.diagnosis.parts.spending import spending_sections
 from metacog_nbs.diagnosis.parts.strategies import SHARES, Gate, Replay, lead_over_vote
 from metacog_nbs.instruct import synthesis

@@ -15,7 +15,7 @@ FLOORS = [
     "models report data",
     "stage",
     "skills automeco sampling thoughts skillmix",
-    "instruct",  # its seed-dependent variant is the skill study's labelling and clustering
+    "instruct confidence",  # one names skills as the skill study does; the other uses the lenses and the votes
     "diagnosis",
     "launch",
     "evidence bench",

@@ -90,8 +90,8 @@ def _add(samples: Samples, row: Row, roles: Mapping[str, str], own: list[SampleF
                 setattr(samples, name, [])
             getattr(samples, name).append("" if value is None else value)
 
-# %% ../../nbs/data/03_responses.ipynb #74ea0a39
-def _ids(rows: list[Row], roles: Mapping[str, str], named: Mapping[str, str], questions: list[str]) -> list[str]:
+# %% ../../nbs/data/03_responses.ipynb #fa658cb9
+def row_ids(rows: list[Row], roles: Mapping[str, str], named: Mapping[str, str], questions: list[str]) -> list[str]:
     ids = [row.text(roles.get("id")) for row in rows]
     if re.fullmatch(r"(?i)(grand )?totals?:?", last := ids[-1] or questions[-1]):
         raise MetacogError(f"{rows[-1].where}: {last!r} is a summary, not a problem. Delete the row.")
@@ -101,7 +101,7 @@ def _ids(rows: list[Row], roles: Mapping[str, str], named: Mapping[str, str], qu
     digests = {question: "q" + digest(question)[:15] for question in set(questions) if question}
     return [name or digests.get(question, "") for name, question in zip(ids, questions, strict=True)]
 
-
+# %% ../../nbs/data/03_responses.ipynb #62ae51f3
 def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, str], Samples]) -> dict[str, str]:
     """Add a file's rows to `found`, and return its columns."""
     rows, usual = open_log(rows)
@@ -123,7 +123,7 @@ def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, st
         text_is_unsaved(samples, problems),
         "gold" not in named and roles.get("gold", "").lower() == "answer",
     )
-    ids = _ids(rows, roles, named, [problem.question for problem in problems])
+    ids = row_ids(rows, roles, named, [problem.question for problem in problems])
     for row, name, problem, own in zip(rows, ids, problems, samples, strict=True):
         if not name and not whole:
             raise MetacogError(f"{row.where}: a sample needs an id or a question, to say which problem it belongs to.")

@@ -13,10 +13,11 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from ..confidence.parts.measures import calibrated
 from ..core.records import short_name
 from .parts import knowing
 from .parts.collecting import PoolParams, imported_items, sampled_items
-from .parts.pool import Diagnosed, Pool, calibrated, skill_weights
+from .parts.pool import Diagnosed, Pool, skill_weights
 from .parts.spending import spending_sections
 from ..models.interface import Model
 from ..report.page import Findings, Section

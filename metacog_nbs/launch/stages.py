@@ -33,6 +33,7 @@ STAGES = {
     "synthesis": "instruct",
     "finetuning": "instruct",
     "win_rate": "instruct",
+    "confidence": "confidence",
     "diagnosis": "diagnosis",
 }
 

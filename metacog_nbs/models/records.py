@@ -9,7 +9,7 @@ __all__ = ['Messages', 'Prompt', 'as_messages', 'Request', 'Question', 'Passage'
 # %% ../../nbs/models/00_records.ipynb #3d2feec3
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -140,6 +140,8 @@ class Choice:
     probabilities: Mapping[str, float] | None = None
     attempts: int = 1
     repaired: bool = False
+    prompt_tokens: int = field(default=0, compare=False, repr=False)  # with `n_tokens`, what the probabilities cost
+    n_tokens: int = field(default=0, compare=False, repr=False)
 
 # %% ../../nbs/models/00_records.ipynb #4f85bc48
 def _words(text: str) -> str:

@@ -18,6 +18,7 @@ from ..report.page import Findings, Section
 _TROUBLES = {
     "cut": ("cut off", "Raise `max_tokens`, or for imported replies the cap that made them."),
     "unparsed": ("without an answer that could be read", "Ask for a marked answer in `prompts`, or set `checker`."),
+    "unread": ("empty or unreadable", "Write them as 85, 85%, 0.85 or 8/10, or set `confidence_scale`."),
     "timeout": ("not checked in time", "Allow code more seconds, or set `checker`."),
     "missing": ("missing", "Run again to ask only for those, raise the model's `max_retries`, or mend the file."),
     "unjudged": ("without a readable verdict from the judge", "Name another model in `checker` or `judge`."),

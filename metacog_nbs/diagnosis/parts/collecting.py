@@ -11,15 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from statistics import fmean
 from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from ...answers.grading import Grade, grade_answer
-from ...answers.thinking import split_thinking
-from ...automeco.parts.lenses import LENSES, apply_lens
+from ...automeco.parts.lenses import LENSES
 from ...automeco.parts.scoring import find_lens
+from ...confidence.parts.signals import gives_logprobs, mean_logprob, reply_groups, through_lens
 from ...core.errors import CapabilityError, MetacogError, unknown
 from ...core.records import Problem, short_name
 from ...data.responses import Samples, drawn_ids, match_problems, read_responses
@@ -28,7 +27,6 @@ from .pool import Diagnosed, Drawn
 from .skills import SkillParams, match_skills
 from ...models.interface import phase
 from ...models.records import Reply
-from ...sampling.parts.selectors import answer_groups
 from ...skills.parts.prompts import PROMPTS
 from ...skills.parts.repository import solving_prompt
 from ...stage.alarms import Alarms
@@ -97,13 +95,10 @@ def _graded(grader: Grader, alarms: Alarms, pairs: Sequence[tuple[Problem, Sampl
 
 
 def _group(parts: Sequence[Drawn], rule: str) -> None:
-    groups = answer_groups([answer for part in parts for answer in part.text["answers"]], exact=rule == "exact")
-    numbers, unused, worded = iter(groups), max(groups) + 1, dict[str, int]()
+    answers = [answer for part in parts for answer in part.text["answers"]]
+    numbers = iter(reply_groups(answers, [reply for part in parts for reply in part.text["replies"] or []], rule))
     for part in parts:
         part.groups = list(islice(numbers, len(part.correct)))
-        for i, reply in enumerate(part.text["replies"] or [] if rule not in ("maths", "exact") else []):
-            if part.groups[i] < 0 and (words := " ".join(split_thinking(reply).reply.split())):
-                part.groups[i] = worded.setdefault(words, unused + len(worded))
         part.faults = {"unparsed": part.groups.count(-1)} | part.faults
 
 
@@ -132,30 +127,22 @@ def _lens(params: PoolParams, roster: Roster) -> str:
 
 
 def _read(params: PoolParams, roster: Roster, items: list[Diagnosed], asked: list[str], start: str = "") -> None:
-    spec, lens = params.reader or params.model, find_lens(name := items[0].confidence)
+    spec = params.reader or params.model
     rows = [(prompt, text) for prompt, item in zip(asked, items, strict=True) for text in item.text["replies"]]
-    rows = [row for row in dict.fromkeys(rows) if row[1].removeprefix(start).strip()]
-    spans = [[(len(start) * text.startswith(start), len(text))] for _, text in rows]
-    with phase("read"):
-        readings = roster.model(spec).read([prompt for prompt, _ in rows], [text for _, text in rows], spans)
-    scores = {row: float(apply_lens(name, lens, reading)[0]) for row, reading in zip(rows, readings, strict=True)}
-    for prompt, item in zip(asked, items, strict=True):
-        item.scores = [scores.get((prompt, text)) for text in item.text["replies"]]
+    scores = iter(through_lens(items[0].confidence, roster.model(spec), rows, start))
+    for item in items:
+        item.scores = list(islice(scores, len(item.correct)))
         if params.responses or spec != params.model:
             item.reader = short_name(spec)
 
 # %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #2305b4d1
 def _gives_logprobs(params: PoolParams, generate: Callable[..., list[list[Reply]]], prompt: str) -> bool:
-    try:
-        with phase("try log-probabilities", once=True):
-            [[reply]] = generate([prompt], 1, logprobs=True)
-        if reply.logprobs is None:
-            raise CapabilityError(f"{params.model} gives no log-probabilities. Set confidence=agreement.")
-    except MetacogError as error:  # a refusal is not stored, so offline it shows as a miss
-        if params.confidence == "auto" and (params.offline or isinstance(error, CapabilityError)):
-            return False
-        raise
-    return True
+    if (
+        not (gives := gives_logprobs(generate, prompt, params.offline and params.confidence == "auto"))
+        and params.confidence != "auto"
+    ):
+        raise CapabilityError(f"{params.model} gives no log-probabilities. Set confidence=agreement.")
+    return gives
 
 
 def _fresh(
@@ -211,7 +198,7 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
         items.append(_item(samples, grader.name(problems[i]), [drawn, *further[i : i + 1]], matched.skills[i], kind))
         items[i].text["prompt"] = asked[i]
         if logprobs:
-            items[i].scores = [fmean(reply.logprobs) if reply.logprobs else None for reply in plain[i]]
+            items[i].scores = list(map(mean_logprob, plain[i]))
     if lens:
         if params.reader:
             model.release()

@@ -18,7 +18,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ...automeco.parts.metrics import informative
-from .pool import Array, Pool, Redraws, areas, calibrated, holm, risk_curve, shortfall_p
+from ...confidence.parts.measures import Array, Redraws, areas, calibrated, risk_curve
+from .pool import Pool, holm, shortfall_p
 from ...report.page import Section
 from ...report.plots import COLOURS, interval_plot, new_figure, plain
 from ...report.results import Results

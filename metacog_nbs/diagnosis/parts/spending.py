@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from ...confidence.parts.measures import Redraws
 from .knowing import Sheet
-from .pool import Redraws
 from metacog_nbs.diagnosis.parts.strategies import (
     SHARES,
     Gate,

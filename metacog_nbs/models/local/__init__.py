@@ -362,7 +362,8 @@ class LocalModel(Weights):
             return [Choice(question.options[0], {question.options[0]: 1.0}) for question in questions]
         values = self._fulfil("choose", questions, self._weigh)
         chances = [dict(zip(options, value["probabilities"], strict=True)) for value in values]
-        return [Choice(max(chance, key=chance.__getitem__), chance) for chance in chances]
+        read = [value.get("prompt_tokens", 0) for value in values]
+        return [Choice(max(c, key=c.__getitem__), c, prompt_tokens=n) for c, n in zip(chances, read, strict=True)]
 
     def _embed(self, jobs: list[Job], keep: Keep) -> None:
         _embed(self, jobs, keep)

@@ -224,7 +224,8 @@ def _choice(value: Mapping[str, Any], question: Question) -> Choice:
     if option is None:
         return Choice(None)
     shares = option_probabilities(value["alternatives"], question.options, option)
-    return Choice(max(shares, key=shares.__getitem__) if shares else option, shares, repaired=repaired)
+    counts = value.get("prompt_tokens", 0), value.get("n_tokens", 0)
+    return Choice(max(shares, key=shares.__getitem__) if shares else option, shares, 1, repaired, *counts)
 
 # %% ../../../nbs/models/remote/04_api.ipynb #182abd36
 @BACK_ENDS.register("openai")
