@@ -13,6 +13,7 @@ sys.meta_path.append(OldPaths())
 if TYPE_CHECKING:
     from .automeco.parts.lenses import mira
     from .automeco.parts.scoring import score_steps
+    from .confidence.parts.acting import load_threshold
     from .core.errors import MetacogError
     from .answers.grading import grade
     from .data.problems import load_problems
@@ -29,6 +30,7 @@ _HOMES = {
     "grade": "answers.grading",
     "load_model": "models.loading",
     "load_problems": "data.problems",
+    "load_threshold": "confidence.parts.acting",
     "mira": "automeco.parts.lenses",
     "pass_at_k": "sampling.parts.estimator",
     "questions_needed": "stats.power",
@@ -41,6 +43,7 @@ __all__ = [
     "grade",
     "load_model",
     "load_problems",
+    "load_threshold",
     "mira",
     "pass_at_k",
     "questions_needed",

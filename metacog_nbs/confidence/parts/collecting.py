@@ -9,9 +9,9 @@ __all__ = []
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PositiveInt, model_validator
 
 from ...answers.grading import Grade
 from .signals import PROMPTS, Answers, Asking, answer, find_signal, reply_groups, score
@@ -78,9 +78,17 @@ class Sampled(StageItem):
     scores: dict[str, list[list[float | None]]] = {}
 
 
+def _to_marks(correct: list[int | None]) -> str:
+    return "".join("-" if right is None else str(right) for right in correct)
+
+
+def _from_marks(marks: Any) -> Any:
+    return [{"1": 1, "0": 0, "-": None}.get(mark, "damaged") for mark in marks] if isinstance(marks, str) else marks
+
+
 class Answered(StageItem):
     model: str
-    correct: list[Literal[0, 1] | None]
+    correct: Annotated[list[int | None], BeforeValidator(_from_marks), PlainSerializer(_to_marks)]
     scores: dict[str, list[float | None]] = {}  # by signal
     tokens: dict[str, tuple[float, float]] = {}  # read and written for one answer, and for each signal on it
     lacking: dict[str, str] = {}  # why it gave no such signal
@@ -107,7 +115,7 @@ def _graded(name: str, answers: Answers, problems: Sequence[Problem], grader: Gr
     read = fmean(max(reply.prompt_tokens for reply in own) for own in answers.replies)
     return Answered(
         model=name,
-        correct=[1 if own[0] else 0 for own in right],
+        correct=[own[0] for own in right],
         scores={},
         tokens={"answer": (read, fmean(reply.n_tokens for own in answers.replies for reply in own))},
         lacking={},

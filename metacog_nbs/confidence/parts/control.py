@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../nbs/confidence/parts/05_control.ipynb #7934c01c
 import numpy as np
 
-from .measures import Array, Redraws, aurocs, folds, ranks
+from .measures import Array, Redraws, aurocs, folds
 
 # %% ../../../nbs/confidence/parts/05_control.ipynb #de72827b
 def peers_of(ranked: Array, model: int) -> Array:

@@ -20,7 +20,7 @@ from metacog_nbs.confidence.parts.acting import (
     vote_outcomes,
 )
 from .control import control
-from .measures import Array, Redraws, area_estimate, aurocs, calibration, meta_i, ranks
+from .measures import Array, area_estimate, aurocs, calibration, meta_i, ranks
 from .panel import Panel, peers_plot, reliability_plot, risk_plot, topic_plot
 from ...core.errors import unknown
 from ...core.records import seeded
@@ -68,18 +68,19 @@ def measure_sections(panel: Panel) -> Iterator[Section]:
     for signal, draws in _measure(panel, "measures").items():
         _add_mean(panel, signal, draws)
     about = (
-        "AUROC is the chance that a right answer is more confident than a wrong one: 50 is a guess. meta_i is the share "
-        "of the doubt about being right that confidence removes, in fifths by rank, less what shuffling shows. Both are "
-        "undefined where all answers are right or all wrong. Figures are in percent, and n counts questions."
+        "AUROC is the chance that a right answer is more confident than a wrong one: 50 is a guess. meta_i is the "
+        "share of the doubt about being right that confidence removes, in fifths by rank, less what shuffling shows. "
+        "Both are undefined where all answers are right or all wrong. Figures are in percent, and n counts questions."
     )
     shown = panel.results.frame.query("table == 'measures' and metric == 'auroc'")
     bars = interval_plot(shown, "AUROC (%)", 50, group="model") if len(panel.models) <= 6 and len(shown) else None
     yield Section("Telling right from wrong", about, _table(panel, "measures", ["auroc", "meta_i"]), bars)
     if chances := [signal for signal in panel.scores if panel.is_chance(signal) and any(panel.each(signal))]:
         about = (
-            "The Brier score is the mean squared gap between confidence and verdict. ECE is the mean gap within ten bins "
-            "of equal width, and overconfidence is mean confidence less accuracy. All are times 100, and best at 0. "
-            "In the plot, points below the diagonal promise too much. It leaves out bins of under ten answers, but for the fullest."
+            "The Brier score is the mean squared gap between confidence and verdict. ECE is the mean gap within ten "
+            "bins of equal width, and overconfidence is mean confidence less accuracy. All are times 100, and best at "
+            "0. In the plot, points below the diagonal promise too much. It leaves out bins of under ten answers, but "
+            "for the fullest."
         )
         table = _table(panel, "measures", ["brier", "ece", "overconfidence"])
         yield Section("Calibration", about, table, reliability_plot(panel, chances))
@@ -96,11 +97,9 @@ def topic_sections(panel: Panel, fewest: int) -> Iterator[Section]:
         means = {name: panel.figures("topics", "answer", f"accuracy:{name}").value.mean() for name in names}
         table = pd.DataFrame({"accuracy": means, "auroc": pd.DataFrame(cells).mean(), "questions": sizes[names]})
         about = (
-            f"The AUROC of {panel.first}, beside accuracy"
-            + ", as means over the models" * (len(panel.models) > 1)
-            + ". "
-            "A topic has few errors, so much of the pattern is noise: results.csv has every measure by model, signal and "
-            f"topic, with its interval. {len(sizes) - len(names)} topic(s) have under {fewest} questions, and are left out."
+            f"The AUROC of {panel.first} beside accuracy, each averaged over the models. A topic has few errors, so "
+            "much of the pattern is noise: results.csv has every measure by model, signal and topic, with its "
+            f"interval. Topics with under {fewest} questions are left out."
         )
         shown = pd.DataFrame(cells)[sizes[names].nlargest(24).sort_index().index]
         yield Section("By topic", about, table.round(1).rename_axis("topic"), topic_plot(shown) if len(shown) else None)
@@ -134,10 +133,11 @@ def control_sections(panel: Panel, seed: int) -> Iterator[Section]:
     table = cells.unstack(sort=False).sort_index(level=0, sort_remaining=False).rename_axis(["model", "signal"])
     table["n"] = [wide.n[model, lines[model, signal, "peers"]] for model, signal in table.index]
     about = (
-        "The AUROC of other models' confidence for this model's errors. peers is their mean percentile rank, and one_peer "
-        "the mean AUROC of single ones. own-peers is the paired difference. own_adds is what the model's own confidence "
-        "adds to its peers', each fitted on other questions. Where peers are few or poor, some of that is just a further "
-        "view of difficulty. In the plot, a model above the diagonal foresees its errors better than its peers do."
+        "The AUROC of other models' confidence for this model's errors. peers is their mean percentile rank, and "
+        "one_peer the mean AUROC of single ones. own-peers is the paired difference. own_adds is what the model's own "
+        "confidence adds to its peers', each fitted on other questions. Where peers are few or poor, some of that is "
+        "just a further view of difficulty. In the plot, a model above the diagonal foresees its errors better than "
+        "its peers do."
     )
     own, peers = panel.figures("measures", panel.first, "auroc"), panel.figures("control", "peers", "auroc")
     yield Section(title, about, table, peers_plot(own, peers) if len(peers) else None)
@@ -164,10 +164,10 @@ def risk_sections(panel: Panel, risk: float, seed: int) -> Iterator[Section]:
         table = _table(panel, "risk", ["answered_share", "error_rate"])
         table.insert(1, "threshold", ["none" if found[key] is None else f"{found[key]:.4g}" for key in table.index])
         about = (
-            f"On half of the questions, a threshold was chosen so that, with 95% confidence, at most {100 * risk:g}% of "
-            "the answers that reach it are wrong. The share answered and their error rate are from the other half. The "
-            f"bound needs at least {fewest_answers(risk)} answers in the first half, and often no threshold meets it. "
-            "It holds for each row alone. thresholds.json has the thresholds, for load_threshold."
+            f"On half of the questions, a threshold was chosen so that, with 95% confidence, at most {100 * risk:g}% "
+            "of the answers that reach it are wrong. The share answered and their error rate are from the other half. "
+            f"The bound needs at least {fewest_answers(risk)} answers in the first half, and often no threshold meets "
+            "it. It holds for each row alone. thresholds.json has the thresholds, for load_threshold."
         )
         yield Section("Answering under a risk bound", about, table, risk_plot(panel))
 
@@ -186,15 +186,15 @@ def handing_sections(panel: Panel, stronger: str, share: float) -> Iterator[Sect
                 panel.add("handing_over", model, signal, figures | {"gain": paired_difference(doubted, drawn)})
     if tried:
         about = (
-            f"Accuracy when {100 * share:g}% of the questions go to {stronger}, which gets {accuracy.value[stronger]:.1f}% "
-            "right: the least confident ones, or as many at random. The stronger model costs the same either way. "
-            "The signal's own tokens are extra."
+            f"Accuracy when {100 * share:g}% of the questions go to {stronger}, which gets "
+            f"{accuracy.value[stronger]:.1f}% right: the least confident ones, or as many at random. The stronger "
+            "model costs the same either way. The signal's own tokens are extra."
         )
         yield Section("Handing over", about, _table(panel, "handing_over", ["by_confidence", "at_random", "gain"]))
 
 # %% ../../../nbs/confidence/parts/08_page.ipynb #dad5fe3b
 def vote_sections(panel: Panel, seed: int) -> Iterator[Section]:
-    redraws: Redraws = panel.redraws
+    redraws = panel.redraws
     voters = [(item, item.sampled, name) for item in panel.answered if item.sampled for name in item.sampled.scores]
     for item, sampled, signal in voters if redraws.count > 1 else []:
         arrays = np.array(sampled.correct), np.array(sampled.groups), np.array(sampled.scores[signal], float)
@@ -212,9 +212,9 @@ def vote_sections(panel: Panel, seed: int) -> Iterator[Section]:
         panel.add("votes", item.model, signal, figures)
     if voters and redraws.count > 1:
         about = (
-            f"A plain vote of {n} samples, and one weighted by the signal, calibrated on other questions. At equal tokens, "
-            "the weighted vote also pays for its scores, and is the largest that costs no more than the whole plain vote. "
-            "That gain is undefined if not even three scored samples can be had for so little."
+            f"A plain vote of {n} samples, and one weighted by the signal, calibrated on other questions. At equal "
+            "tokens, the weighted vote also pays for its scores, and is the largest that costs no more than the whole "
+            "plain vote. That gain is undefined if not even three scored samples can be had for so little."
         )
         yield Section("Weighted votes", about, _table(panel, "votes", list(figures)))
 
@@ -244,7 +244,7 @@ def count_sections(panel: Panel) -> Iterator[Section]:
                 panel.results.add("costs", item.model, panel.dataset, signal, metric, tokens, len(item.correct))
                 costs = True
     if costs:
-        about = "Tokens for one answer, and for each signal on it, as a server would bill them. All lenses share one reading."
+        about = "Tokens for one answer, and for each signal on it, with no prefix cache. All lenses share one reading."
         about += "".join(
             f"\n\n{i.model} lacks {name}: {why}." for i in panel.answered for name, why in i.lacking.items()
         )
@@ -282,7 +282,8 @@ def finding(panel: Panel) -> Section:
         text += f"{len(own)} models, with a mean AUROC of {_shown(panel.figures('means', signal, 'auroc').iloc[0])}."
     if len(lead):
         text = f"{text[:-1]}; other models' confidence foresees the errors better in {(lead.value < 0).sum()} of "
-        text += f"{len(lead)} ({(lead.high < 0).sum()} beyond doubt), and a model's own surely adds to theirs in {(adds.low > 0).sum()}."
+        text += f"{len(lead)} ({(lead.high < 0).sum()} clearly), and a model's own clearly adds to theirs in "
+        text += f"{(adds.low > 0).sum()}."
     elif len(own):
         text += " With no other model on the same questions, self-knowledge cannot be told from seeing which are hard."
     text += f"\n\n{len(panel.models)} model(s) on {len(panel.correct):,} questions of {panel.dataset}."

@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -116,12 +117,18 @@ def risk_plot(panel: Panel) -> Figure:
     return _lines(panel, list(panel.scores), draw, "Answers kept, the most confident first (%)", "Wrong among them (%)")
 
 # %% ../../../nbs/confidence/parts/07_panel.ipynb #5e6e91c4
+def _labels(models: Sequence[str] | pd.Index) -> list[str]:
+    """Names without their makers, if that keeps them apart."""
+    ends = [model.rpartition("/")[2] for model in models]
+    return [plain(name) for name in (ends if len(set(ends)) == len(ends) else models)]
+
+
 def topic_plot(aurocs: pd.DataFrame) -> Figure:
     """A cell for each model and topic. An undefined one stays white."""
     figure, (axes,) = new_figure(width=3.8 + 0.3 * aurocs.shape[1], height=1.7 + 0.13 * len(aurocs))
-    cells = axes.pcolormesh(aurocs.to_numpy(float), cmap="viridis", vmin=50, vmax=100)
+    cells = axes.pcolormesh(aurocs.to_numpy(float), cmap=colormaps["viridis"].resampled(10), vmin=50, vmax=100)
     axes.set_xticks(np.arange(aurocs.shape[1]) + 0.5, [plain(name, 22) for name in aurocs.columns], rotation=90)
-    axes.set_yticks(np.arange(len(aurocs)) + 0.5, [plain(name) for name in aurocs.index])
+    axes.set_yticks(np.arange(len(aurocs)) + 0.5, _labels(aurocs.index))
     axes.tick_params(labelsize=7)
     axes.invert_yaxis()
     axes.grid(False)
@@ -138,7 +145,9 @@ def peers_plot(own: pd.DataFrame, peers: pd.DataFrame) -> Figure:
     for model in {(lead := own.value - peers.value).idxmin(), lead.idxmax()} if len(own) > 6 else own.index:
         place = peers.value[model], own.value[model]
         side = "right" if place[0] > peers.value.mean() else "left"
-        axes.annotate(plain(model.rpartition("/")[2], 26), place, (0, 5), textcoords="offset points", ha=side, size=7)
+        axes.annotate(
+            _labels(own.index)[list(own.index).index(model)], place, (0, 5), textcoords="offset points", ha=side, size=7
+        )
     axes.plot(*[[min(50, peers.value.min()), max(own.value.max(), peers.value.max())]] * 2, **_GREY)
     axes.set(xlabel="AUROC of the peers' confidence (%)", ylabel="AUROC of its own (%)")
     return figure

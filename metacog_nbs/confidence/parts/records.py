@@ -126,8 +126,8 @@ def _read_signal(records: Sequence[_Record], signal: str, given: float | None, i
         fits = common and (not own or common == 1 >= max(own) or common / 10 < max(own) <= common and common > 1)
         if not (scale := given or scale_of(own) or (common if fits else None) or (None if own else 1)):
             raise MetacogError(
-                f"{records[0].where}: the {signal} values of {model} run from {min(own):g} to {max(own):g}, which leaves "
-                "their scale open. Say what they are out of, as with `-p confidence_scale 10`, or write them as 8/10."
+                f"{records[0].where}: the {signal} values of {model} run from {min(own):g} to {max(own):g}, which "
+                "leaves their scale open. Write them as 8/10, or say what they are out of: `-p confidence_scale 10`."
             )
         scales[model] = scale, {} if given else stray_scales(own, scale)
         item[model].scales[signal] = f"0 to {scale:g}" if own else "as written"
@@ -198,7 +198,7 @@ def _fill(item: Answered, records: Sequence[_Record], correct: Sequence[bool], i
         if (kept := first.setdefault(record.samples.id, (record, right)))[0] is not record:
             counts.update(repeated=1, conflicting=int((kept[0].scores, kept[1]) != (record.scores, right)))
     own = [first[name][0] if name in first else None for name in ids]
-    item.correct = [(1 if first[name][1] else 0) if name in first else None for name in ids]
+    item.correct = [int(first[name][1]) if name in first else None for name in ids]
     for signal in item.scales:
         item.scores[signal] = [record.scores.get(signal) if record else None for record in own]
         cells = [record.cells.get(signal) for record in own if record and record.scores.get(signal) is None]

@@ -107,7 +107,7 @@ def answer(model: Model, problems: Sequence[Problem], asking: Asking, signals: S
 
 # %% ../../../nbs/confidence/parts/02_signals.ipynb #96312443
 class Score(NamedTuple):
-    """A confidence, or None if it cannot be read. It cost the tokens `read` and `written`, and the model `said` it so."""
+    """A confidence, or None if what the model `said` cannot be read, and the tokens that it cost."""
 
     value: float | None
     read: int = 0
