@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .core.errors import MetacogError
     from .answers.grading import grade
     from .data.problems import load_problems
+    from .evidence.compare import compare
+    from .evidence.opening import load_report
     from .evidence.sweep import sweep
     from .models.loading import load_model
     from .sampling.parts.estimator import pass_at_k
@@ -25,10 +27,12 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that importing the package is instant.
 _HOMES = {
     "MetacogError": "core.errors",
+    "compare": "evidence.compare",
     "competence_bound": "skillmix.parts.bound",
     "grade": "answers.grading",
     "load_model": "models.loading",
     "load_problems": "data.problems",
+    "load_report": "evidence.opening",
     "mira": "automeco.parts.lenses",
     "pass_at_k": "sampling.parts.estimator",
     "questions_needed": "stats.power",
@@ -37,10 +41,12 @@ _HOMES = {
 }
 __all__ = [
     "MetacogError",
+    "compare",
     "competence_bound",
     "grade",
     "load_model",
     "load_problems",
+    "load_report",
     "mira",
     "pass_at_k",
     "questions_needed",

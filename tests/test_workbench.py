@@ -164,3 +164,12 @@ def test_the_command_writes_a_comparison_and_never_over_a_run(tmp_path, capsys):
     assert "Paired gains" in capsys.readouterr().out and gain(load_report(tmp_path / "both")).value == 0
     assert main(["compare", a, b, "--out", a]) and "holds a run" in capsys.readouterr().err
     assert json.loads((tmp_path / "a/run.json").read_text())["stage"] == "inference"
+
+
+@pytest.mark.slow
+def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = json.loads((ROOT / "nbs/guide/13_your_idea.ipynb").read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    exec(code.replace('"smol-360m-int8"', "model"), names := {"model": ScriptedModel(lambda text, seed: "It is 12.")})
+    assert gain(names["comparison"], "own:as_many_numbers").n == 12

@@ -173,8 +173,8 @@ def _sample(params: Params, sources: Sources, roster: Roster, grader: Grader) ->
         texts, tokens = [reply.text for reply in own], [reply.n_tokens for reply in own]
         samples = Samples(problem.id, spec, problem.question, problem.answer, len(own), texts, tokens=tokens)
         samples.missing, samples.truncated = wanted[spec] - len(own), sum(reply.truncated for reply in own)
-        known = {"prompt_tokens": max(reply.prompt_tokens for reply in own), "truncated": samples.truncated}
-        return problem, samples, known | costs
+        known: Item = {"prompt_tokens": max(reply.prompt_tokens for reply in own), "truncated": samples.truncated}
+        return problem, samples, known | costs | {"text": {"prompt": asked[place % len(problems)]}}
 
     return Lazy(len(made) * len(problems), drawn)
 
@@ -246,7 +246,7 @@ def _item(grades: Sequence[Grade], rule: str, problem: Problem, samples: Samples
     item.correct = [int(grade.correct) for grade in kept]
     answered = not has_tests(problem) and (samples.answers or samples.texts and samples.gold)
     answers = checked(samples.answers) or [grade.answer or "" for grade in kept] if answered else None
-    item.text = {
+    item.text = item.text | {
         "question": samples.question,
         "gold": samples.gold,
         "replies": checked(samples.texts) or None,
