@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 import time
 
@@ -13,6 +14,7 @@ from metacog_nbs.launch.dry_run import bill, rehearse
 from metacog_nbs.launch.jobs import plan
 from metacog_nbs.launch.stages import STAGES, stage_params
 from metacog_nbs.models.spending import Budget, price
+from metacog_nbs.sampling import coverage
 from metacog_nbs.skills import inference
 
 pytestmark = pytest.mark.slow
@@ -196,3 +198,40 @@ def test_refused_prompts_are_named_by_question_and_can_be_skipped(refusal, skill
         report = inference.run(skills(server, methods="cot", limit=None, skip=[p.id for p in bad]))
     assert len(server.calls) == 40 and set(report.results.query("metric == 'accuracy'").n) >= {38}
     assert any(f"were skipped: {bad[0].id}, {bad[1].id}" in note for note in report.record["deviations"])
+
+
+def test_hours_come_from_the_settings_or_a_pilot_and_gigabytes_match_the_store(skills, settings_file, tmp_path):
+    def line(**changes):
+        params = coverage.Params(
+            model="openai:toy", max_tokens=50, out=tmp_path / "out", store=tmp_path / "s", **changes
+        )
+        return params, *rehearse("coverage", params).lines.values()
+
+    with fake_server(lambda call: "and " * 50) as server:
+        skills(server)
+        params, first = line(limit=10)
+        pilot = coverage.run(params).record["models"]["openai:toy"]["phases"]["sample: openai:toy"]
+        stored = sum(path.stat().st_size for path in (tmp_path / "s").glob("*/*.jsonl"))
+        assert first.seconds is None and first.size == pytest.approx(stored, rel=0.25)
+        assert line(limit=30)[1].seconds == pytest.approx(2 * pilot["seconds"])
+        settings_file("[speeds]\ntoy = 1e12, 100")
+        assert line(limit=30)[1].seconds == pytest.approx(20 * 8 * 50 / 100)
+        settings_file("[speeds]\ntoy = fast")
+        with pytest.raises(MetacogError, match=r"Under \[speeds\]"):
+            line(limit=30)
+
+
+def test_the_prompts_that_a_dry_run_warns_of_are_those_that_the_run_refuses(tmp_path):
+    save_tiny(tmp_path / "tiny", max_position_embeddings=400)
+    sizes = {"short": 1, "tight": 250, "long": 500}
+    (file := tmp_path / "q.csv").write_text(
+        "id,question,answer\n" + "".join(f"{i},{'x' * n},1\n" for i, n in sizes.items())
+    )
+    values = {"model": tmp_path / "tiny", "dataset": file, "n_samples": 1, "max_tokens": 150, "out": tmp_path / "out"}
+    said = bill(rehearse("coverage", params := stage_params("coverage", given=values)))
+    assert re.findall(r"WARNING: (1 of 3) .* (will not fit|leave less)", said) == [
+        ("1 of 3", "will not fit"),
+        ("1 of 3", "leave less"),
+    ]
+    with pytest.raises(MetacogError, match="`-p skip long`"):
+        coverage.run(params)

@@ -66,6 +66,7 @@ class Profile:
         self.name, source = model.name, getattr(model, "source", "") if seen else ""
         self._files = Files(source, model.identity.get("revision"), model.offline) if source else None
         config = self._files.table("config.json") if self._files else {}
+        self._ids = _TOKEN_ID * self.name.startswith("vllm:")
         self._config = config | (config.get("text_config") or {})
         own = self._config.get("max_position_embeddings") or self._config.get("n_positions") or 0
         self.context = int([*_listed("contexts", model.name, "8192"), own][0]) or None
@@ -93,7 +94,7 @@ class Profile:
         width = self._config.get("hidden_size") or self._config.get("n_embd")
         layers = self._config.get("num_hidden_layers") or self._config.get("n_layer")
         if isinstance(request, Request):
-            return _RECORD + tokens * (CHARACTERS_A_TOKEN + _NUMBER * request.logprobs)
+            return _RECORD + tokens * (CHARACTERS_A_TOKEN + self._ids + _NUMBER * request.logprobs)
         if isinstance(request, Passage):
             each = 6 * 4 * len(request.response) // CHARACTERS_A_TOKEN + 8 * _ARRAY
             return _RECORD + each + 2 * 4 * len(request.spans) * (layers + 1) * width if width and layers else None
@@ -103,3 +104,4 @@ class Profile:
 
 
 _RECORD, _ARRAY, _NUMBER = 180, 250, 20  # bytes of a record's key and counts, of an array's header, and of a JSON float
+_TOKEN_ID = 5  # vLLM's replies keep their tokens too

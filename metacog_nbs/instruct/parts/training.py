@@ -29,6 +29,7 @@ from .sharding import ShardedCheckpoints, export_weights, sharded_by
 from ...models.interface import Model
 from ...models.local import Weights
 from ...models.local.chat import Chat
+from ...report.page import holding
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #83788976
 def trainable(base: Model, spec: str, home: Path) -> Weights:
@@ -339,11 +340,12 @@ def train(
 
         if 0 < (gpus := torch.cuda.device_count()) < recipe.processes:
             raise MetacogError(f"{recipe.processes} processes need a GPU each, and this machine shows {gpus}.")
-        _prepare(folder, recipe, tokenizer, examples)
-        if config or recipe.processes > 1:
-            _launch(folder, recipe, config, save_steps)
-        else:
-            _work(folder, save_steps)
+        with holding(folder):  # runs with different `out` may share `weights`
+            _prepare(folder, recipe, tokenizer, examples)
+            if config or recipe.processes > 1:
+                _launch(folder, recipe, config, save_steps)
+            else:
+                _work(folder, save_steps)
     shutil.rmtree(folder / "resume", ignore_errors=True)
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #319a1d1d
