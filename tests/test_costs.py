@@ -235,3 +235,12 @@ def test_the_prompts_that_a_dry_run_warns_of_are_those_that_the_run_refuses(tmp_
     ]
     with pytest.raises(MetacogError, match="`-p skip long`"):
         coverage.run(params)
+
+
+def test_a_judge_is_counted_for_every_model_and_every_step_of_every_sample(tmp_path):
+    for seed, name in enumerate("ab"):
+        save_tiny(tmp_path / name, hidden_size=32 * (seed + 1))
+    values = {"limit": 2, "n_samples": 3, "max_tokens": 180, "judge": "openai:toy", "lenses": "p_true"}
+    walk = rehearse("best_of_n", stage_params("best_of_n", given=values | {"model": f"{tmp_path}/a,{tmp_path}/b"}))
+    calls = [(phase, line.calls) for (phase, _), line in walk.lines.items()]
+    assert calls.count(("p_true", 2 * (1 + 3) * 3)) == 2 and ("judge: openai:toy", 2 * 2 * 3) in calls

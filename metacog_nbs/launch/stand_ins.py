@@ -6,6 +6,7 @@
 __all__ = ['stand_in']
 
 # %% ../../nbs/launch/01_stand_ins.ipynb #3904b362
+import zlib
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,14 @@ def stand_in(demand: Demand, job: Job, tokens: int) -> dict[str, Any]:
     """A result for `job`. A reply has about `tokens` tokens."""
     request, like = job.request, next(iter(demand.values.values()), {})
     if isinstance(request, Request):
-        text = demand.phase.shape(request.messages[-1]["content"], job.seed, tokens)
+        writer = zlib.crc32(getattr(demand.model, "name", "").encode())  # or a judge would see two models' replies once
+        text = demand.phase.shape(request.messages[-1]["content"], (job.seed + writer) % 2**31, tokens)
         text = demand.options[job.seed % len(demand.options)] if demand.options else text
         reply = {"text": text, "finish_reason": "stop", "n_tokens": tokens, "alternatives": []}
         return reply | ({"logprobs": [-0.5]} if request.logprobs else {})
     if isinstance(request, Question):
-        return {"probabilities": np.random.default_rng(job.seed).dirichlet([1] * len(request.options)).tolist()}
+        weights = [1 + zlib.crc32(f"{job.key}{option}".encode()) % 997 for option in request.options]
+        return {"probabilities": np.divide(weights, sum(weights)).tolist()}
     if isinstance(request, Passage):
         return _reading(request, job.seed, like)
     if isinstance(request, str):

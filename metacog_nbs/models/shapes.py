@@ -23,5 +23,5 @@ def filler(tokens: int) -> str:
 
 def solution_shape(prompt: str, seed: int, tokens: int) -> str:
     count = max(round(tokens / 60), 1)
-    steps = ".\n".join(f"Step {i + 1}: {filler(max(tokens // count - 4, 1))}" for i in range(count))
-    return f"{steps} {seed}.\nThe answer is 7."
+    steps = "\n".join(f"Step {i + 1}: {seed} {filler(max(tokens // count - 7, 1))}." for i in range(count))
+    return f"{steps}\nThe answer is 7."
