@@ -139,7 +139,7 @@ def test_a_dry_run_calls_and_writes_nothing_and_foresees_the_calls(skills, setti
 def test_the_command_marks_estimates_and_unknown_prices(capsys):
     assert main(["run", "inference", "-p", "model", "openai:toy", "--dry-run"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert rows[1][:3] == ["label", "openai:toy", "8"] and rows[2][2] == "~1" and rows[1][-1] == "unknown"
+    assert rows[1][:3] == ["label", "openai:toy", "8"] and rows[2][2] == "~1" and rows[1][5:8] == ["unknown"] * 3
     assert main(["run", "inference", "-p", "model", "openai:toy", "-p", "dataset", "lost.csv", "--dry-run"]) == 2
 
 

@@ -140,11 +140,12 @@ class _Walk(Scheduler):
         model, name, exact = demand.model, demand.phase.name, not self._given
         if model not in self._profiles:
             self._profiles[model] = Profile(model, getattr(model, "source", "") not in (self.unseen or []))
-        line = self.lines.setdefault(key := (name or demand.kind, short_name(model.name)), Line(exact))
+        line = self.lines.setdefault((name or demand.kind, short_name(model.name)), Line(exact))
         line.exact &= exact
         _add(line, demand, wanted, self._profiles[model])
         work = line.calls, line.prompt_tokens, line.new_tokens, line.most_tokens
-        line.seconds, line.timed_by = seconds_for(model, self._pilot.get(key, {}), *work)
+        recorded = name or demand.kind, short_name(model.identity.get("name", model.name))  # as in run.json
+        line.seconds, line.timed_by = seconds_for(model, self._pilot.get(recorded, {}), *work)
         self.understated += [name] if self._abridged - {name} else []
         if name:
             self._plan(Step(name, self._visits[name], demand.phase.once or model.metered, model.remote))
