@@ -33,11 +33,8 @@ _HOMES = {
     "grade": "answers.grading",
     "load_model": "models.loading",
     "load_problems": "data.problems",
-<<<<<<< HEAD
-    "load_threshold": "confidence.parts.acting",
-=======
     "load_report": "evidence.opening",
->>>>>>> main
+    "load_threshold": "confidence.parts.acting",
     "mira": "automeco.parts.lenses",
     "pass_at_k": "sampling.parts.estimator",
     "questions_needed": "stats.power",
@@ -51,11 +48,8 @@ __all__ = [
     "grade",
     "load_model",
     "load_problems",
-<<<<<<< HEAD
-    "load_threshold",
-=======
     "load_report",
->>>>>>> main
+    "load_threshold",
     "mira",
     "pass_at_k",
     "questions_needed",
