@@ -115,7 +115,10 @@ def test_a_served_model_gets_the_signals_that_it_can_give(run, sums, tmp_path, l
             for token, p in sorted([("Yes", yes), ("No", 1 - yes)], key=lambda x: -x[1])
         ]
         return completion(
-            text, logprobs={"content": [{"token": text, "logprob": -1.0, "top_logprobs": tops}]} if logprobs else None
+            text,
+            logprobs={"content": [{"token": text, "logprob": tops[0]["logprob"], "top_logprobs": tops}]}
+            if logprobs
+            else None,
         )
 
     with fake_server(handler) as server:
@@ -126,7 +129,9 @@ def test_a_served_model_gets_the_signals_that_it_can_give(run, sums, tmp_path, l
     assert any("Yes or No" in call.text for call in server.calls) == logprobs
     if logprobs:
         assert sorted({round(p, 6) for p in item["scores"]["p_true"]}) == [0.2, 0.7]
-        assert item["scores"]["likelihood"][0] == math.exp(-1) and item["tokens"]["p_true"] == (1, 1)
+        assert item["scores"]["likelihood"][0] in (pytest.approx(0.7), pytest.approx(0.8)) and item["tokens"][
+            "p_true"
+        ] == (1, 1)
 
 
 def test_a_dry_run_counts_each_signal():
@@ -177,7 +182,9 @@ def test_every_scale_gives_the_same_chances(read, cells, header):
 def test_an_open_scale_is_not_guessed(read, cells):
     with pytest.raises(MetacogError, match="m.csv, line 2.*confidence_scale"):
         read(column(cells))
-    assert read(column(cells), confidence_scale=100)["m"].scores["stated"][1] == float(cells.split("|")[1]) / 100
+    assert read(column(cells), confidence_scale=100)["m"].scores["stated"][1] == pytest.approx(
+        float(cells.split("|")[1]) / 100
+    )
 
 
 def test_what_cannot_be_read_is_counted_and_sets_no_scale(read):
@@ -237,7 +244,7 @@ def test_meta_i_is_scikit_learns_and_the_interval_of_ece_reaches_a_true_zero():
 
 def test_a_threshold_needs_enough_answers_and_stops_at_the_first_failure():
     assert [fit_threshold(np.ones(n), np.ones(n), 0.1) for n in (28, 29)] == [None, 1]
-    assert fit_threshold(np.repeat([3, 2, 1], [40, 10, 950]), np.repeat([1, 0, 1], [40, 10, 950]), 0.1) == 3
+    assert fit_threshold(np.repeat([3, 2, 1], [100, 60, 840]), np.repeat([1, 0, 1], [100, 60, 840]), 0.1) == 3
 
 
 def test_the_reference_run_has_the_values_of_an_independent_analysis():

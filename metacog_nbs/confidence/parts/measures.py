@@ -90,7 +90,7 @@ def _areas(right: Array, wrong: Array) -> Array:
     with np.errstate(invalid="ignore", divide="ignore"):
         auroc = 1 - (right * (errors + wrong / 2)).sum(1) / (right.sum(1) * wrong.sum(1))
         bend = np.where(kept * both > 0, (errors - kept * wrong / both) * np.log1p(both / kept), 0)
-    return np.array([auroc, (wrong + bend).sum(1) / both.sum(1)])  # the risk, integrated across each level
+        return np.array([auroc, (wrong + bend).sum(1) / both.sum(1)])  # the risk, integrated across each level
 
 
 def areas(confidence: Array, correct: Array, redraws: Redraws) -> tuple[Array, Array]:
