@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ from ..core.records import question_key, short_name, subset
 from ..models.interface import Model, items_wanted, phase
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
-from ..report.plots import COLOURS, new_figure, plain
+from ..report.plots import COLOURS, new_figure, plain, with_data
 from ..report.results import Results
 from ..report.transcripts import Exchange, Mark
 from ..stage.items import Item
@@ -120,19 +121,25 @@ def _distributions(steps: pd.DataFrame) -> Figure:
     names = [name for name, scores in steps["score"].items() if not name.endswith("+mira") and scores.notna().any()]
     rows = -(-len(names) // 4)
     figure, panels = new_figure(rows, 4, width=9.0, height=0.5 + 1.6 * rows)
+    filled: dict[str, Any] = {"color": COLOURS[0], "alpha": 0.35}
+    outlined: dict[str, Any] = {"color": COLOURS[1], "histtype": "step", "linewidth": 1.3}
+    bars = list[pd.DataFrame]()
     for axes, name in zip(panels, names, strict=False):
         scores = steps["score", name].clip(*steps["score", name].quantile([0.01, 0.99]))
         bins = np.histogram_bin_edges(scores, min(20, scores.nunique()))
-        for label, word, colour in [(1, "right", COLOURS[0]), (0, "wrong", COLOURS[1])]:
+        for label, word, style in [(1, "right", filled), (0, "wrong", outlined)]:
             if len(side := scores[steps["label"].iloc[:, 0] == label]):
-                axes.hist(side, bins.tolist(), density=True, alpha=0.5, color=colour, label=f"{word} ({len(side)})")
+                heights = axes.hist(side, bins.tolist(), density=True, label=f"{word} ({len(side)})", **style)[0]
+                bars.append(
+                    pd.DataFrame({"lens": name, "steps": word, "from": bins[:-1], "to": bins[1:], "density": heights})
+                )
         axes.set_title(plain(_FORMS.get(name, name), 26), size=9)
         axes.set_yticks([])
         axes.locator_params(axis="x", nbins=3)
     for axes in panels[len(names) :]:
         axes.set_axis_off()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    return figure
+    return with_data(figure, pd.concat(bars))
 
 
 def _example(items: Sequence[Solved]) -> str:

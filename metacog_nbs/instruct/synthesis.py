@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import Annotated, Any, Literal, Self
 
+import pandas as pd
 from pydantic import Field, PositiveInt, model_validator
 
 from ..core.errors import MetacogError
@@ -24,7 +25,7 @@ from .parts.lists import refuses
 from .parts.prompts import SYNTHESIS_PROMPTS
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
-from ..report.plots import count_plot, new_figure
+from ..report.plots import count_plot, new_figure, with_data
 from ..report.results import Results
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
@@ -246,7 +247,8 @@ def _views(kept: Sequence[Example]) -> list[Section]:
         axes.hist([item.words[place] for item in kept], bins=20)
         axes.set(xlabel=f"Words in the {part}", ylabel="Examples")
         axes.locator_params(integer=True, nbins=6)
-    sections = [Section("Lengths", figure=figure)]
+    words = pd.DataFrame([item.words[:2] for item in kept], columns=["instruction_words", "response_words"])
+    sections = [Section("Lengths", figure=with_data(figure, words))]
     if types := Counter(item.query_type for item in kept if item.query_type):
         sections.append(Section("Query types", figure=count_plot(dict(types.most_common(30)), "examples")))
     shown = "\n".join(_shown(item) for item in kept[:5] if item.text)

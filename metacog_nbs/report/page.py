@@ -8,7 +8,6 @@ __all__ = ['Section', 'Findings', 'render_page', 'write_report']
 # %% ../../nbs/report/02_page.ipynb #eb077b27
 import base64
 import hashlib
-import io
 import json
 import math
 import re
@@ -26,7 +25,9 @@ from matplotlib.figure import Figure
 
 from ..core.errors import MetacogError
 from ..core.settings import file_sha256, write_together
+from .latex import paper_tables
 from .plots import png
+from .printing import drawn_data, pdf
 from .results import Results, latex_table, safe_csv, table_cells
 
 # %% ../../nbs/report/02_page.ipynb #b449b189
@@ -206,10 +207,8 @@ def _figure_files(sections: Sequence[Section]) -> dict[str, bytes]:
         while f"{name}.png" in files:
             copy += 1
             name = f"{stem}_{copy}"
-        pdf = io.BytesIO()
-        files[f"{name}.png"] = png(section.figure)
-        section.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-        files[f"{name}.pdf"] = pdf.getvalue()
+        files[f"{name}.png"], files[f"{name}.pdf"] = png(section.figure), pdf(section.figure)
+        files[f"{name}.csv"] = safe_csv(drawn_data(section.figure)).encode()
     return files
 
 # %% ../../nbs/report/02_page.ipynb #e7594846
@@ -217,7 +216,7 @@ def _clear_figures(folder: Path, files: Mapping[str, bytes]) -> None:
     listing = folder / ".written"
     try:
         earlier = set(listing.read_text("utf-8", "replace").splitlines()) if listing.is_file() else set()
-        for path in [*folder.glob("*.png"), *folder.glob("*.pdf")] if earlier else []:
+        for path in [*folder.glob("*.png"), *folder.glob("*.pdf"), *folder.glob("*.csv")] if earlier else []:
             if path.name not in files and path.is_file() and f"{file_sha256(path)}  {path.name}" in earlier:
                 path.unlink()
     except OSError as error:
@@ -248,7 +247,9 @@ def write_report(
 
     `ready` is called just before they take their places.
     """
-    tables = [latex_table(section.table, section.title) for section in findings.sections if section.table is not None]
+    warning = " (the run raised an alarm: see its page)" * bool(record.get("alarms"))
+    tables = paper_tables(findings.results.frame, warning)
+    tables += [latex_table(s.table, s.title + warning) for s in findings.sections if s.table is not None]
     figures = _figure_files(findings.sections)
     files: dict[str, Any] = {**(more or {}), **{f"figures/{name}": data for name, data in figures.items()}}
     if figures or (out / "figures/.written").exists():

@@ -14,6 +14,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.transforms import Transform, offset_copy
 
 from ..core.errors import MetacogError
 
@@ -31,6 +32,28 @@ def png(figure: Figure) -> bytes:
 class _Figure(Figure):
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return png(self), {"width": round(100 * self.get_figwidth())}
+
+# %% ../../nbs/report/01_plots.ipynb #4e6baf0a
+def look(series: int) -> dict[str, Any]:
+    """The colour and marker of a series. Once the markers run out, they come again hollow."""
+    hollow = {"markerfacecolor": "white"} if series // 8 % 2 else {}
+    return {"color": COLOURS[series % len(COLOURS)], "marker": "osD^vPX*"[series % 8], **hollow}
+
+
+def dash(series: int) -> Any:
+    """The style of a line that has no markers."""
+    return ["-", "--", ":", "-.", (0, (7, 2)), (0, (3, 1, 1, 1, 1, 1))][series % 6]
+
+
+def nudged(axes: Axes, points: float) -> Transform:
+    """A transform that sets a series a little to the right, and leaves its numbers alone."""
+    return offset_copy(axes.transData, axes.get_figure(root=True), points, units="points")
+
+
+def with_data(figure: Figure, data: pd.DataFrame) -> Figure:
+    """`figure`, with the table to save beside it."""
+    vars(figure)["data"] = data
+    return figure
 
 # %% ../../nbs/report/01_plots.ipynb #bacc344f
 def new_figure(
@@ -67,12 +90,7 @@ def _whisker(axes: Axes, y: float, value: float, low: float, high: float, style:
 
 
 def _style(series: int) -> dict[str, Any]:
-    return {
-        "color": COLOURS[series % len(COLOURS)],
-        "marker": "osD^vPX"[series % 7],
-        "markersize": 5.5,
-        "linestyle": "",
-    }
+    return look(series) | {"markersize": 5.5, "linestyle": ""}
 
 # %% ../../nbs/report/01_plots.ipynb #6816bd91
 def interval_plot(
@@ -109,7 +127,7 @@ def interval_plot(
         handles = [Line2D([], [], **_style(i)) for i in range(len(series))]
         names = [plain(name, 28) for name in series]
         figure.legend(handles, names, loc="outside upper right", ncols=min(len(series), 3), frameon=False, fontsize=9)
-    return figure
+    return with_data(figure, frame)
 
 # %% ../../nbs/report/01_plots.ipynb #6c978dfb
 def count_plot(counts: dict[str, int], xlabel: str) -> Figure:
@@ -120,4 +138,4 @@ def count_plot(counts: dict[str, int], xlabel: str) -> Figure:
     axes.set(xlabel=xlabel, ylim=(len(counts) - 0.4, -0.6))
     axes.locator_params(axis="x", integer=True)
     axes.margins(x=0.08)
-    return figure
+    return with_data(figure, pd.DataFrame(counts.items(), columns=["name", "count"]))

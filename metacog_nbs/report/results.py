@@ -10,6 +10,7 @@ import csv
 import io
 import math
 import re
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -147,23 +148,67 @@ def safe_csv(frame: pd.DataFrame) -> str:
     return file.getvalue()
 
 # %% ../../nbs/report/00_results.ipynb #415f1291
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi _ pi rho varsigma sigma tau"
+_GREEK += " upsilon phi chi psi omega"
+_SIGNS = "≤le ≥ge ≠ne ≈approx ↑uparrow ↓downarrow →to ∞infty √surd ΔDelta ΣSigma"
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "−": "$-$", "≤": r"$\le$", "≥": r"$\ge$"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "ο": "o", "′": "$'$"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "−": "$-$"}
+    | {chr(ord("α") + place): f"$\\{name}$" for place, name in enumerate(_GREEK.split()) if name != "_"}
+    | {sign[0]: f"$\\{sign[1:]}$" for sign in _SIGNS.split()}
 )
 
 
-def _latex(text: str) -> str:
+def latex_text(text: str) -> str:
     escaped = re.sub(r"[\s\x00-\x1f\x7f]+", " ", text).strip().translate(_LATEX)
+    escaped = re.sub(r"(?<![^\s\[(])-(?=\.?\d)", "$-$", escaped)
+    escaped = re.sub(r"(\\_|/)(?=\w)", r"\1\\allowbreak{}", escaped) if len(text) >= 32 else escaped
     return "{}" + escaped if escaped.startswith(("[", "*")) else escaped
 
 
+def latex_float(caption: str, alignment: str, lines: list[str]) -> str:
+    opening = [r"\begin{table}[!htbp]", r"\centering", rf"\caption{{{latex_text(caption)}}}"]
+    opening += [r"\footnotesize\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
+    return "\n".join([*opening, *lines, r"\bottomrule", r"\end{tabular}", r"\end{table}"]) + "\n"
+
+# %% ../../nbs/report/00_results.ipynb #e93592c2
+LINE = 90  # the characters, in the tables' type, that fit in 5.5 inches
+
+
+def pieces(sizes: Sequence[float], room: float, gap: float = 2) -> list[list[int]]:
+    """The places of `sizes`, in runs that each fit in `room`."""
+    runs: list[list[int]] = [[]]
+    for place, size in enumerate(sizes):
+        if runs[-1] and sum(sizes[i] + gap for i in runs[-1]) + size + gap > room:
+            runs.append([])
+        runs[-1].append(place)
+    return runs
+
+# %% ../../nbs/report/00_results.ipynb #a416de35
 def latex_table(frame: pd.DataFrame, caption: str) -> str:
     """`frame` as a table for the `booktabs` package, with all its text escaped."""
     rows, numeric = table_cells(frame)
-    header, *body = (" & ".join(map(_latex, row)) + r" \\" for row in rows)
-    alignment = "".join("r" if figures else "l" for figures in numeric) or "l"
-    opening = [r"\begin{table}", r"\centering", rf"\caption{{{_latex(caption)}}}", rf"\begin{{tabular}}{{{alignment}}}"]
-    closing = [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-    return "\n".join([*opening, r"\toprule", header, r"\midrule", *body, *closing]) + "\n"
+    longest = [
+        max(len(cell) - len(re.findall(r"[.,\[\] ]", cell)) * 0.4 for cell in column)
+        for column in zip(*rows, strict=True)
+    ]
+    names = min(len(numeric) - len(frame.columns) or 1, len(numeric))
+    cap = 32 if names < 3 else 20
+    kinds = [
+        f"p{{{cap}ex}}" if size > cap else "r" if figures else "l"
+        for size, figures in zip(longest, numeric, strict=True)
+    ]
+    widths, tables = [min(size, cap) for size in longest], list[str]()
+    for across in pieces(widths[names:], LINE - sum(widths[:names]) - 2 * names):
+        shown = [*range(names), *(names + place for place in across)]
+        header, *body = (" & ".join(latex_text(row[i]) for i in shown) + r" \\" for row in rows)
+        heights = [
+            max((len(row[i]) // (cap - 4) + 1 for i in shown if longest[i] > cap), default=1) for row in rows[1:]
+        ]
+        for down in pieces(heights, 48, gap=0):
+            lines = [header, r"\midrule", *(body[i] for i in down)]
+            tables.append(
+                latex_float(caption + ", continued" * bool(tables), "".join(kinds[i] for i in shown) or "l", lines)
+            )
+    return "\n".join(tables)

@@ -18,7 +18,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from ..models.interface import Model
 from ..report.page import Findings, Section
-from ..report.plots import new_figure
+from ..report.plots import dash, new_figure
 from ..report.results import Results
 from .parts import bound as theory
 from ..stage.items import Item, StageItem
@@ -119,9 +119,14 @@ def _curves_plot(params: Params) -> Figure:
     share = "share of skills or tuples, 1 − α"
     figure, panels = new_figure(1, 3, width=9, height=3.6, sharey=True, xlabel=share, xlim=(0, 100), ylim=(0, 100))
     for axes, (title, cases) in zip(panels, families.items(), strict=True):
-        for label, (skills, failed, size) in cases.items():
+        for series, (label, (skills, failed, size)) in enumerate(cases.items()):
             curve = theory.competence_curve(skills, failed, list(_GRID), size)
-            axes.plot(100 * (1 - _GRID), 100 * curve, label=label + ": no bound" * bool(np.isnan(curve).all()))
+            axes.plot(
+                100 * (1 - _GRID),
+                100 * curve,
+                ls=dash(series),
+                label=label + ": no bound" * bool(np.isnan(curve).all()),
+            )
         axes.set_title(title, size=10)
         axes.legend(frameon=False, fontsize=8, loc="lower left")
     panels[0].set_ylabel("guaranteed competence (%)")
@@ -153,8 +158,8 @@ def _simulation(results: Results, items: list[_Simulated], params: Params) -> Se
         results.add(*case, "below_bound", "count", int((rows["competence"] < bound).sum()))
     figure, (axes,) = new_figure(xlabel="share of skills, 1 − α", xlim=(0, 100), ylim=(0, 100))
     axes.plot(100 * (1 - _GRID), 100 * theory.competence_curve(k, theta, list(_GRID)), color="black", label="bound")
-    for failures, own in frame.groupby("failures"):
-        axes.plot(100 * (1 - own["alpha"]), 100 * own["competence"], "o", ms=4, label=f"{failures} failures")
+    for (failures, own), marker in zip(frame.groupby("failures"), "ox", strict=False):
+        axes.plot(100 * (1 - own["alpha"]), 100 * own["competence"], marker, ms=4, label=f"{failures} failures")
     axes.set_ylabel("competence of the worst share α (%)")
     axes.legend(frameon=False, fontsize=9, loc="lower left")
     text = (
@@ -187,10 +192,11 @@ def _scales(results: Results, items: list[_Scale], params: Params) -> Section:
 def _readings(results: Results, base: _Scale) -> Section:
     start, factors = (base.parameters, base.tokens), np.geomspace(1, 1000, 60)
     figure, (axes,) = new_figure(xscale="log", xlabel="growth in scale", ylabel="growth in k′")
-    for reading in theory.READINGS:
+    for series, reading in enumerate(theory.READINGS):
         results.add("ten_times", *_size(base), reading, "gain_at_ten_times", theory.scaling_gain(*start, reading))
         results.add("ten_times", *_size(base), reading, "factor_to_double", theory.doubling_factor(*start, reading))
-        axes.plot(factors, [theory.scaling_gain(*start, reading, x) for x in factors], label=reading.replace("_", " "))
+        gains = [theory.scaling_gain(*start, reading, x) for x in factors]
+        axes.plot(factors, gains, ls=dash(series), label=reading.replace("_", " "))
     axes.plot([10], [2], "s", color="black", label="the paper's claim")
     axes.legend(frameon=False, fontsize=9)
     text = (

@@ -18,7 +18,7 @@ from ..core.records import short_name
 from ..models.interface import Model
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
-from ..report.plots import COLOURS, count_plot, new_figure
+from ..report.plots import COLOURS, count_plot, new_figure, with_data
 from ..report.results import Results
 from .parts.agreement import agreement_sections, pick_sections
 from .parts.building import check_topics, get_repositories
@@ -49,7 +49,8 @@ def _skill_map(places: Mapping[str, list[float]], sizes: Mapping[str, int]) -> F
         axes.annotate(str(rank), (x, y), ha="center", va="center", size=9)
     axes.set(xticks=[], yticks=[])
     axes.margins(0.15)
-    return figure
+    rows = [(rank, name, size, *places[name]) for rank, (name, size) in enumerate(sizes.items(), 1)]
+    return with_data(figure, pd.DataFrame(rows, columns=["rank", "skill", "questions", "x", "y"]))
 
 # %% ../../nbs/skills/02_clustering.ipynb #0c4a591f
 class Filed(StageItem):

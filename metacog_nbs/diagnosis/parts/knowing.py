@@ -185,7 +185,7 @@ def _reliability(chances: Array, correct: Array, axes: Axes, rows: Array) -> Non
     for number in np.unique(bins):
         inside = bins == number
         right, promised = _rate(redraws, correct, inside), 100 * chances[inside].mean()
-        axes.plot([promised] * 2, [right.low, right.high], color=COLOURS[0], linewidth=1.2)
+        axes.vlines(promised, right.low, right.high, color=COLOURS[0], linewidth=1.2)
         axes.scatter(promised, right.value, 8 + 90 * inside.mean(), COLOURS[0], zorder=3)
     axes.set(xlim=(-5, 105), ylim=(-5, 105))
 

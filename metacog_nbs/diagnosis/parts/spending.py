@@ -36,13 +36,13 @@ def _plot(points: Mapping[str, Outcome], lines: Mapping[str, Sequence[Outcome]],
     for (name, marker), colour in zip(_STYLES.items(), [*COLOURS[:5], "#000000"], strict=True):
         costs = [outcome.tokens.mean() for outcome in lines.get(name, [])]
         curve = [redraws.mean(outcome.accuracy).percent() for outcome in lines.get(name, [])]
-        axes.plot(costs, [each.value for each in curve], ".-", color=colour, linewidth=1.2, markersize=4)
-        if name == "vote":
-            lows, highs = [each.low for each in curve], [each.high for each in curve]
-            axes.fill_between(costs, lows, highs, color=colour, alpha=0.09, linewidth=0, label="the vote's interval")
         if name in points:
             place = points[name].tokens.mean(), 100 * points[name].accuracy.mean()
             axes.plot(*place, marker, color=colour, markersize=9, markeredgecolor="white", label=name, zorder=4)
+        axes.plot(costs, [each.value for each in curve], f"{marker}-", color=colour, linewidth=1, markersize=3.5)
+        if name == "vote":
+            lows, highs = [each.low for each in curve], [each.high for each in curve]
+            axes.fill_between(costs, lows, highs, color=colour, alpha=0.09, linewidth=0, label="the vote's interval")
     if len(lines["vote"]) > 8:
         axes.set_xscale("log")
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())

@@ -114,11 +114,11 @@ def loss_curves(steps: Mapping[float, float], epochs: Epochs, best: int) -> Sect
     """`steps` gives the training loss at each fraction of an epoch."""
     judged = bool(epochs[0][0].preferences)
     figure, panels = new_figure(columns=1 + judged, width=7 + 2 * judged)
-    panels[0].plot(list(steps), list(steps.values()), linewidth=1, marker=".", label="training")
+    panels[0].plot(list(steps), list(steps.values()), linewidth=0.8, marker=".", markersize=3, label="training")
     measures: list[Callable[[Sequence[Measured]], Estimate]] = [heldout_loss, judging.win_rate]
     for axes, measure, label in zip(panels, measures, ["Loss a token", "Win rate (%)"], strict=False):
         value, low, high, _ = zip(*map(measure, epochs.values()), strict=True)
-        axes.plot(list(epochs), value, marker="o", color=COLOURS[1], label="held out")
+        axes.plot(list(epochs), value, marker="s", color=COLOURS[1], label="held out")
         axes.vlines(list(epochs), low, high, color=COLOURS[1])
         axes.axvline(best, color="#5F6368", linestyle="--", linewidth=1, zorder=1, label="chosen")
         axes.set(xlabel="Epoch", ylabel=label)

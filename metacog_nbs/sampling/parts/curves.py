@@ -7,10 +7,10 @@ __all__ = ['Curve', 'coverage_section', 'growth_section', 'selector_section', 'l
 
 # %% ../../../nbs/sampling/parts/05_curves.ipynb #ad16924b
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 from numpy.typing import NDArray
 
 from ...report.page import Section
-from ...report.plots import COLOURS, new_figure, plain
+from ...report.plots import look, new_figure, plain
 from ...report.results import Results
 from .costs import Cost, mean_cost
 from .estimator import pass_table
@@ -64,15 +64,12 @@ class Curve:
         return estimates
 
 # %% ../../../nbs/sampling/parts/05_curves.ipynb #31e8e820
-def _draw(
-    axes: Axes, xs: Sequence[float], estimates: Sequence[Estimate], label: str, colour: str, **style: Any
-) -> None:
+def _draw(axes: Axes, xs: Sequence[float], estimates: Sequence[Estimate], label: str, **style: Any) -> None:
     values, lows, highs, _ = zip(*estimates, strict=True)
-    style.setdefault("marker", "o")
-    axes.plot(xs, values, markersize=4, color=colour, label=plain(label, 50), **style)
-    axes.fill_between(xs, lows, highs, color=colour, alpha=0.1, linewidth=0)
+    axes.plot(xs, values, markersize=5, label=plain(label, 50), **style)
+    axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.1, linewidth=0)
     if len(xs) == 1:
-        axes.vlines(xs, lows, highs, color=colour)
+        axes.vlines(xs, lows, highs, color=style["color"])
 
 
 def _finish(figure: Figure, ylabel: str, ks: Sequence[int] = ()) -> Figure:
@@ -84,7 +81,8 @@ def _finish(figure: Figure, ylabel: str, ks: Sequence[int] = ()) -> Figure:
         axes.xaxis.set_minor_locator(NullLocator())
     elif 4 < axes.get_xlim()[1] / axes.get_xlim()[0] < 300:
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:.0e}", minor_locator=NullLocator())
-    named = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    lines = zip(*axes.get_legend_handles_labels(), strict=True)
+    named = {re.sub(".*: (?=fit to)", "", label): line for line, label in lines}  # a fit is known by its points
     figure.legend(named.values(), list(named), loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure
 
@@ -93,16 +91,16 @@ def coverage_section(results: Results, curves: Sequence[Curve], asked: Sequence[
     """pass@k for each model, beside the control."""
     figure, (axes,) = new_figure(height=4)
     about = "The share of problems with a right answer among k samples, in percent."
-    for curve, colour in zip(curves, cycle(COLOURS)):
+    for series, curve in enumerate(curves):
         ks = curve.ks(asked)
         estimates = curve.record(results, "coverage", "oracle", "pass", ks, pass_table(curve.counts, ks))
-        _draw(axes, ks, estimates, curve.model, colour)
+        _draw(axes, ks, estimates, curve.model, **look(series))
     longest = max(curves, key=lambda curve: curve.n)
     ks, golds = longest.ks(asked), {item.id: item.gold_rank for curve in curves for item in Tally.parse(curve.items)}
     if None not in golds.values():
         control, guessed = Curve("control", longest.dataset, []), np.less_equal.outer(np.array([*golds.values()]), ks)
         estimates = control.record(results, "coverage", "commonest_golds", "pass", ks, guessed)
-        _draw(axes, ks, estimates, "control: the commonest gold answers", "#5F6368", linestyle=":")
+        _draw(axes, ks, estimates, "control: the commonest gold answers", color="#5F6368", linestyle=":", marker="x")
         about += " The control reads no question: it guesses the data set's k commonest gold answers."
     table = results.wide("coverage", "metric", "model", 2)
     return Section("Coverage", about, table, _finish(figure, "coverage (%)", ks))
@@ -136,9 +134,9 @@ def selector_section(results: Results, curve: Curve, asked: Sequence[int], seed:
         return None
     figure, (axes,) = new_figure(height=4)
     own, lines = Results(), [("oracle", pass_table(curve.counts, ks)), *((n, pair[0]) for n, pair in tables.items())]
-    for (name, values), colour, marker in zip(lines, cycle(COLOURS), cycle("osD^vPX")):
+    for series, (name, values) in enumerate(lines):
         estimates = curve.record(results, "selectors", name, "accuracy", ks, values)
-        _draw(axes, ks, estimates, name, colour, marker=marker)
+        _draw(axes, ks, estimates, name, **look(series))
         for k, estimate in zip(ks, estimates, strict=True):
             own.add("shown", curve.model, curve.dataset, name, f"accuracy@{k}", estimate)
     single, who = pass_table(curve.counts, [1])[:, 0], (curve.model, curve.dataset)
@@ -163,7 +161,7 @@ def law_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[S
     """The fit over all k, and the forecast of a fit that saw only small k."""
     figure, (axes,) = new_figure(height=4)
     declined, forecasts = [], 0
-    for curve, colour in zip(curves, cycle(COLOURS)):
+    for series, curve in enumerate(curves):
         if not (fit := fit_coverage(curve.counts, curve.n, seed=seed)):
             declined.append(f"{curve.model} has no fit: that needs three samples a problem, and a curve that rises.")
             continue
@@ -172,8 +170,9 @@ def law_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[S
         for metric, value in {"a": fit.a, "b": fit.b, **errors}.items():
             results.add("fit", *who, "law", metric, value, n=len(curve.items))
         name = plain(curve.model.rpartition("/")[2], 28)
-        axes.plot(ks, 100 * pass_table(curve.counts, ks).mean(axis=0), "o", color=colour, label=f"{name}: measured")
-        axes.plot(smooth, 100 * law(smooth, fit.a.value, fit.b.value), color=colour, label="fit to all k")
+        measured, colour = 100 * pass_table(curve.counts, ks).mean(axis=0), look(series)["color"]
+        axes.plot(ks, measured, linestyle="", label=f"{name}: measured", **look(series))
+        axes.plot(smooth, 100 * law(smooth, fit.a.value, fit.b.value), color=colour, label=f"{name}: fit to all k")
         seen = max(curve.n // 10, 3)
         if (later := [k for k in ks if k > seen]) and (early := fit_coverage(curve.counts, seen, later, seed)):
             curve.record(results, "forecast", "measured", "pass", later, pass_table(curve.counts, later))
@@ -182,7 +181,7 @@ def law_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[S
                     results.add("forecast", *who, method, f"pass@{k}", estimate.percent())
             results.add("fit", *who, "law", "forecast_saw_k", seen, n=len(curve.items))
             foretold = 100 * law(smooth, early.a.value, early.b.value)
-            axes.plot(smooth, foretold, "--", color=colour, label=f"fit to k ≤ {seen}")
+            axes.plot(smooth, foretold, "--", color=colour, label=f"{name}: fit to k ≤ {seen}")
             forecasts += 1
     if len(declined) == len(curves):
         return [Section("Scaling law", "\n\n".join(declined))]
@@ -223,13 +222,13 @@ def _at_equal(results: Results, curves: Sequence[Curve], unit: str, seed: int) -
     budget, (figure, (axes,)) = costs[rival.model].of(1), new_figure(height=4)
     about = f"The budget is one sample of {rival.model}: {budget:.3g} {word} a problem."
     about += " The gain is over that sample, in points. A prompt is charged once, however many samples follow it."
-    for curve, colour in zip(curves, cycle(COLOURS)):
+    for series, curve in enumerate(curves):
         cost, ks = costs[curve.model], curve.ks()
         for part, value in cost._asdict().items():
             results.add("costs", curve.model, curve.dataset, part, unit, value, n=len(curve.items))
         results.add("costs", curve.model, curve.dataset, "budget", f"samples_by_{unit}", cost.affords(budget))
         estimates = [mean_estimate(column).percent() for column in pass_table(curve.counts, ks).T]
-        _draw(axes, list(map(cost.of, ks)), estimates, curve.model, colour)
+        _draw(axes, list(map(cost.of, ks)), estimates, curve.model, **look(series))
         if cost.affords(budget) > curve.n:
             about += f" It would buy {cost.affords(budget)} samples of {curve.model}, but only {curve.n} were drawn."
     for curve in curves:

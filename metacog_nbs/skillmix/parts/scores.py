@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from ...report.page import Section
 from ...report.papers import paper_figures
-from ...report.plots import COLOURS, new_figure, plain
+from ...report.plots import look, new_figure, nudged, plain
 from ...report.results import Results
 from .graders import final_points, task_metrics, vote
 from ...stage.items import Item, StageItem
@@ -220,15 +220,21 @@ def metrics_plot(frame: pd.DataFrame, grader: str, harsher: bool = False) -> Fig
     for axes, metric in zip(panels, frame["metric"].unique(), strict=False):
         for (model, method), rows in frame[frame["metric"] == metric].groupby(["model", "method"], sort=False):
             place, own = models.index(model), method == grader
-            x = rows["k"] + 0.3 * (place + 0.5 - len(models) / 2) / len(models)
-            colour, name = COLOURS[place % len(COLOURS)], plain(model.rpartition("/")[2], 28)
-            style, label = ("o-", name) if own else ("x:", f"{name}, other skills")
-            axes.plot(x, rows["value"], style, color=colour, markersize=5, label=label)
+            aside, name = (
+                nudged(axes, 12 * (place + 0.5 - len(models) / 2) / len(models)),
+                plain(model.rpartition("/")[2], 28),
+            )
+            style = look(place) | (
+                {"label": name}
+                if own
+                else {"label": f"{name}, other skills", "linestyle": ":", "markerfacecolor": "white"}
+            )
+            axes.plot(rows["k"], rows["value"], markersize=5, transform=aside, **style)
             if own:
-                axes.vlines(x, rows["low"], rows["high"], color=colour, linewidth=1.2)
+                axes.vlines(rows["k"], rows["low"], rows["high"], color=style["color"], linewidth=1.2, transform=aside)
         best = paper[(paper["model"] == "GPT-4") & (paper["metric"] == metric) & paper["k"].isin(ks)]
         if len(best):
-            axes.plot(best["k"], best["value"], "s--", color="#80868B", markersize=4, label="GPT-4 in the paper")
+            axes.plot(best["k"], best["value"], "x--", color="#80868B", markersize=5, label="GPT-4 in the paper")
         top = 100 if metric in RATES else {"total_score": ks[-1] + 3, "total_skill_score": ks[-1]}.get(metric, 1)
         axes.set(xticks=ks, xlabel="k", xlim=(ks[0] - 0.4, ks[-1] + 0.4), ylim=(-0.04 * top, 1.04 * top))
         axes.set_title(metric.replace("_", " ") + " (%)" * (metric in RATES), size=10)

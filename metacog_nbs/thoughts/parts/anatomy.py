@@ -18,7 +18,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from ...core.errors import unknown
 from ...report.page import Section
-from ...report.plots import COLOURS, new_figure, plain
+from ...report.plots import look, new_figure, nudged, plain, with_data
 from ...report.results import Results
 from ...stats.intervals import SHARE, Estimate, Scale, mean_estimate
 from .items import ProblemItem, TraceItem
@@ -170,21 +170,31 @@ def phase_plot(frame: pd.DataFrame) -> Figure:
     figure, (axes,) = new_figure(height=1.2 + 0.4 * len(groups))
     for i, name in enumerate(PHASES):
         left = shares[list(PHASES[:i])].sum(axis=1)
-        axes.barh(range(len(groups)), shares[name], left=left, color=_COLOUR[name], label=name)
+        axes.barh(
+            range(len(groups)),
+            shares[name],
+            left=left,
+            color=_COLOUR[name],
+            label=name,
+            hatch=["", "///", "..", ""][i],
+            edgecolor="white",
+        )
     axes.set_yticks(range(len(groups)), [plain(group) for group in groups])
     axes.set(xlabel="share of a trace's words (%)", xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5))
-    return _with_legend(figure, 4)
+    return with_data(_with_legend(figure, 4), frame)
 
 
 def curve_plot(panels: Mapping[str, pd.DataFrame], xlabel: str) -> Figure:
     """A panel for each y label, with a line and whiskers for each group against the column `x`."""
     figure, all_axes = new_figure(1, len(panels), width=5.5 + 1.5 * len(panels))
     for axes, (ylabel, frame) in zip(all_axes, panels.items(), strict=True):
-        groups, apart = frame.groupby("group", sort=False), 0.008 * (frame["x"].max() - frame["x"].min())
+        groups = frame.groupby("group", sort=False)
         for i, (group, rows) in enumerate(groups):
-            xs, colour = rows["x"] + (i - (len(groups) - 1) / 2) * apart, COLOURS[i % len(COLOURS)]
-            axes.plot(xs, rows["value"], marker="osD^v"[i % 5], markersize=4, color=colour, label=plain(str(group)))
-            axes.vlines(xs, rows["low"], rows["high"], color=colour, linewidth=1.2)
+            aside = nudged(axes, 2.5 * (i - (len(groups) - 1) / 2))
+            axes.plot(rows["x"], rows["value"], markersize=5, label=plain(str(group)), transform=aside, **look(i))
+            axes.vlines(rows["x"], rows["low"], rows["high"], color=look(i)["color"], linewidth=1.2, transform=aside)
+            axes.update_datalim(rows[["x", "low"]].dropna().to_numpy(float))
+            axes.update_datalim(rows[["x", "high"]].dropna().to_numpy(float))
         axes.set(xlabel=xlabel, ylabel=ylabel)
         if frame["x"].nunique() <= 12:
             axes.set_xticks(sorted(set(frame["x"])))
@@ -196,7 +206,15 @@ def repetition_plot(traces: pd.DataFrame) -> Figure:
     figure, (left, right) = new_figure(1, 2, width=8.5, xscale="log", xlabel="words in the trace")
     for axes, name, label in [(left, "repetition", "repeated 5-grams"), (right, "entropy", "lexical entropy")]:
         for i, (group, rows) in enumerate(traces.groupby("group", sort=False)):
-            axes.plot(rows["words"], 100 * rows[name], "osD^v"[i % 5], markersize=3, alpha=0.6, label=plain(str(group)))
+            axes.plot(
+                rows["words"],
+                100 * rows[name],
+                "o+^xs"[i % 5],
+                markersize=4,
+                alpha=0.7,
+                fillstyle="none",
+                label=plain(str(group)),
+            )
         axes.set(ylabel=f"{label} (%)", xlim=(max(traces["words"].min(), 1) / 2, 2 * max(traces["words"].max(), 1)))
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set(major_formatter="{x:,g}", minor_formatter=NullFormatter())
