@@ -36,7 +36,11 @@ LAYOUTS = [
     Layout("selectors", "Accuracy (%) of the sample picked from k", r"accuracy@\d+"),
     Layout("strategies", "Accuracy (%) and its cost", "accuracy", beside="tokens"),
     Layout(
-        "skillmix", "Skill-Mix (%)", "ratio_full_marks|ratio_all_skills", rivals="model", methods=r"(?!.*\+decoy).*"
+        "skillmix",
+        "Skill-Mix (%), by the grader",
+        "ratio_full_marks|ratio_all_skills",
+        rivals="model",
+        methods=r"(?!.*\+decoy).*",
     ),
     Layout("main", "Win rate (%)", "(lc_)?win_rate.*", rivals="model"),
     Layout("main", "Loss on held-out examples", lower="heldout_loss", digits=3),
@@ -73,8 +77,10 @@ def _column(rows: pd.DataFrame, layout: Layout) -> _Column:
         value, low, high = (f"{row[part]:z.{digits}f}" for part in ("value", "low", "high"))
         notes = [f"[{low}, {high}]"] * ("nan" not in (value, low, high)) + [f"n = {row['n']}"] * (len(sizes) > 1)
         cells[row["row"]] = "--" if value == "nan" else value, " ".join(notes)
-    arrow = "" if re.fullmatch(layout.beside, metric) else " ↓" if re.fullmatch(layout.lower, metric) else " ↑"
-    name = metric.partition(":")[2] or re.sub(r"^(auroc|aupr|fpr95)$", lambda m: m[0].upper(), metric).replace("_", " ")
+    arrow = " ↓" if re.fullmatch(layout.lower, metric) else " ↑" * bool(layout.lower)
+    name = metric.replace("accuracy@", ":k = ").partition(":")[2] or re.sub(
+        r"^(auroc|aupr|fpr95)$", lambda m: m[0].upper(), metric
+    ).replace("_", " ")
     return _Column(
         rows.dataset.iloc[0], name + arrow, cells, _best(rows, layout), f"{sizes[0]:,}" if len(sizes) == 1 else ""
     )
@@ -99,7 +105,7 @@ def _cell(column: _Column, row: str, under: bool) -> str:
 def _width(column: _Column, under: bool, headings: Sequence[str]) -> float:
     """In characters of the table's type. Intervals are smaller, and their signs narrow."""
     cells = [(max if under else sum)((len(value) + 1, 0.72 * len(note))) for value, note in column.cells.values()]
-    return max(*cells, *(len(line) for text in headings for line in _heading(text)))
+    return max(*cells, *(0.95 * len(line) for text in headings for line in _heading(text)))
 
 # %% ../../nbs/report/05_latex.ipynb #eac329f2
 def _body(
@@ -116,7 +122,13 @@ def _body(
         lines.append(line("", (rf"\multicolumn{{{size}}}{{c}}{{{name}}}" for size, name in names)))
         lines.append(" ".join(rf"\cmidrule(lr){{{start + 1}-{end}}}" for start, end in pairwise(ends)))
     lines.append(line(corner, (_stack([*map(latex_text, _heading(getattr(c, levels[-1])))]) for c in columns)))
-    lines += [r"\midrule", *(line(latex_text(row), (_cell(c, row, under) for c in columns)) for row in rows)]
+    lines += [
+        r"\midrule",
+        *(
+            line(latex_text(row), (_cell(c, row, under) for c in columns)) + r" \addlinespace[2pt]" * under
+            for row in rows
+        ),
+    ]
     return lines + [r"\midrule", line("$n$", (c.n for c in columns))] * any(column.n for column in columns)
 
 
@@ -125,10 +137,12 @@ def _tables(rows: pd.DataFrame, layout: Layout, corner: str, caption: str) -> It
     ordered = rows.iloc[places.argsort(kind="stable")].groupby(["dataset", "metric"], sort=False)
     columns, names = [_column(own, layout) for _, own in ordered], list(dict.fromkeys(rows.row))
     levels, side = ["dataset", "metric"][: 1 + (rows.metric.nunique() > 1)], min(max(map(len, [corner, *names])), 32)
-    if len(levels) == 1 and columns[0].metric != "accuracy ↑":
+    if len(levels) == 1 and columns[0].metric != "accuracy":
         levels.append("metric")  # the caption does not say which it is
     widths = {
-        under: [_width(c, under, [c.metric] * (len(levels) > 1) + [c.dataset]) for c in columns]
+        under: [
+            _width(c, under, [getattr(c, levels[-1])] + [c.dataset] * (rows.metric.nunique() == 1)) for c in columns
+        ]
         for under in (False, True)
     }
     under = sum(widths[False]) + 2 * len(columns) > LINE - side and len(names) <= 20

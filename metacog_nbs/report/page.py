@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -78,10 +79,13 @@ class Section:
         return f"Section({self.title!r})"
 
     def _repr_html_(self) -> str:
+        return self._html(png)
+
+    def _html(self, draw: Callable[[Figure], bytes]) -> str:
         rows, numeric = ([], []) if self.table is None else table_cells(self.table.head(_ROWS))
         rows = [[cell[:_CHARACTERS] + "…" * (len(cell) > _CHARACTERS) for cell in row] for row in rows]
         kinds = ["number" if figures else "name" for figures in numeric]
-        image = base64.b64encode(png(self.figure)).decode() if self.figure else ""
+        image = base64.b64encode(draw(self.figure)).decode() if self.figure else ""
         width = round(105 * self.figure.get_figwidth()) if self.figure else 0
         return _SECTION.render(section=self, rows=rows, numeric=numeric, kinds=kinds, image=image, width=width)
 
@@ -191,13 +195,15 @@ _PAGE = _TEMPLATES.from_string("""\
 """)
 
 
-def render_page(title: str, sections: Sequence[Section], record: dict[str, Any]) -> str:
-    """The page for `sections`. `record` is the content of `run.json`."""
-    markup = [section._repr_html_() for section in sections]
+def render_page(
+    title: str, sections: Sequence[Section], record: dict[str, Any], draw: Callable[[Figure], bytes] = png
+) -> str:
+    """The page for `sections`. `record` is the content of `run.json`, and `draw` makes a figure's PNG."""
+    markup = [section._html(draw) for section in sections]
     return _PAGE.render(title=title, style=_STYLE, sections=markup, alarms=alarm_html(record), record=_strict(record))
 
 # %% ../../nbs/report/02_page.ipynb #8534f24c
-def _figure_files(sections: Sequence[Section]) -> dict[str, bytes]:
+def _figure_files(sections: Sequence[Section], draw: Callable[[Figure], bytes]) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for section in sections:
         if section.figure is None:
@@ -207,7 +213,7 @@ def _figure_files(sections: Sequence[Section]) -> dict[str, bytes]:
         while f"{name}.png" in files:
             copy += 1
             name = f"{stem}_{copy}"
-        files[f"{name}.png"], files[f"{name}.pdf"] = png(section.figure), pdf(section.figure)
+        files[f"{name}.png"], files[f"{name}.pdf"] = draw(section.figure), pdf(section.figure)
         files[f"{name}.csv"] = safe_csv(drawn_data(section.figure)).encode()
     return files
 
@@ -250,7 +256,7 @@ def write_report(
     warning = " (the run raised an alarm: see its page)" * bool(record.get("alarms"))
     tables = paper_tables(findings.results.frame, warning)
     tables += [latex_table(s.table, s.title + warning) for s in findings.sections if s.table is not None]
-    figures = _figure_files(findings.sections)
+    figures = _figure_files(findings.sections, draw := cache(png))
     files: dict[str, Any] = {**(more or {}), **{f"figures/{name}": data for name, data in figures.items()}}
     if figures or (out / "figures/.written").exists():
         files["figures/.written"] = "".join(
@@ -260,7 +266,7 @@ def write_report(
         "results.csv": safe_csv(findings.results.frame),
         "items.jsonl": (json.dumps(_strict(item), allow_nan=False) + "\n" for item in items),
         "tables.tex": "\n".join(["% Needs \\usepackage{booktabs}\n", *tables]),
-        "report.html": render_page(title, findings.sections, record),
+        "report.html": render_page(title, findings.sections, record, draw),
         "run.json": json.dumps(_strict(record), indent=2, allow_nan=False) + "\n",
     }
 

@@ -26,18 +26,19 @@ from matplotlib.text import Text
 COLUMN, PAGE, POINTS = 3.25, 6.75, 7.0
 
 
-def _legends_below(figure: Figure) -> float:
+def _legends_above(figure: Figure) -> float:
     """Move the legends of the figure, or of its only panel, and return the inches that they take."""
     olds, height = (
         [*figure.legends, *(filter(None, [figure.axes[0].get_legend()]) if len(figure.axes) == 1 else [])],
         0.0,
     )
+    figure.legends = []
     for old in olds:
         handles, labels = old.legend_handles, [text.get_text() for text in old.get_texts()]
-        old.remove()
+        old.set_visible(False)
         for columns in range(min(len(labels), 4), 0, -1):
             style: dict[str, Any] = {"fontsize": POINTS, "frameon": False, "columnspacing": 1.2, "handlelength": 2.6}
-            legend = figure.legend(handles, labels, loc="outside lower center", ncols=columns, **style)
+            legend = figure.legend(handles, labels, loc="outside upper center", ncols=columns, **style)
             if (box := legend.get_window_extent()).width <= 0.98 * figure.bbox.width or columns == 1:
                 height += box.height / figure.dpi
                 break
@@ -60,8 +61,8 @@ def for_print(original: Figure) -> Figure:
             line.set(markersize=0.7 * line.get_markersize(), linewidth=0.7 * line.get_linewidth())
         for dots in axes.findobj(PathCollection):
             dots.set_sizes(0.5 * dots.get_sizes())
-    if below := _legends_below(figure):
-        figure.set_figheight(figure.get_figheight() + below - 0.15)
+    if above := _legends_above(figure):
+        figure.set_figheight(figure.get_figheight() + above - 0.15)
     return figure
 
 

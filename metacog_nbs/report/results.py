@@ -160,15 +160,15 @@ _LATEX = str.maketrans(
 )
 
 
-def latex_text(text: str) -> str:
+def latex_text(text: str, breakable: bool = True) -> str:
     escaped = re.sub(r"[\s\x00-\x1f\x7f]+", " ", text).strip().translate(_LATEX)
     escaped = re.sub(r"(?<![^\s\[(])-(?=\.?\d)", "$-$", escaped)
-    escaped = re.sub(r"(\\_|/)(?=\w)", r"\1\\allowbreak{}", escaped) if len(text) >= 32 else escaped
+    escaped = re.sub(r"(\\_|/)(?=\w)", r"\1\\allowbreak{}", escaped) if breakable and len(text) > 20 else escaped
     return "{}" + escaped if escaped.startswith(("[", "*")) else escaped
 
 
 def latex_float(caption: str, alignment: str, lines: list[str]) -> str:
-    opening = [r"\begin{table}[!htbp]", r"\centering", rf"\caption{{{latex_text(caption)}}}"]
+    opening = [r"\begin{table}[!htbp]", r"\centering", rf"\caption{{{latex_text(caption, False)}}}\smallskip"]
     opening += [r"\footnotesize\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
     return "\n".join([*opening, *lines, r"\bottomrule", r"\end{tabular}", r"\end{table}"]) + "\n"
 
@@ -193,7 +193,7 @@ def latex_table(frame: pd.DataFrame, caption: str) -> str:
         max(len(cell) - len(re.findall(r"[.,\[\] ]", cell)) * 0.4 for cell in column)
         for column in zip(*rows, strict=True)
     ]
-    names = min(len(numeric) - len(frame.columns) or 1, len(numeric))
+    names = min(len(numeric) - len(frame.columns) or max([*numeric[:3], True].index(True), 1), len(numeric))
     cap = 32 if names < 3 else 20
     kinds = [
         f"p{{{cap}ex}}" if size > cap else "r" if figures else "l"
