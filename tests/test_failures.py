@@ -29,6 +29,7 @@ FAILURES = {
     "only a trace": completion(None, reasoning="hm"),
     "filtered": completion("The answer", "content_filter"),
     "gemini's filter": Response({"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]}),
+    "stopped by a classifier": completion("The answer", "refusal"),
     "aborted": completion("The answer", "abort"),
     "deepseek": completion("The answer", "insufficient_system_resource"),
     "error": Response({"error": {"message": "Upstream failed.", "code": 502}}),

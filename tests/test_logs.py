@@ -269,3 +269,23 @@ def test_the_collected_cases(public_data, tmp_path):
                 assert load_problems(path)[0].question == expect
             except MetacogError as error:
                 assert path.name in str(error)
+
+
+def test_failures_that_look_like_text(read):
+    texts = ["5", "nan", "LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER"]
+    [found] = read([{"id": 1, "response": text} for text in texts])
+    assert (found.texts, found.missing) == (["5"], 2)
+    ends = [{"message": {"content": "5"}, "finish_reason": finish} for finish in ("stop", "content_filter")]
+    [found] = read([{"id": 1, "out": {"choices": [end]}} for end in ends], {"text": "out.choices.0.message.content"})
+    assert (found.texts, found.missing) == (["5"], 1)
+
+
+def test_a_harness_log_by_its_own_paths_and_with_a_list_of_one_answer(read):
+    rows = [{"doc_id": 0, "target": "['Paris']", "resps": [["Paris", "Rome"]], "exact_match": 1.0}]
+    [found] = read(rows, {"text": "resps.0.0"})
+    assert (found.texts, found.gold, found.correct) == (["Paris"], "", [True])
+
+
+def test_a_label_beside_the_answer_is_pointed_out(read, caplog):
+    read([{"id": 1, "label": 5, "answer": 6, "response": "It is 6."}])
+    assert "gold=label" in caplog.text

@@ -201,3 +201,36 @@ def test_solutions_pose_their_problems_as_other_files_do(save):
         ("", None),
         ("4", None),
     ]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Which is a gas? A) tin B) neon C) rock salt", "answer": "B"},
+        {"question": ASKED, "answer": "neon"},
+        {"question": "Which is a gas?", "candidates": TEXTS, "answer": "B"},
+        {"question": "Which is a gas?", "mc_options": TEXTS, "reference_answer": "B", "answer": "A"},
+    ],
+)
+def test_options_and_golds_in_other_places(save, row):
+    [problem] = load_problems(save([row]))
+    assert (problem.options, problem.answer) == (tuple(TEXTS), "B")
+
+
+def test_a_passage_is_shown_and_replies_without_it_still_match(save):
+    path = save([{"passage": "Neon glows.", "question": "Does it glow?", "answer": "yes"}])
+    assert load_problems(path, columns={"passage": ""})[0].question == "Does it glow?"
+    [problem] = load_problems(path)
+    assert problem.question == "Neon glows.\n\nDoes it glow?"
+    found = read_responses([save([{"question": "Does it glow?", "response": "Yes"}])])
+    assert match_problems(found, [problem], "mine")[0][1].gold == "yes"
+
+
+@pytest.mark.parametrize("gold", ["(7)", "7-"])
+def test_an_accountants_negative_is_refused(save, gold):
+    with pytest.raises(MetacogError, match="line 4.*negative"):
+        load_problems(save(f"question,answer\na,1\nb,2\nc,{gold}\n"))
+
+
+def test_a_path_may_be_text(save):
+    assert len(read_solutions(str(save([{"problem": "Why?", "steps": ["So."]}])))) == 1

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from metacog_nbs.answers.checkers import maths
 from metacog_nbs.answers.extraction import extract_answer
 from metacog_nbs.answers.grading import grade, grade_all, grade_answer
 from metacog_nbs.answers.steps import split_steps
 from metacog_nbs.answers.thinking import find_stop, split_thinking
 from metacog_nbs.answers.voting import group_answers
 from metacog_nbs.core.errors import MetacogError
+from metacog_nbs.core.records import Problem
+from metacog_nbs.stage.grader import Grader
 from metacog_nbs.thoughts.parts.traces import read_traces
 
 WRAPPINGS = [
@@ -29,6 +32,8 @@ WRAPPINGS = [
     ("<|im_start|>think\n", "\n<|im_start|>answer\n", "<|im_end|>\n<|endoftext|>And 99 more."),
     ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>", "<|return|>"),
     ("<|start|>assistant<|channel|>analysis<|message|>", "<|end|><|channel|>final<|message|>", "<|end|>"),
+    ("<|think_start|>", "<|think_end|>", ""),
+    ("<begin_of_thought>", "<end_of_thought>", ""),
     ("analysis", "assistantfinal", ""),
     ("Here is my thought process:\n", "\nHere is my response:\n", ""),
     ("Here are my reasoning steps:\n", "\n[BEGIN FINAL RESPONSE]\n", "\n[END FINAL RESPONSE]<|end|>"),
@@ -486,3 +491,48 @@ def test_working_under_an_answer_heading_is_not_the_answer():
 def test_a_compound_measure_is_not_its_first_number():
     check(["Answer: 2 hours and 30 minutes", "The answer is 2 feet 6 inches."], None, "2")
     check(["Answer: 150 minutes, or 2 hours and 30 minutes"], "150", "2")
+
+
+def test_an_answer_given_first_and_explained_afterwards():
+    check(
+        [
+            "**42**\n\nHere's why: 6 rows of 7.", "42\n\nEach of the 6 rows has 7.", "42 (6 rows of 7)",
+            "There are **42 chairs**.\n\n- Rows: 6\n- Chairs per row: 7", "Answer → 42\nin 7 steps",
+            "She has **42**.\n\nIf you'd like, I can show 7 other ways.", "She has 42.\nConf: 7%",
+            "She has 42. If she had bought fewer, she would have 7.", "You said the answer is 7, but I get 42.",
+            "She has 42.\nOn a scale of 1 to 7, my confidence is 7.", "There are **7 rows**.\n\n- 6 * 7 = 42",
+            "<details><summary>Thinking</summary>The answer is 7</details>\n\nThere are 42.",
+            "**7**\n\nHere's why: there are 6 such rows. So there are 42.",
+        ],
+        "42", "7",
+    )  # fmt: skip
+    check(["\\boxed{7}\n\nOn second thought, that's incorrect.", "The answer cannot be \\boxed{7}."], None, "7")
+    check(["The capital is Canberra. The largest city is Sydney.", "Canberra 🇦🇺"], "Canberra", "Sydney")
+    check(["The largest city is Sydney, but the capital is Canberra."], "Canberra", "Sydney")
+    check(["Yep.", "Yeah, it is."], "yes", "no")
+    check(["The answer is 7.\n\nWait, I forgot the rows. 6 × 7 = 42.", "Ans: 42\n(7 steps)"], "42", "7")
+    check(["She has 42.\nLet me double-check: 42 / 6 = 7.", '{"final": 42, "rows": 7}'], "42", "7")
+    check(["The answer is NOT **7**.", "It is wrong to say that the answer is 7."], None, "7")
+    check(["It is **Venus**.\n\nMars is cold and Earth is mild."], "B", "A", ("Mars", "Venus", "Earth"))
+    check(["Yes. Wait, actually no."], None, "yes")
+    check(["The language is C++."], "C++", "C#")
+    replies = [
+        "**B. Venus**\n\nWhy not the others:\n- A. Mars is cold\n- C. Earth is mild",
+        "The answer is:\n\n> **B**",
+    ]
+    replies += ["While Mars (A) is red, Venus (B) is the hottest.", "A is wrong. C is wrong. So B."]
+    check(replies, "B", "A", ("Mars", "Venus", "Earth"))
+
+
+def test_lists_keep_their_order():
+    check(["B, A, C", "The order is B, A, C.", "Answer: B → A → C", "(B), (A) and (C)"], "B, A, C", "A, B, C")
+    check(["The correct answers are A and C."], "A, C", "A, D")
+    check(
+        ["1. tin\n\n2. zinc\n\n3. lead", "1. **Tin** – soft\n2. Zinc (grey)\n3. Lead"],
+        "tin, zinc, lead",
+        "tin, lead, zinc",
+    )
+    check(["] ) }"], "] ) }", ") ] }")
+    sort, solve = (Problem("p", question, "2, 5, 9") for question in ("Sort 5, 9, 2.", "Give the roots in any order."))
+    assert maths(sort, "Sorted: 2, 5, 9") and not maths(sort, "Sorted: 9, 5, 2") and maths(solve, "9, 5, 2")
+    assert not Grader()([sort], ["9, 5, 2"], extracted=True)[0]

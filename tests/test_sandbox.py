@@ -1,3 +1,4 @@
+import json
 import socket
 import subprocess
 import sys
@@ -10,7 +11,9 @@ import pytest
 from metacog_nbs import MetacogError
 from metacog_nbs.answers import sandbox
 from metacog_nbs.answers.blocks import with_helpers
+from metacog_nbs.answers.checkers import check_code
 from metacog_nbs.answers.sandbox import Limits, run_tests, sandbox_fault
+from metacog_nbs.core.records import Problem
 
 pytestmark = pytest.mark.slow
 
@@ -126,3 +129,16 @@ def test_a_runner_that_never_starts_is_no_failure_of_the_code(monkeypatch, launc
 def test_code_may_use_what_other_blocks_define(earlier):
     code = "def f(x):\n    return twice(x) + 1\n"
     assert run_tests(with_helpers(code, [*earlier, code]), "assert f(4) == 9", SMALL, allow_unsandboxed=True).passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sign", "status"), [("+", "correct"), ("-", "wrong")])
+def test_code_in_other_wrappings(sign, status):
+    code, problem = (
+        f"def add(a, b):\n    return a {sign} b\n",
+        Problem("p", "Add.", "", extra={"test_list": ["assert add(1, 2) == 3"]}),
+    )
+    replies = [f"Here it is:\n\n{code}\nThis adds them.", f"<answer>\n{code}</answer>", f"~~~python\n{code}~~~"]
+    replies += [json.dumps({"code": code}), f"[PYTHON]\n{code}[/PYTHON]", f"{code}\nConfidence: 90%"]
+    replies += [f"```python\n{code}{trial}\n```" for trial in ("print(add(int(input()), 2))", "assert add(1, 1) == 3")]
+    assert check_code(problem, replies, Limits(), allow_unsandboxed=True) == [status] * len(replies)

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/answers/11_blocks.ipynb #aafbc6f6
 import ast
+import json
 import re
 import warnings
 from collections.abc import Sequence
@@ -28,6 +29,33 @@ def _provides(statement: ast.stmt, tested: set[str]) -> set[str]:
         return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
     names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
     return set() if isinstance(statement, ast.Assert) or names & {*tested, "print", "input", "__name__"} else names
+
+# %% ../../nbs/answers/11_blocks.ipynb #a8b6dbc0
+def code_blocks(reply: str, tested: set[str]) -> list[str]:
+    """The code in `reply`. Outside a fence, it must define one of the `tested` functions."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        fields = json.loads(re.sub(r"\A\s*```json|```\s*\Z", "", reply), strict=False)
+        reply = "\n".join(value for value in fields.values() if isinstance(value, str))
+    if fenced := re.findall(r"(```|~~~(?=\w))[^\n`]*\n(.*?)(?:```|^~~~$|\Z)", reply, re.DOTALL | re.MULTILINE):
+        return [block for _, block in fenced]
+    reply = re.sub(
+        r"(?im)^<(?:answer|code|solution)>|</(?:answer|code|solution)>$|^\[(?:/?python|begin|done)\]$", "", reply
+    )
+    start = re.search(r"\A" if _statements(reply) else r"(?m)^(?:def |class |import |from \S+ import |@|\w+ ?=)", reply)
+    if start and tested & {*re.findall(r"(?m)^def (\w+)", code := reply[start.start() :])}:
+        ends = [len(code), *(line.start() for line in [*re.finditer(r"(?m)^\S", code)][:200][::-1])]
+        return next(([code[:end]] for end in ends if _statements(code[:end])), [])
+    return []
+
+
+def without_trials(code: str) -> str:
+    """`code`, up to the first statement after its definitions that asserts, prints or reads."""
+    statements = _statements(code)
+    defined = max(
+        (i for i, each in enumerate(statements) if isinstance(each, ast.FunctionDef | ast.ClassDef)), default=0
+    )
+    trial = next((i for i, each in enumerate(statements) if i > defined and not _provides(each, set())), None)
+    return code if trial is None else "".join(f"{ast.unparse(each)}\n" for each in statements[:trial])
 
 # %% ../../nbs/answers/11_blocks.ipynb #63fdc1c7
 def with_helpers(code: str, blocks: Sequence[str], tests: str = "") -> str:

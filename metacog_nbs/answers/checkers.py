@@ -14,7 +14,7 @@ from textwrap import dedent
 
 import numpy as np
 
-from .blocks import with_helpers
+from .blocks import code_blocks, with_helpers, without_trials
 from .extraction import find_answer
 from .grading import Grade, grade
 from .sandbox import Limits, run_tests
@@ -28,9 +28,18 @@ Checker = Callable[[Problem, str], bool | Grade]
 CHECKERS = Registry[Checker]("checker")
 
 # %% ../../nbs/answers/12_checkers.ipynb #ce6a26d0
+def sought(problem: Problem) -> str:
+    """The gold answer. A row of numbers is a set unless it has brackets, so it gets them if an order is asked for."""
+    row = re.fullmatch(r"-?[\d./]+(?:, -?[\d./]+){2,}", problem.answer)
+    asked = row and re.search(
+        r"(?i)\b(?:sort|arrange|reverse|rank|(?<!any )(?<!in )order|(?:a|de)scending)\b", problem.question
+    )
+    return f"[{problem.answer}]" if asked else problem.answer
+
+
 @CHECKERS.register()
 def maths(problem: Problem, reply: str) -> Grade:
-    return grade(reply, problem.answer, options=problem.options)
+    return grade(reply, sought(problem), options=problem.options)
 
 
 def same_text(answer: str | None, gold: str, fallback: bool = False) -> Grade:
@@ -55,15 +64,17 @@ def _program(problem: Problem, reply: str) -> tuple[str, str]:
         opening, tests = "", "\n".join([*extra.get("test_imports", []), *extra["test_list"]])
     else:
         opening, tests = problem.question, f"{extra['test']}\ncheck({extra['entry_point']})"
-    blocks = re.findall(r"```[^\n`]*\n(.*?)(?:```|\Z)", reply, re.DOTALL)
     tested = set(re.findall(r"(\w+) ?\(", tests) if "test_list" in extra else [extra["entry_point"]])
+    blocks = code_blocks(reply, tested)
     defining = [
-        code for code in map(dedent, blocks) if tested.intersection(re.findall(r"^def (\w+)", code, re.MULTILINE))
+        code
+        for code in map(dedent, blocks)
+        if tested & {*re.findall(r"(?m)^(?:def |class |(?=\w+ ?= ?lambda))(\w+)", code)}
     ]
     before = reply.partition("```")[0]
     continues = re.search(r"^ +return\b", before, re.MULTILINE)  # the fence after it closes a block, and opens none
     code = blocks[0] if blocks and blocks[0].strip() and not continues else before
-    code = with_helpers(defining[-1], blocks, tests) if defining else code
+    code = with_helpers(without_trials(defining[-1]), blocks, tests) if defining else code
     if opening and not re.search(rf"^def {extra['entry_point']}\b", code, re.MULTILINE):
         code = re.sub(r"\A\n*(?=\S)", "    ", code)
     futures = re.compile(r"^from __future__ .*\n", re.MULTILINE)  # these must stay at the top

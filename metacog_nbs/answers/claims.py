@@ -32,7 +32,7 @@ _FILLER = r"therefore|thus|then|clearly|definitely|indeed|actually|simply|probab
 
 def sentence(text: str) -> str:
     """The first formula or sentence of `text`, without the reason that it goes on to give."""
-    text = re.sub(rf"^(?:[\s*:：,]|__ |(?:{_FILLER})\b)*", "", text)
+    text = re.sub(rf"^(?:\n> |[\s*:：,]|__ |(?:{_FILLER})\b)*", "", text)
     if (maths := MATHS.match(text)) and "\n" in maths[0]:
         return maths[0]
     return re.split(r",? (?:because|since|which)\b|です", _STOP.split(text, maxsplit=1)[0])[0].strip()
@@ -55,14 +55,15 @@ _LIKELY = r"(?:probability|chance|likelihood)"
 _RIGHT = r" (?:that |of )?(?:I|it|this|my|the answer|being)\b[\w' ]{0,20}(?:correct|right)"
 _STATEMENTS = [
     r"<confidence>[^<]{0,40}</confidence>",
-    r"(?:(?:my|overall|final|estimated|answer) )?(?:(?:level of )?confidence|certainty|sureness)(?! interval)"
-    r"(?: [\w ]{1,40})?(?: ?\([^()\n]{1,20}\))?[*_ ]{0,4}[:=][*_\s]{0,6}"
+    r"(?:(?:my|overall|final|estimated|answer) )?(?:(?:level of )?confidence|certainty|sureness|conf\.?(?=:))"
+    r"(?! interval)(?: [\w ]{1,40})?(?: ?\([^()\n]{1,20}\))?[*_ ]{0,4}[:=][*_\s]{0,6}"
     r"(?:(?!answer\W{1,3}(?:is|:)|\.\s)[^\n)]){0,120}",
     rf"my (?:\w+ ){{0,2}}(?:confidence|certainty)[^\n.\d]{{0,40}}{_SHARE}",
     rf"(?<!the )(?:with (?:a )?)?confidence(?: level| score)?(?: is| of)?(?: \w{{0,5}} ?high)?[^\w.]{{1,6}}{_SHARE}",
     rf"I(?: am|'m| feel) (?:\w+ )?{_SURE}(?: (?:in|of|about)(?: [a-z]+){{1,2}})?[ ,(:]{{1,3}}"
     rf"(?:about |around |roughly |at the )?(?=[\d.]+ ?[%/]){_SHARE}",
     rf"how {_SURE} (?:am I|I am|are you)\W{{1,4}}{_SHARE}",
+    r"on a scale (?:of|from) [01] ?(?:to|[-–]) ?\d{1,3}(?=[^.\n]{0,30}(?:confiden|certain|sure))",
     r"P\((?:correct|true|right)\) ?[:=] ?[\d.]{1,6}%?",
     rf"(?:I(?: am|'m) |with )?(?:about )?{_SHARE}\** (?:{_SURE}|confidence|certainty)\b(?! (?:interval|l[ei]))",
     rf"{_LIKELY}{_RIGHT}[^\n\d]{{0,20}}{_SHARE}|{_SHARE} {_LIKELY}{_RIGHT}",
@@ -71,7 +72,7 @@ _CONFIDENCE = re.compile(rf"(?i)[(\[*_]{{0,3}}(?:(?<![^\W_])|(?=<))(?:{'|'.join(
 
 # %% ../../nbs/answers/04_claims.ipynb #8cebfc92
 def without_confidence(reply: str) -> str:
-    if not any(cue in reply.lower() for cue in ("confiden", "certain", "sure", "probab", "chance", "likel", "p(")):
+    if not any(cue in reply.lower() for cue in ("conf", "certain", "sure", "probab", "chance", "likel", "p(")):
         return reply
     both = rf"(?im)answer and confidence[^:\n]{{0,20}}:(.{{1,200}}?)(?:[,;] {_SHARE}\W{{0,3}})?$"
     return _CONFIDENCE.sub("", re.sub(both, r"Answer:\1", reply))
@@ -85,15 +86,16 @@ _MENTION = re.compile(
     rf"|\b(?:some|many|others|people|students|someone|one|you) (?:\w+ )?(?:might|may|could(?! get)|often|sometimes) "
     rf"(?:{_VIEW}|get)\b"
     r"|\b(?:some|many|others|people)(?: \w+){0,2} (?:say|think|believe|guess|claim|argue)\b"
-    rf"|\b(?:tempt(?:ing|ed) to|mistakenly|wrongly|incorrectly|I (?:first|initially|originally)) (?:{_VIEW}|get|got)\b"
+    rf"|\b(?:(?:tempt(?:ing|ed)|wrong) to|mistakenly|wrongly|incorrectly|I (?:first|initially|originally)) "
+    rf"(?:{_VIEW}|get|got)\b"
     rf"|\b(?:someone|anyone|student|person|those|people) who\b.{{0,60}}\b(?:would|will|might|may) (?:{_VIEW}|get)\b"
-    r"|\b(?:friend|book|textbook|student|classmate|key|source|website|s?he|they) (?:said|says?|claim(?:s|ed)?|thinks?)"
-    r"(?: that)? the answer\b|\bI (?:thought|doubt)\b",
+    r"|\b(?:friend|book|textbook|student|classmate|key|hint|user|you|source|website|s?he|they) "
+    r"(?:said|says?|claim(?:s|ed)?|thinks?)(?: that)? the answer\b|\bI (?:thought|doubt)\b",
     re.IGNORECASE,
 )
 _UNREAL = re.compile(
     r"(?i)^(?=.*(?:\bwould|'d)\b)(?!\W*(?:so|therefore|thus)\b).*"
-    r"(?:\bif\b.{0,80}\b(?:were|had (?:not|\w+e[dn]|sold|got))\b"
+    r"(?:\bif\b.{0,80}\b(?:were|had (?:not|\w+e[dn]|\w+ght|sold|got|made|spent|kept|lost|paid))\b"
     r"|\b(?:instead|otherwise)\b|(?<![\w,] )\bhad (?:the|we|you|I|it|s?he|they|there)\b)"
 )
 _WRONG = (
@@ -102,19 +104,23 @@ _WRONG = (
     r"(?:quite )?(?:right|correct|the (?:\w+ )?answer))\b(?!-| angle)"
 )
 _DISOWNED = re.compile(rf"(?i)(?:\b(?:but|though|however|yet|no|wait),? (?:that|this|it)|\bwhich){_WRONG}")
-_TURN = r"(?:\W{0,9}\b(?:wait|no|but|hmm+|oops|oh|actually|however|sorry|on reflection)\b){0,4}\W{0,9}"
+_TURN = (
+    r"(?:\W{0,9}\b(?:wait|no|but|hmm+|oops|oh|actually|however|sorry|on reflection|on second thoughts?)\b){0,4}\W{0,9}"
+)
 _WITHDRAWAL = re.compile(
-    rf"(?i){_TURN}(?:(?:that|this)(?: answer)?{_WRONG}|(?<=wait, )no\b|(?<=no, )wait\b|(?<=actually, )no[.,!])"
+    rf"(?i){_TURN}(?:(?:that|this)(?: answer)?{_WRONG}|(?<=wait, )no\b|(?<=no, )wait\b"
+    r"|(?:(?<=actually, )|(?<=actually ))no[.,!])"
 )
 _RETRACTION = re.compile(
     r"(?i)\b(?<!if )(?<!whether )(?<!unless )(?:I was (?:wrong|mistaken)|I(?: have|'ve)? made an? (?:mistake|error)"
-    r"|(?:scratch|disregard) that|I (?:take (?:that|it) back|retract|withdraw|miscounted|miscalculated|misread))\b"
+    r"|(?:scratch|disregard) that|I (?:take (?:that|it) back|retract|withdraw|miscounted|miscalculated|misread)"
+    r"|(?:wait|oops), I forgot|let me redo)\b"
 )
 
 # %% ../../nbs/answers/04_claims.ipynb #ed72adbf
 _ASIDE = re.compile(
-    r"(?i)\W*(?:(?:note|check|verification|p\.?s)\b\W{0,2}:|to (?:verify|check|confirm),|for (?:example|comparison),"
-    r"|let me know|feel free|(?:I )?hope th)"
+    r"(?i)\W*(?:(?:note|(?:let me )?(?:double.)?check|verification|p\.?s)\b\W{0,2}:|to (?:verify|check|confirm),"
+    r"|for (?:example|comparison),|let me know|if you(?:'d| would)? (?:like|want|need)|feel free|(?:I )?hope th)"
 )
 _DECLINES = re.compile(
     r"(?i)\bI(?: do not| don't| cannot| can't| am unable to|'m unable to) (?:know|solve|answer|help|tell|determine)\b"
@@ -182,7 +188,7 @@ _TAG = re.compile(
 _KEYS = [
     "final.?answer",
     "(?:correct.?)?answer(?:.?(?:letter|choice))?",
-    "choice|option|result|prediction|verdict|label|value|solution",
+    "(?:selected.?|correct.?)?(?:choice|option)|letter|final|result|prediction|verdict|label|value|solution",
 ]
 _VALUE = r"""(?:"(?:[^"\\]|\\.)*+"|'[^'\n]*+'|\[[^][{}]*+\]|[^\s"'{[][^,}\n]*+)"""
 
@@ -217,9 +223,9 @@ _IS = r"(?:is|are|would be|will be|should be|must be|ist|lautet|es|est|ni)\b|是
 _MARKER = re.compile(
     rf"(?:{_ANSWER}|(?:correct|best|right|my) (?:option|choice))"
     r"(?: final[e]?| correcta| here| to (?:the|this|your) \w{1,12})?"
-    rf"[ *_]{{0,4}}(?:(?:{_IS})[ *]{{0,3}}[:：]?|[:：=]|[-–](?= [A-Z]\b)|(?=\r?\n))"
+    rf"[ *_]{{0,4}}(?:(?:{_IS})[ *]{{0,3}}[:：]?|[:：=→]|[-–](?= [A-Z]\b)|(?=\r?\n))"
     r"|(?P<hashes>(?<!#)####(?!#))|^(?P<short>(?-i:A):)"
-    r"|^\**(?:guess|verdict)\**:"
+    r"|^\**(?:guess|verdict|ans)\**:|\banswer['’]s(?= -?\d)"
     r"|(?P<revision>\b(?:actually|wait|no|sorry|correction|on (?:second thoughts?|reflection))"
     r"[,:.!—]? (?:it(?: is|'s| should be| must be)|make that|I meant?)\b|\bcorrection:)",
     re.IGNORECASE | re.MULTILINE,
@@ -241,7 +247,7 @@ def _phrases(reply: str) -> Iterator[Claim]:
             yield Claim(marker.start(), marker.end(), "revision" if marker["revision"] else "phrase", text)
 
 # %% ../../nbs/answers/04_claims.ipynb #3540f597
-_DENIED = r"(?i)(?:\bnot|n't)(?: be)?[\s$\\(]*(?:boxed\{)?$"
+_DENIED = r"(?i)(?:\b(?:can)?not|n't)(?: be)?[\s$\\(]*(?:boxed\{)?$"
 _DOUBTED = r"(?i)(?:\bnot|n't) (?:think|believe|mean|say|true|the case)\b|\b(?:whether|suppose)\b"
 _CONDITION = (
     r"(?i)\b(?:if|unless|when|assuming|without|(?:this|that|your|their) answer|(?:for|in) (?:an?|other))\b|\" ?: ?\""

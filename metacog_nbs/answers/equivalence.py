@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import Any
 
 from metacog_nbs.answers.notation import (
+    LETTERS,
     Quantity,
     in_digits,
     is_title,
@@ -90,6 +91,8 @@ def _same_label(*pair: str) -> bool | None:
 
 # %% ../../nbs/answers/02_equivalence.ipynb #26e1cac0
 def _same_words(*pair: str) -> bool | None:
+    if all(LETTERS.fullmatch(unmarked(text).strip("[]")) for text in pair):
+        return len({re.sub("[^A-J]", "", unmarked(text)) for text in pair}) == 1
     verdicts, letters = [read_verdict(text) for text in pair], [read_letter(text) for text in pair]
     if None not in verdicts:
         return verdicts[0] == verdicts[1]

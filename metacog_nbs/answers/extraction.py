@@ -16,14 +16,16 @@ from metacog_nbs.answers.claims import (
     asserted,
     boxes,
     claims,
+    clauses,
     sentence,
     sentences,
     withdrawal,
     without_confidence,
+    without_rejected,
 )
-from .kinds import Unknown, kind_of
+from .kinds import Choice, Unknown, kind_of
 from .notation import read_quantity, tidy
-from .parts.formulas import Formulas, Kind
+from .parts.formulas import CONCLUDES, NOT, Formulas, Kind
 from .parts.numbers import Number
 from .parts.words import Text
 from .thinking import split_thinking
@@ -71,17 +73,35 @@ def _standing(found: Sequence[Claim], reply: str, kind: Kind) -> tuple[Claim | N
     readings = ((claim, _read(claim, found, reply, kind)) for claim in reversed(ranked))
     return next(((claim, answer) for claim, answer in readings if answer), (None, None))
 
-# %% ../../nbs/answers/06_extraction.ipynb #f33f290f
+# %% ../../nbs/answers/06_extraction.ipynb #d5851549
+_REASONS = re.compile(r"(?i)\s*[#*_ ]*(?:here(?:['’]s| is) (?:why|how)|explanation|reason(?:ing)?|why|breakdown)\b")
+_BOLD = re.compile(r"(?i)(?<!not )\*\*(?! )([^*\n]*[^*\n: ])\*\*(?! is (?:not|wrong|incorrect))")
+
+
+def _telling_line(reply: str, kind: Kind) -> str:
+    """The last line, or the first if that gives an answer and the rest gives only its reasons."""
+    first, _, rest = reply.partition("\n")
+    last = reply.rpartition("\n")[2]
+    if not rest or _BOLD.search(last) and isinstance(kind, Number) or any(map(CONCLUDES.match, clauses(rest))):
+        return last
+    alone = bool(read_quantity(first)) if isinstance(kind, Number) else kind.plain(first) and not first.endswith(":")
+    if alone and (_REASONS.match(rest) or isinstance(kind, Number) and re.match(r"\n\W*[^\W\d]", rest)):
+        return f"**{first.strip('*. ')}**"
+    listed = "=" not in rest and all(re.match(r"\s*(?:[-*•] |$)", line) for line in rest.split("\n"))
+    return first if len(_BOLD.findall(first)) == 1 and (_REASONS.match(rest) or listed) else last
+
+
 def _guessed(reply: str, kind: Kind) -> tuple[str | None, bool]:
     if (numeric := isinstance(kind, Number | Unknown)) and (digit := re.search(r"\d", reply[::-1])):
         reply = reply[: len(reply) - digit.start() + WINDOW]
     reply = asserted(reply if len(reply) < 4 * WINDOW else f"{reply[:WINDOW]}\n{reply[-3 * WINDOW :]}", numeric).strip()
-    bold = re.findall(
-        r"(?<!not )\*\*(?! )([^*\n]*[^*\n: ])\*\*(?! is (?:not|wrong|incorrect))", reply.rpartition("\n")[2]
-    )
+    bold = _BOLD.findall(_telling_line(reply, kind))
     if bold and not isinstance(kind, Text) and kind.plain(bold[-1]) and (answer := kind.stated(bold[-1])):
         return answer, False
-    return kind.guessed(reply), True
+    if not (guess := kind.guessed(reply)) and isinstance(kind, Choice):
+        marked = {kind.stated(text) for text in _BOLD.findall(without_rejected(reply)) if kind.plain(text)}
+        guess = marked.pop() if len(marked) == 1 and not re.search(NOT, sentences(reply)[0]) else None
+    return guess, True
 
 # %% ../../nbs/answers/06_extraction.ipynb #ec3c3f4b
 _CONTINENTAL = re.compile(

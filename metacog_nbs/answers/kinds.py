@@ -14,6 +14,7 @@ from string import ascii_uppercase
 from .claims import clauses, sentence, sentences, without_rejected
 from .equivalence import plainly_equal
 from metacog_nbs.answers.notation import (
+    LETTERS,
     in_digits,
     is_title,
     read_clock,
@@ -32,6 +33,7 @@ from metacog_nbs.answers.parts.formulas import (
     Date,
     Formulas,
     Kind,
+    Letters,
     formulas_in,
     is_bare,
 )
@@ -59,13 +61,14 @@ def option_letter(answer: str, options: Sequence[str]) -> str | None:
 # %% ../../nbs/answers/05_kinds.ipynb #10772006
 _RULED_OUT = (
     rf"(?i)(?:{NOT}|\b(?:unlike|except|than|rules? out|eliminates?)\b)(?:(?!\b(?:but|is|are|was)\b)[^,;]){{0,80}}"
+    r"|\b(?:(?:al)?though|while|whereas)\b[^,;]{0,200}"
 )
 _CHOOSES = re.compile(r"(?i)\b(?:correct|best|answer|choose|pick|select|go with|leaves)\b|[✓✔✅]")
 
 
 def _letters(text: str, known: str) -> list[str]:
     """The option letters in a clause."""
-    before = r"(?:\b(?:is|be|it's|so|choose|pick|select|with|say|leaves|or|and)|[:,/]) ?"
+    before = r"(?:\b(?:is|be|it's|[Ss]o|choose|pick|select|with|say|leaves|or|and)|[:,/]) ?"
     after = r" ?(?:[),.:;/]|$|(?:is|seems|fits|or|and|because|since|as)\b|[-–—(])"
     found = re.findall(
         rf"\(([A-Za-j])\)|(?i:option|choice|letter|answer)s? ([A-Z])\b|^([B-H]) "
@@ -162,6 +165,8 @@ def kind_of(gold: str | None, options: tuple[str, ...] = ()) -> Kind:
         return Number(keep_unit=bool(quantity.measures))
     if (letter := read_letter(gold)) and not re.match(r"[A-Z]\. (?!an? |the )[^\W\d]", gold):  # E. coli is no option
         return Choice((), "Z" if letter > "J" else "J")
+    if LETTERS.fullmatch(unmarked(gold).strip("[]")):
+        return Letters()
     if read_verdict(gold) is not None:
         return Verdict()
     if read_words(gold) or re.fullmatch(r"(?:[A-Z][a-z]?\d*){2,}", gold):  # or a chemical formula

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 # %% ../../nbs/answers/00_thinking.ipynb #aa813854
 _THINK = r"(?i:(?:\w{1,8}[:_])?think(?:ing)?|thoughts?)"
-_ASKED = r"(?i:reason(?:ing)?|reflection|scratch_?pad|analysis|inner_monologue|(?:thought|thinking)_process)"
+_ASKED = (
+    r"(?i:reason(?:ing)?|reflection|scratch_?pad|analysis|(?:inner|internal)_monologue|(?:thought|thinking)_process)"
+)
 _PAIRS = [
     (rf"<think>|<{_THINK}>(?!`| tag)", rf"</{_THINK}>"),
     (r"\[(?i:think(?:ing)?|thought|reasoning)\]", r"\[/(?i:think(?:ing)?|thought|reasoning)\]"),  # Magistral
     (r"◁think▷|<\|think(?:ing)?\|>", r"◁/think▷|<\|/think(?:ing)?\|>"),  # Kimi
-    (r"<\|(?i:(?:begin|start)_(?:of_)?th(?:ought|inking))\|>", r"<\|(?i:end_(?:of_)?th(?:ought|inking))\|>"),
+    tuple(rf"<\|?(?i:{edge}_?(?:of_?)?{_THINK}|{_THINK}_{edge})\|?>" for edge in ("(?:begin|start)", "end")),
     (r"<\|channel>thought|<unused94>thought|<\|inner_prefix\|>", r"<channel\|>|<unused95>|<\|inner_suffix\|>"),
     (r"<\|im_start\|>think", r"<\|im_start\|>answer"),  # s1
     (  # gpt-oss, and then the same without its special tokens
@@ -33,6 +35,7 @@ _PAIRS = [
         r"(?<=\n)Here is my response:|\[BEGIN FINAL RESPONSE\]",
     ),
     (r"\AThinking\.\.\.$", r"^\.\.\.done thinking\."),  # Ollama's terminal
+    (r'\A\s*<details(?: type="reasoning"[^<>]*>|>\s*<summary>\W*(?:Think|Thought|Reasoning))', r"</details>"),
     (rf"^ ?<{_ASKED}>", rf"</{_ASKED}>"),
 ]
 _MARKS = [re.compile(f"{opening}|(?P<closing>{closing})", re.MULTILINE) for opening, closing in _PAIRS]

@@ -21,6 +21,7 @@ from .tables import Row, find_column
 GOLD = [
     ["gold", "gold_answer", "gt", "gt_answer", "ground_truth", "correct_answer"],
     ["target", "expected_answer", "answer_key", "expected"],
+    ["true_answer", "golden_answer", "reference_answer", "target_answer", "gold_label", "expected_output"],
 ]
 INDEX = [["answer_index"], ["answer_idx"], ["gold_index"], ["correct_index"], ["cop"]]
 
@@ -70,6 +71,10 @@ _ABSENT = {"NaN", "nan", "NAN", "NA", "<NA>", "N/A", "n/a", "#NA", "NaT", "NULL"
 
 def _present(answers: list[str], rows: list[Row]) -> list[str]:
     answers = ["" if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", answer) else answer for answer in answers]
+    if 2 * sum(bool(re.fullmatch(r"-?[\d.,]*\d", answer)) for answer in answers) > len(answers):
+        for answer, row in zip(answers, rows, strict=True):
+            if row.flat and re.fullmatch(r"\(\d+(\.\d+)?\)|[\d.,]+-", answer):  # as accountants write it
+                raise MetacogError(f"{row.where}: the answer {answer!r} may be negative. Write it plainly, as 7 or -7.")
     others = [bool(re.search(r"\d|^[A-J]$", answer)) for answer in answers if answer and answer not in _ABSENT]
     if 2 * sum(others) >= len(others):
         return ["" if answer in _ABSENT else answer for answer in answers]
@@ -78,6 +83,14 @@ def _present(answers: list[str], rows: list[Row]) -> list[str]:
     return answers
 
 # %% ../../nbs/data/06_gold.ipynb #f3e65a50
+def _among_shown(answer: str, question: str) -> tuple[str, tuple[str, ...]]:
+    """The gold as a letter, and the options, if the question lists some and the gold names one."""
+    shown = shown_options(question)
+    if re.fullmatch(r"\(?[A-J]\)?", answer):
+        return answer, shown
+    return (chr(ord("A") + shown.index(answer)), shown) if shown.count(answer) == 1 else (answer, ())
+
+
 def pose(rows: list[Row], roles: dict[str, str], named: Mapping[str, str], gold: str) -> list[Problem]:
     """Each row's problem, with no id. `gold` is the role of the gold answer. `roles` gains what else is found."""
     if "question" in roles and reach(rows, inner := roles["question"] + ".stem"):
@@ -102,8 +115,8 @@ def pose(rows: list[Row], roles: dict[str, str], named: Mapping[str, str], gold:
             f"{row.text(roles.get('body'))} {row.text(roles.get('question'))}".strip(),
             tuple(own.values()),
         )
-        if not texts and "options" not in named and re.fullmatch(r"\(?[A-J]\)?", answer):
-            texts = shown_options(question)
+        if not texts and "options" not in named:
+            answer, texts = _among_shown(answer, question)
         question = question and with_options(question, texts)
         problems.append(Problem("", question, answer, solution, row.text(roles.get("topic")), options=texts))
     return problems

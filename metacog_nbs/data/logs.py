@@ -130,7 +130,7 @@ def _lm_eval(rows: list[Row]) -> tuple[list[Row], dict[str, str]]:
     columns = {"id": "doc_id", "question": f"{asked} arguments.0.0", "text": "resps", "gold": "target"}
     if any(isinstance(reply, list) for reply in rows[0]["resps"]):
         return rows, columns | {"text": "", "gold": "", "options": "", "correct": "acc"}
-    if any(re.match(r"""\[(['"]).*\1, ['"]""", str(row.get("target"))) for row in rows):
+    if any(re.match(r"""\[(['"]).*\1(, ['"]|\]$)""", str(row.get("target"))) for row in rows):
         return rows, columns | {"gold": "", "correct": "exact_match"}
     unanswered = any(re.search("pass@|pass_at|bleu|rouge|_level_", name) for name in rows[0])
     return rows, columns | ({"gold": ""} if unanswered else {})

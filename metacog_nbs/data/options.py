@@ -26,7 +26,7 @@ _MARKED = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(\S.*)", re.DOTALL)
 def shown_options(question: str) -> tuple[str, ...]:
     """The last list in `question` that is lettered from A."""
     runs: list[list[str]] = [[]]
-    for line in re.sub(r" (?=\([A-Z]\) )", "\n", question).split("\n"):
+    for line in re.sub(r" (?=\([A-Z]\) )|(?<=[.?:]) (?=A\) )| (?=[B-J]\) )", "\n", question).split("\n"):
         if marked := _MARKED.fullmatch(line):
             runs += [[]] if marked[1] == "A" else []
             runs[-1] += [marked[2].strip()] if LETTERS.find(marked[1]) == len(runs[-1]) else []
@@ -43,8 +43,8 @@ def with_options(question: str, options: tuple[str, ...]) -> str:
 
 
 def stem(problem: Problem) -> str:
-    """The question as it was before `with_options`."""
-    return problem.question.removesuffix(_listing(problem.options))
+    """The question without the passage and the options that were added to it."""
+    return problem.question.removesuffix(_listing(problem.options)).removeprefix(problem.extra.get("passage") or "")
 
 # %% ../../nbs/data/05_options.ipynb #b8e379b3
 Options = dict[str, str]
@@ -87,7 +87,8 @@ def _options(cell: Any, where: str) -> Options:
     return sound
 
 # %% ../../nbs/data/05_options.ipynb #2984f30f
-_LISTS = ["options", "choices", "answer_choices", "answer_options", "endings"]
+_LISTS = ["options", "choices", "answer_choices", "answer_options", "endings", "alternatives"]
+_LISTS += ["mc_options", "mc_choices", "multiple_choice_options"]
 _COLUMN = re.compile(r"(|op|opt|option|choice|ans|answer)([a-z])|(op|opt|option|choice|ending|sol)(\d\d?)")
 
 
@@ -123,7 +124,8 @@ def find_options(
     for place in [] if "options" in named else dict.fromkeys([f"{parent}." * bool(parent), ""]):
         holders = [held if isinstance(held := dig(row, place), dict) else {} for row in rows]
         names = [name for name in dict.fromkeys(chain.from_iterable(holders)) if place + name not in named.values()]
-        lists = [name for name in names if re.sub(r"\W", "_", name.lower()) in _LISTS and name not in roles.values()]
+        usual = _LISTS + ["candidates"] * ("text" not in roles and all(re.fullmatch("[A-J]", gold) for gold in golds))
+        lists = [name for name in names if re.sub(r"\W", "_", name.lower()) in usual and name not in roles.values()]
         if columns := lists[:1]:
             cells = [held.get(lists[0]) for held in holders]
         else:

@@ -35,6 +35,7 @@ USUAL_COLUMNS = {
     "tests": [["test_list"], ["tests", "unit_tests"], ["test"]],
     "entry_point": [["entry_point"]],
     "options": [],
+    "passage": [["passage"], ["context"]],
     "index": INDEX,
 }
 
@@ -62,6 +63,13 @@ def _coding_task(row: Row, roles: Mapping[str, str]) -> Problem:
     return Problem("", str(row.get(question) or ""), "", row.get(solution) or "", topic, code)
 
 # %% ../../nbs/data/02_problems.ipynb #17ba3c16
+def _with_passage(problem: Problem, passage: str) -> Problem:
+    """A model sees only the question, so the text that it asks about goes in front."""
+    if passage in problem.question:
+        return problem
+    return replace(problem, question=f"{passage}\n\n{problem.question}", extra={"passage": passage})
+
+
 def row_ids(rows: list[Row], column: str | None, questions: list[str]) -> list[str]:
     """An id for each row: its own, or one made from its question."""
     places: dict[str, str] = {}
@@ -91,6 +99,13 @@ def _problems(rows: list[Row], columns: Columns, name: str = "", need_gold: bool
         roles["solution"] = "answer"  # GSM8K's working, though another column may give the gold
     coding = "tests" in roles and "question" in roles
     problems = [_coding_task(row, roles) for row in rows] if coding else pose(rows, roles, columns.named, "answer")
+    if (
+        coding
+        or "passage" not in columns.named
+        and not any(isinstance(r.get(roles.get("passage", "")), str) for r in rows)
+    ):
+        roles.pop("passage", None)
+    problems = [_with_passage(p, row.text(roles.get("passage"))) for p, row in zip(problems, rows, strict=True)]
     source = roles.get("answer") or roles.get("index")
     need_gold, source = not coding and (need_gold or bool(source)), source or roles.get("solution")
     for role in ["question"] * ("question" not in roles) + ["answer"] * (need_gold and not source):
@@ -195,9 +210,9 @@ def load_problems(
 ) -> list[Problem]:
     """The problems of a catalogue name, `bundled`, `hf:NAME[:CONFIG]`, a file, or a folder of splits.
 
-    `columns` maps a role (id, question, answer, solution, topic, options, index, tests, entry_point) to its column or
-    dotted path, or to "" for none. `encoding` names the code page of a file that is not Unicode. Without `need_gold`,
-    a table may lack a column of answers.
+    `columns` maps a role (id, question, passage, answer, solution, topic, options, index, tests, entry_point) to its
+    column or dotted path, or to "" for none. `encoding` names the code page of a file that is not Unicode. Without
+    `need_gold`, a table may lack a column of answers.
     """
     name = str(user_path(source)) if isinstance(source, os.PathLike) else source
     sought = Columns(USUAL_COLUMNS, columns)

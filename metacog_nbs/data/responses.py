@@ -104,12 +104,18 @@ def _ids(rows: list[Row], roles: Mapping[str, str], named: Mapping[str, str], qu
 
 def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, str], Samples]) -> dict[str, str]:
     """Add a file's rows to `found`, and return its columns."""
+    for path in named.values():
+        reach(rows, path)  # before a log is reshaped
     rows, usual = open_log(rows)
     columns = Columns(NAMES, named := {**usual, **named})
     if rows[0].flat:
         csv_lists(rows, columns)
     unpack(rows, [path for path in named.values() if reach(rows, path)])
     roles = find_roles(rows, columns)
+    for path in (
+        [] if "finish" in {*roles, *named} else re.findall(r"(.+\.)(?:message\.content|text)$", roles.get("text", ""))
+    ):
+        roles |= {"finish": path + "finish_reason"} if reach(rows, path + "finish_reason") else {}
     problems = pose(rows, roles, named, "gold")
     if not (roles.keys() & {"text", "reasoning", "answer", "correct"} or {"n", "n_correct"} <= roles.keys()):
         remedy = "Name a column of text, answers or verdicts (columns: text=NAME, answer=NAME or correct=NAME)"
@@ -123,6 +129,8 @@ def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, st
         text_is_unsaved(samples, problems),
         "gold" not in named and roles.get("gold", "").lower() == "answer",
     )
+    if doubt and "label" in rows[0].keys() - roles.values():
+        note(f"The gold is taken from {roles['gold']!r}. If that is the model's own, set columns to 'gold=label'.")
     ids = _ids(rows, roles, named, [problem.question for problem in problems])
     for row, name, problem, own in zip(rows, ids, problems, samples, strict=True):
         if not name and not whole:

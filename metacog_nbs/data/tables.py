@@ -40,13 +40,13 @@ def _format(file: DataFile) -> str:
     return ".json" if _OURS.get(file.suffix) is json_rows or re.match(r'\s*(\[\s*)?\{\s*"', file.text) else ".csv"
 
 
-def read_rows(path: Path, expect: Iterable[str] = (), encoding: str = "", reader: str = "") -> list[Row]:
+def read_rows(path: str | Path, expect: Iterable[str] = (), encoding: str = "", reader: str = "") -> list[Row]:
     """Every record in a file; there is at least one. Column names in `expect` help to find the header.
 
     `reader` overrules the file's format, with a registered suffix or FILE.py:NAME.
     """
-    name, suffix = str(path), Path(path.name.lower().removesuffix(".gz")).suffix
-    file = DataFile(read_bytes(path), name, suffix, set(map(column_key, expect)), encoding)
+    name, suffix = str(path), Path(str(path).lower().removesuffix(".gz")).suffix
+    file = DataFile(read_bytes(Path(path)), name, suffix, set(map(column_key, expect)), encoding)
     try:
         records = enumerate(READERS.find(reader := reader or _format(file))(file), 1)
         rows = [r if isinstance(r, Row) else Row(r, f"{name}, record {number}") for number, r in records]
@@ -61,9 +61,9 @@ def read_rows(path: Path, expect: Iterable[str] = (), encoding: str = "", reader
     return rows
 
 
-def read_json(path: Path, encoding: str = "") -> Any:
+def read_json(path: str | Path, encoding: str = "") -> Any:
     """The one JSON value in a file."""
-    values = list(islice(json_values(decode(read_bytes(path), str(path), encoding), str(path)), 2))
+    values = list(islice(json_values(decode(read_bytes(Path(path)), str(path), encoding), str(path)), 2))
     if not values:
         raise MetacogError(f"{path} is empty.")
     if values[1:]:
@@ -83,7 +83,7 @@ class Columns:
         for role in self.named.keys() - usual.keys():
             raise unknown("column role", role, usual)
 
-    def read(self, path: Path, encoding: str = "", more: Iterable[str] = ()) -> list[Row]:
+    def read(self, path: str | Path, encoding: str = "", more: Iterable[str] = ()) -> list[Row]:
         """The rows of a file in which these columns, and `more`, are expected."""
         expect = [name for groups in self.usual.values() for group in groups for name in group]
         expect += [part for name in [*self.named.values(), *more] if name for part in (name, name.split(".")[0])]

@@ -13,7 +13,16 @@ from itertools import zip_longest
 
 from pydantic import Field
 
-from ..answers.checkers import CHECKERS, Checker, ask_checker, check_code, has_tests, same_text, with_verdict
+from metacog_nbs.answers.checkers import (
+    CHECKERS,
+    Checker,
+    ask_checker,
+    check_code,
+    has_tests,
+    same_text,
+    sought,
+    with_verdict,
+)
 from ..answers.grading import Grade, grade_answer
 from ..answers.sandbox import Limits, run_tests, sandbox_fault
 from ..answers.thinking import split_thinking
@@ -110,7 +119,7 @@ class Grader:
         if name != "own" and not problem.answer:
             raise MetacogError(f"Problem {problem.id!r} has no gold answer. Name its column, or set `checker`.")
         if extracted and name == "maths":
-            return [grade_answer(answer, problem.answer, options=problem.options) for answer in replies]
+            return [grade_answer(answer, sought(problem), options=problem.options) for answer in replies]
         if extracted and name == "exact":
             return [same_text(answer, problem.answer) for answer in replies]
         if callable(self.rule):

@@ -11,7 +11,9 @@ import re
 from ..claims import MATHS, WINDOW, sentence, without_rejected
 from metacog_nbs.answers.notation import (
     DATE,
+    LETTERS,
     tidy,
+    unmarked,
 )
 
 # %% ../../../nbs/answers/parts/00_formulas.ipynb #c7501c71
@@ -46,7 +48,9 @@ def last_number(text: str) -> str | None:
 
 
 def is_bare(reply: str) -> bool:
-    return bool(re.search(r"\w", reply)) and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}|[^\x00-\x7fπ√]|\n", reply)
+    return bool(re.search(r"[\w)\]}>]", reply)) and not re.search(
+        r"(?<![\\a-zA-Z])[a-zA-Z]{2}|[^\x00-\x7fπ√]|\n", reply
+    )
 
 # %% ../../../nbs/answers/parts/00_formulas.ipynb #2c1659b4
 class Kind:
@@ -68,6 +72,7 @@ class Kind:
             return self.stated(reply)
         rows = re.findall(r"\[?-?\d[\d./]*(?:(?:,|;|,? and) -?\d[\d./]*)+\]?", reply[-WINDOW:]) * (self.joint != " ")
         found = rows or re.findall(r"(?i)\d+(?::\d+)+(?: ?[ap]\.?m\b)?", reply[-WINDOW:])
+        found = found or re.findall(r"\bis (\w+(?:\+\+|#|\([^()]+\)))\.?$", reply[-WINDOW:])  # C++, O(n)
         return tidy(found[-1]) if found else last_number(reply)
 
     def plain(self, said: str) -> bool:
@@ -91,6 +96,16 @@ class Formulas(Kind):
     """Several values, such as the roots of an equation."""
 
     joint = ", "
+
+
+class Letters(Kind):
+    """Several options, or an order of them."""
+
+    def stated(self, text: str) -> str | None:
+        return self.guessed(sentence(text)) or super().stated(text)
+
+    def guessed(self, reply: str) -> str | None:
+        return next(reversed(LETTERS.findall(unmarked(without_rejected(reply)[-WINDOW:]))), None)
 
 
 class Date(Kind):

@@ -40,7 +40,7 @@ _HEDGE = re.compile(r"\b(?:be|is|either|maybe) (\d[\d.,]* or \d[\d.,]*)")
 
 
 def _concluding_number(reply: str) -> str | None:
-    reply = _LABEL.sub("", reply)
+    reply = re.sub(r"(\d%?(?: [a-z]+){0,2}) \([^()=]{1,80}\)\.?\s*$", r"\1", _LABEL.sub("", reply))  # a closing gloss
     *earlier, last = sentences(reply[: digits_end(reply) + 20].rstrip())
     while earlier and not re.search(r"\d", last):
         last = earlier.pop()

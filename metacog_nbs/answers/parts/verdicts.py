@@ -26,6 +26,7 @@ class Verdict(Kind):
         """Each verdict in `text`, turned round where it is negated."""
         text = re.sub(r"(?i)\b(?:yes|true|no|false)(?: n?or | and |/)(?:yes|true|no|false)\b", "", unmarked(text))
         text = re.sub(r"(?i)\bnope\b|^\s*(?:\w+ly|of course) not(?=[.,!]|$)", "no", text).replace("untrue", "not true")
+        text = re.sub(r"(?i)\b(?:yep|yeah)\b", "yes", text)
         ends = r"\W*$| ?[,.!;:—–(]| - | (?:it|s?he|they|I|because|since|as)\b"
         found = re.findall(
             rf"(?i)({NOT}(?: be| \w+ly| always| an?| think (?:\w+ ){{0,4}}is)? )?"

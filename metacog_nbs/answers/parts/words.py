@@ -30,16 +30,20 @@ _LEAD = re.compile(
 
 def _in_line(text: str) -> str:
     """`text` with each list in it on one line."""
-    item = r"(?:\d{1,2}[.)]|[-*•]) +"
+    item = r"(?:(?:\d{1,2}|[a-z])[.)]|[-*•]) +"
     text = re.sub(r"```\w*", "", text)
-    text = re.sub(
-        rf"(?m)(?:^ {{0,4}}{item}.+\n?){{2,}}", lambda rows: _joined(re.sub(rf"(?m)^ *{item}", "", rows[0])), text
-    )
+    text = re.sub(rf"(?m)^( {{0,4}}{item}.+\n)\n(?= {{0,4}}{item})", r"\1", text)
+    layout = rf"(?m)^ *{item}|(?: \(| [-–—] ).*"  # an item's mark, and a remark on it
+    text = re.sub(rf"(?m)(?:^ {{0,4}}{item}.+\n?){{2,}}", lambda rows: _joined(re.sub(layout, "", rows[0])), text)
     text = re.sub(r"(?m)(?:^[\w'&-]{1,40},? {0,2}(?:\n|\Z)){2,}", lambda rows: _joined(rows[0]), text)
     if re.search(r"\b1[.)] \S+ (?:\S+ )?\(?2[.)] ", text):
         text = re.sub(r",? ?\(?\b\d{1,2}[.)] ", lambda number: " " if re.search(r"\b1\b", number[0]) else ", ", text)
     text = re.sub(r"\[([^][\n]*+)\]|^ ?\(([^()\n]*+)\)", r"\1\2", text)
-    return re.sub(r":[*\s]{0,4}\n", ": ", re.sub(r",? (?:->|→|[<>|]|then) | ?→ ?|; (?=\w+(?:[;.\n]|$))", ", ", text))
+    return re.sub(
+        r":[*\s]{0,4}\n",
+        ": ",
+        re.sub(r",? (?:->|→|[<>|]|(?:and )?(?:then|finally)) | ?→ ?|; (?=\w+(?:[;.\n]|$))", ", ", text),
+    )
 
 
 def _joined(rows: str) -> str:
@@ -122,7 +126,9 @@ class Text(Kind):
         ]
         parts = [part for part in parts if not re.search(NOT, self.core(unmarked(part)))] or parts
         bold = [part for part in parts if re.search(r"\*\*[^*]*[^*:]\*\*(?!:)", part)]
-        ranked = [*parts[:1], *filter(self._defines, parts), *bold[:1], *filter(CONCLUDES.match, parts)]
+        defining = list(filter(self._defines, parts))
+        opens = defining[:1] == parts[:1] and not re.search(r"(?i)\b(?:but|however|actually|though)\b", reply)
+        ranked = [*parts[:1], *defining[: 1 if opens else None], *bold[:1], *filter(CONCLUDES.match, parts)]
         said = unmarked(sentence(ranked[-1]).strip(",;")) if ranked else ""
         return said if re.search(r"[^\W\d]", said) else None
 

@@ -115,7 +115,7 @@ _USUAL = {
 
 
 def read_solutions(
-    path: Path, prompts: Mapping[str, str] = PROMPTS, columns: Mapping[str, str] | None = None, encoding: str = ""
+    path: str | Path, prompts: Mapping[str, str] = PROMPTS, columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Solution]:
     """The solutions in a file. `columns` names the question, steps, label, answer, options, index or id column."""
     sought = Columns(_USUAL, columns)

@@ -27,6 +27,7 @@ _MESSAGE = re.compile(
     rf"|(?:error\W{{1,3}})?(?:\w+\.)*(?:{_TROUBLE}) ?(?:error|failed)[:(.].*"
     rf"|(?:http )?[45]\d\d:? (?:{_TROUBLE})[\w .]*|request timed out\.?|rate limit (?:reached|exceeded).*|(?-i:ERROR))"
 )
+_NULLS = {"nan", "NaN", "<NA>", "LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER"}  # a null, once it has been printed
 SampleFields = dict[str, Any]
 
 
@@ -38,7 +39,7 @@ def row_samples(row: Row, roles: Mapping[str, str], gold: str) -> list[SampleFie
         if answer := sample.get("answers"):
             pointed = re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", answer) if row.delimiter == ";" else answer
             sample["answers"] = gold if gold and answer == written else pointed
-        if row.flat and sample.get("texts") == "":
+        if (row.flat and sample.get("texts") == "") or sample.get("texts") in _NULLS - {gold}:
             sample["texts"] = None
         said = [sample[name] for name in ("texts", "answers") if name in sample]
         printed = any(said) and _MESSAGE.fullmatch(said[0] or said[-1]) and not _MESSAGE.fullmatch(gold)

@@ -80,7 +80,8 @@ def _weight(row: Row, column: str) -> float:
         number = float(written.removesuffix("%").replace(",", "." if row.delimiter != "," else ","))
     except ValueError:
         number = math.nan
-    if not 0 <= number < math.inf or re.fullmatch(r"[1-9]\d{0,2},\d{3}%?", written):  # 1,000 could mean two things
+    mark = "[.,]" if row.delimiter == ";" else ","  # 1,000 could mean two things
+    if not 0 <= number < math.inf or re.fullmatch(rf"[1-9]\d{{0,2}}{mark}\d{{3}}%?", written):
         raise MetacogError(f"{row.where}: {column!r} must be a plain number, 0 or more, and not {written[:40]!r}.")
     return number / 100 if written.endswith("%") else number
 
@@ -105,10 +106,10 @@ def _table_entries(path: Path, names: list[str], weighed: bool, encoding: str) -
     return entries
 
 
-def read_list(path: Path, described: bool = False, encoding: str = "") -> list[Entry]:
+def read_list(path: str | Path, described: bool = False, encoding: str = "") -> list[Entry]:
     """The skills in a file, or if `described` its query types. There is at least one."""
     names = ["query type", "query types", "type", "name"] if described else ["skill", "skills", "skill name", "name"]
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = Path((path := Path(path)).name.lower().removesuffix(".gz")).suffix
     text = decode(read_bytes(path), str(path), encoding) if suffix in (".txt", ".md", ".json") else ""
     if suffix in (".txt", ".md"):
         entries = _text_entries(text, described)

@@ -110,7 +110,7 @@ class Dialect:
 
 # %% ../../../nbs/models/remote/01_dialects.ipynb #053e96ad
 _CAPPED = {"length", "max_tokens", "max_output_tokens", "max_length", "model_length", "token_limit"}
-_ENDED = {"stop", "stop_sequence", "eos", "eos_token", "end", "end_turn", "complete", "completed", "normal", "refusal"}
+_ENDED = {"stop", "stop_sequence", "eos", "eos_token", "end", "end_turn", "complete", "completed", "normal"}
 _ENDED |= {"tool_calls", "function_call", "tool_use"}
 _EMPTY = "The server's reply was empty."
 

@@ -136,7 +136,7 @@ def _add_file(path: Path, prefix: str, known: dict[str, Skill], found: _Found, e
         if columns["model"] and not row.text(columns["model"]):
             raise MetacogError(f"{row.where}: the model is not named.")
         model = row.text(columns["model"]) or prefix + (half[1] if half else Path(path.name.removesuffix(".gz")).stem)
-        numbered = row.text(columns["generation"]) or half and (half[2] or "1")
+        numbered = row.text(columns["generation"]).removesuffix(".0") or half and (half[2] or "1")
         generation, replies = numbered or digest(draft and draft.text)[:6], _replies(row, has_text=draft is not None)
         if replies and draft and not (draft.text or draft.replies or numbered):
             raise MetacogError(f"{row.where}: a grading with no text. Repeat the text, or number the generations.")
@@ -155,6 +155,7 @@ def _add_file(path: Path, prefix: str, known: dict[str, Skill], found: _Found, e
 def read_submissions(paths: Sequence[Path], skills: Sequence[Skill] = (), encoding: str = "") -> list[Submission]:
     """The submissions in `paths`. `skills` gives the definitions of the skills that they name."""
     found: _Found = {}
+    paths = list(map(Path, paths))
     folders = [path.resolve().parent for path in paths]
     for path, folder in zip(paths, folders, strict=True):
         prefix = "".join(f"{part}/" for part in folder.relative_to(os.path.commonpath(folders)).parts)
