@@ -157,7 +157,7 @@ class Rehearsal(_Walk):
     def fewer(self, model: Stored, current: Phase, requests: Mapping[str, Any], n: int) -> int:
         if len(requests) * n <= MANY or model.offline:
             return n
-        ordered, wanted, jobs, some = ordered_keys(model._shelf.folder), [], [], dict[str, Any]()
+        ordered, wanted, jobs, some = ordered_keys(model._shelf.folder), [], list[Job](), dict[str, Any]()
         for stem, request in requests.items():
             keys = {f"{stem}:{i}": request for i in range(n if model._shelf.folder.exists() else 0)}
             stored = model._stored(keys)

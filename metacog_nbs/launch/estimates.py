@@ -66,7 +66,7 @@ class Profile:
         self.name, source = model.name, getattr(model, "source", "") if seen else ""
         self._files = Files(source, model.identity.get("revision"), model.offline) if source else None
         config = self._files.table("config.json") if self._files else {}
-        self._ids = _TOKEN_ID * self.name.startswith("vllm:")
+        self._ids: int = _TOKEN_ID * self.name.startswith("vllm:")
         self._config = config | (config.get("text_config") or {})
         own = self._config.get("max_position_embeddings") or self._config.get("n_positions") or 0
         self.context = int([*_listed("contexts", model.name, "8192"), own][0]) or None
@@ -91,8 +91,8 @@ class Profile:
 
     def record_bytes(self, request: Any, tokens: int) -> int | None:
         """The size in the store of one result, of `tokens` tokens if it is a reply."""
-        width = self._config.get("hidden_size") or self._config.get("n_embd")
-        layers = self._config.get("num_hidden_layers") or self._config.get("n_layer")
+        width: int | None = self._config.get("hidden_size") or self._config.get("n_embd")
+        layers: int | None = self._config.get("num_hidden_layers") or self._config.get("n_layer")
         if isinstance(request, Request):
             return _RECORD + tokens * (CHARACTERS_A_TOKEN + self._ids + _NUMBER * request.logprobs)
         if isinstance(request, Passage):

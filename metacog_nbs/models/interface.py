@@ -429,11 +429,11 @@ def answer_briefly(
     def starved(reply: Reply) -> bool:
         return reply.truncated and bool(reply.reasoning.strip() or not reply.text)
 
-    ask = partial(model.generate, n=n, temperature=temperature, seed=seed, **options)
-    replies = ask(prompts, max_tokens=max_tokens)
+    replies = model.generate(prompts, n, temperature, max_tokens, seed, **options)
     if cut := [i for i, own in enumerate(replies) if any(map(starved, own))]:
         with suppress(*[MetacogError] * model.offline):
-            roomy = ask([prompts[i] for i in cut], max_tokens=max_tokens + model.thinking_tokens)
+            cap = max_tokens + model.thinking_tokens
+            roomy = model.generate([prompts[i] for i in cut], n, temperature, cap, seed, **options)
             for i, again in zip(cut, roomy, strict=True):
                 replies[i] = [new if starved(old) else old for old, new in zip(replies[i], again, strict=True)]
     if count := sum(starved(reply) for own in replies for reply in own):

@@ -238,7 +238,7 @@ def _item(grades: Sequence[Grade], rule: str, problem: Problem, samples: Samples
 
     counts: dict[str, Any] = Counter(grade.status for grade in grades)
     counts |= {name: count for name in ("missing", "truncated") if (count := getattr(samples, name))}
-    lists = {name: values for name in ("rewards", "tokens") if (values := checked(getattr(samples, name)))}
+    lists: Item = {name: values for name in ("rewards", "tokens") if (values := checked(getattr(samples, name)))}
     kept, right = checked(grades), counts.pop("correct", 0)
     item = Tried(
         id=samples.id, model=short_name(samples.model), n=len(kept), c=right, checker=rule, **counts | lists | known
@@ -287,7 +287,7 @@ def _checked(grader: Grader, drawn: Sequence[_Drawn], alarms: Alarms) -> list[Tr
     items, lost = [], dict[Problem, str]()
     for problem, samples, known in drawn:
         if (rule := _rule(grader, problem, samples)) == "given" and samples.n_correct is not None:
-            names = {"id": samples.id, "model": short_name(samples.model), "checker": rule}
+            names: Item = {"id": samples.id, "model": short_name(samples.model), "checker": rule}
             items.append(Tried(n=samples.n, c=samples.n_correct, **names | known))
             continue
         grades = _grades(grader, rule, problem, samples)
