@@ -207,15 +207,31 @@ def test_a_folder_of_partial_runs_with_repeats_failures_and_a_summary(read):
         {
             "a/run.jsonl": lines,
             "b.csv": "qid,correct,confidence\n3,TRUE,9\n1,,7\n2,no,4\n",
-            "sum.csv": "model,auroc\nb,1\n",
+            "sum.csv": "model,accuracy\nb,0.5\n",
         }
     )
     assert found["ids"] == ["1", "2", "3"] and (found["a/run"].correct, found["b"].correct) == (
         [1, 0, None],
         [None, 0, 1],
     )
-    assert found["a/run"].counts == {"rows": 4, "missing": 1, "absent": 1, "repeated": 1, "conflicting": 1}
+    assert found["a/run"].counts == {
+        "rows": 4,
+        "missing": 1,
+        "absent": 1,
+        "repeated": 1,
+        "conflicting": 1,
+        "unparsed": 0,
+    }
     assert found["b"].scores["stated"] == [None, 0.4, 0.9] and found["b"].counts["missing"] == 1
+
+
+def test_files_saved_in_different_ways_meet_on_their_questions(read):
+    head = "id,topic,answer,label,confidence\n"
+    found = read(
+        {"a.csv": head + "1,Art,B,B,90\n2,art,NA,C,20\n", "b.csv": head + "1.0,ART,A,B,８０％\n1.0,art,A,B,80\n"}
+    )
+    assert found["ids"] == ["1", "2"] and (found["a"].correct, found["a"].counts["unparsed"]) == ([1, 0], 1)
+    assert (found["b"].scores["stated"], found["b"].counts["repeated"]) == ([0.8, None], 1)
 
 
 def test_ids_that_restart_are_not_taken_for_repeats(read):

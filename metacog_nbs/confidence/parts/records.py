@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from unicodedata import normalize
 
 from .collecting import Answered, AskingParams, Questions, questions_item
 from .written import read_cell, scale_of, stray_scales
@@ -48,6 +49,8 @@ _EMPTY = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-"}
 
 def _roles(rows: list[Row], named: Mapping[str, str]) -> dict[str, str]:
     found = Columns(_ROLES, named).find(rows)
+    if not found.keys() & {"correct", "text"} and not {"gold", "answer"} <= found.keys() and "gold" not in named:
+        named = {**Columns({"gold": [["true_answer", "true_label", "gold_label"], ["label"]]}, {}).find(rows), **named}
     roles = find_roles(rows, Columns(_ROLES, named))
     roles |= {
         role: found[role]
@@ -74,20 +77,16 @@ class _Record:
 
 
 def _record(row: Row, roles: Mapping[str, str], problem: Problem, name: str, model: str) -> _Record:
-    if row.text(roles.get("correct")).lower() in _EMPTY:
-        row[roles.get("correct", "")] = None
+    for column in filter(None, map(roles.get, ["correct", "answer"])):
+        if row.text(column).lower() in _EMPTY - {problem.answer.lower()}:
+            row[column] = None
     cells = {signal: row.text(roles[role]) for role, signal in _SIGNALS.items() if role in roles}
     cells = {signal: "" if cell.lower() in _EMPTY else cell for signal, cell in cells.items()}
     [own, *more] = row_samples(row, roles, problem.answer) or [{}]
     if more:
         raise MetacogError(f"{row.where}: a record is one answer, but this row lists several. `diagnosis` takes those.")
     judged, gradable = "correct" in own, bool(problem.answer) or "correct" not in roles
-    said = (
-        own.get("texts")
-        or own.get("answers", "").lower() not in _EMPTY
-        or "correct" not in roles
-        and any(cells.values())
-    )
+    said = own.get("texts") or own.get("answers") or "correct" not in roles and any(cells.values())
     came = (judged or gradable and bool(said)) and not is_missing(own, judged or "answers" in own)
     samples = Samples(name, model, problem.question, problem.answer, int(came), options=problem.options)
     for part in own.keys() & {"texts", "answers", "correct"}:
@@ -157,7 +156,8 @@ def _read(params: AskingParams, sources: Sources, items: dict[str, Answered]) ->
     columns, files, records = Columns(_ROLES, params.columns), _files(params.responses, sources), []
     for name, path in files.items():
         roles = _roles(rows := columns.read(path, params.encoding), columns.named)
-        if len(files) > 1 and not roles.keys() & {*_SIGNALS, "answer", "text", "correct"}:
+        answers = roles.keys() & {"answer", "text", "correct"} and roles.keys() & {"id", "question"}
+        if len(files) > 1 and not answers and not roles.keys() & _SIGNALS.keys():
             note(f"{path.name} holds neither confidence nor answers, and was passed over.")
             continue
         records += (own := _records(rows, roles, columns.named, name))
@@ -173,7 +173,10 @@ def _read(params: AskingParams, sources: Sources, items: dict[str, Answered]) ->
 
 # %% ../../../nbs/confidence/parts/04_records.ipynb #814f736e
 def _problems(records: Sequence[_Record]) -> dict[str, Problem]:
-    topics: dict[tuple[str, str], str] = {}
+    spellings, topics = dict[str, str](), dict[tuple[str, str], str]()
+    for record in records:
+        record.topic = spellings.setdefault(question_key(normalize("NFKC", record.topic)), record.topic)
+        record.samples.id = re.sub(r"^(\d+)\.0$", r"\1", record.samples.id)  # as pandas saves a column with gaps
     if any(r.topic and topics.setdefault((r.samples.model, r.samples.id), r.topic) != r.topic for r in records):
         note("Ids recur under different topics, so a question is known by its topic and id together.")
         for record in records:
@@ -230,6 +233,7 @@ def imported_items(params: AskingParams, ledger: Ledger) -> tuple[Questions, lis
         rows = [record.samples.id for record in records if record.samples.model == model]
         item.counts |= {"rows": len(rows), "missing": len(rows) - len(own), "absent": len(problems) - len(set(rows))}
         _fill(item, [record for record, _ in own], [grade.correct for _, grade in own], list(problems))
+        item.counts["unparsed"] = sum(grade.status == "unparsed" for _, grade in own)
         for record, grade in own:
             ledger.alarms.watch(model, record.samples.id, grade.answer or "", grade, gold=record.samples.gold)
     unread = [record for record in came if None in record.scores.values()]

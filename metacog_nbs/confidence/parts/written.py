@@ -9,6 +9,7 @@ __all__ = ['read_confidence']
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
+from unicodedata import normalize
 
 # %% ../../../nbs/confidence/parts/01_written.ipynb #91e22a04
 _AMOUNT = r"(\d*[.,]?\d+(?:e[-+]?\d\d?)?)\s*(?:([%％]|per ?cent)|(?:/|out of)\s*([1-9]\d*))?"
@@ -48,7 +49,8 @@ def read_confidence(reply: str, cut: bool = False) -> float | None:
 
 # %% ../../../nbs/confidence/parts/01_written.ipynb #febcc0ed
 def read_cell(cell: str) -> Written | None:
-    found = re.fullmatch(rf"(?:confidence\W*?|about|[~≈+'])?\s*{_AMOUNT}\.?", cell.lower().replace("*", "").strip())
+    cell = normalize("NFKC", cell).lower().replace("*", "").strip()
+    found = re.fullmatch(rf"(?:confidence\W*?|about|[~≈+'])?\s*{_AMOUNT}\.?", cell)
     return found and _written(found)
 
 
