@@ -117,7 +117,7 @@ def area_estimate(draws: Array, correct: Array, scale: Scale = SHARE) -> Estimat
 
 # %% ../../../nbs/confidence/parts/00_measures.ipynb #1cd9ea70
 def tenths(chances: Array) -> Array:
-    return np.minimum(np.round(10 * chances, 9).astype(int), 9)
+    return np.asarray(np.minimum(np.round(10 * chances, 9), 9), dtype=int)
 
 
 def calibration(chances: Array, correct: Array, redraws: Redraws) -> dict[str, Estimate]:
@@ -139,7 +139,7 @@ def _information(right: Array, both: Array) -> Array:
         return np.asarray(xlogy(both, both) - xlogy(right, right) - xlogy(both - right, both - right))
 
     whole = doubt(right.sum(1), both.sum(1))
-    return 1 - doubt(right, both).sum(1) / np.where(whole > 0, whole, math.nan)
+    return np.asarray(1 - doubt(right, both).sum(1) / np.where(whole > 0, whole, math.nan))
 
 
 def ranks(confidence: Array) -> Array:

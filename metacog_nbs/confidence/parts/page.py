@@ -252,7 +252,7 @@ def count_sections(panel: Panel) -> Iterator[Section]:
     table = pd.DataFrame(list(lines.values()), list(lines), ["answered", *_COUNTS]).fillna(0).astype(int)
     table = table.loc[:, table.any()].rename_axis("model")
     table = pd.concat([table, table.sum().to_frame("all").T]).rename_axis("model") if len(table) > 1 else table
-    for (model, metric), count in table.stack().items():  # type: ignore[misc]
+    for (model, metric), count in table.stack().items():
         panel.results.add("counts", model, panel.dataset, "answer", metric, int(count))
     about = " ".join(f"{name}: {meaning}." for name, meaning in _COUNTS.items() if name in table)
     if any(item.scales for item in panel.answered):

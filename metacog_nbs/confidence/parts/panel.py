@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/confidence/parts/07_panel.ipynb #4d61c5b3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,7 +32,7 @@ class Panel:
     def __init__(self, items: Sequence[Item], dataset: str) -> None:
         [self.questions], self.answered = Questions.parse(items[:1]), Answered.parse(items[1:])
         self.dataset, self.results, count = dataset, Results(), len(self.questions.ids)
-        if {len(own) for item in self.answered for own in (item.correct, *item.scores.values())} != {count}:
+        if {n for item in self.answered for n in (len(item.correct), *map(len, item.scores.values()))} != {count}:
             raise MetacogError(f"Each model's item must have a value for each of the {count} questions.")
         self.models, self.correct = (
             [item.model for item in self.answered],
@@ -74,8 +75,8 @@ class Panel:
         return frame[(frame.table == table) & (frame.method == method) & (frame.metric == metric)].set_index("model")
 
 # %% ../../../nbs/confidence/parts/07_panel.ipynb #8ae5a682
-_GREY = {"color": "#9AA0A6", "linestyle": "--", "linewidth": 1}
-_Draw = Callable[[Axes, Array, Array, dict[str, object]], None]
+_GREY: dict[str, Any] = {"color": "#9AA0A6", "linestyle": "--", "linewidth": 1}
+_Draw = Callable[[Axes, Array, Array, dict[str, Any]], None]
 
 
 def _lines(panel: Panel, signals: Sequence[str], draw: _Draw, xlabel: str, ylabel: str) -> Figure:
@@ -100,7 +101,7 @@ def _lines(panel: Panel, signals: Sequence[str], draw: _Draw, xlabel: str, ylabe
 
 
 def reliability_plot(panel: Panel, signals: Sequence[str]) -> Figure:
-    def draw(axes: Axes, chances: Array, correct: Array, style: dict[str, object]) -> None:
+    def draw(axes: Axes, chances: Array, correct: Array, style: dict[str, Any]) -> None:
         bins = pd.DataFrame({"said": 100 * chances, "right": 100 * correct}).groupby(tenths(chances))
         means = bins.mean()[bins.size() >= min(10, bins.size().max())]
         axes.plot([0, 100], [0, 100], **_GREY)
@@ -110,7 +111,7 @@ def reliability_plot(panel: Panel, signals: Sequence[str]) -> Figure:
 
 
 def risk_plot(panel: Panel) -> Figure:
-    def draw(axes: Axes, scores: Array, correct: Array, style: dict[str, object]) -> None:
+    def draw(axes: Axes, scores: Array, correct: Array, style: dict[str, Any]) -> None:
         shares = np.linspace(0.05, 1, 39)
         axes.plot(100 * shares, 100 * risk_curve(scores[:, None], correct[:, None], shares), **style)
 

@@ -116,7 +116,7 @@ def _declared(header: str) -> float | None:
 
 def _read_signal(records: Sequence[_Record], signal: str, given: float | None, item: dict[str, Answered]) -> None:
     """Give each record of one file its score, and tell each model's item how that went."""
-    written, bare = [read_cell(record.cells[signal]) for record in records], defaultdict(list)
+    written, bare = [read_cell(record.cells[signal]) for record in records], defaultdict[str, list[float]](list)
     for record, each in zip(records, written, strict=True):
         bare[record.samples.model] += [each.number] if each and not each.out_of else []
     every, scales = [number for own in bare.values() for number in own], {}

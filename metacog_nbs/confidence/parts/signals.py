@@ -9,7 +9,7 @@ __all__ = ['PROMPTS', 'SIGNALS', 'Answers', 'Score']
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
@@ -101,7 +101,7 @@ def answer(model: Model, problems: Sequence[Problem], asking: Asking, signals: S
     wanted = bool(set(signals) - {"stated", "forecast", "agreement"})
     logprobs = model.can_read or wanted and gives_logprobs(generate, prompts[0], model.offline)
     with phase("answer"):
-        replies = generate(prompts, asking.n_samples, logprobs=logprobs)
+        replies = generate(prompts, n=asking.n_samples, logprobs=logprobs)
     groups = np.full((len(problems), asking.n_samples), -1)
     return Answers(model, asking, [p.question for p in problems], prompts, start, replies, logprobs, groups)
 
@@ -146,7 +146,10 @@ def mean_logprob(reply: Reply) -> float | None:
 def _likelihood(answers: Answers) -> list[float | None]:
     if not answers.logprobs:
         raise CapabilityError("it gives no log-probabilities")
-    return [None if (mean := mean_logprob(reply)) is None else math.exp(mean) for _, reply in answers.each()]
+    replies = [reply for _, reply in answers.each()]
+    if answers.model.can_read:  # a local model also scores the token that ended the reply, which is no part of it
+        replies = [r if r.truncated else replace(r, logprobs=(r.logprobs or [])[:-1]) for r in replies]
+    return [None if (mean := mean_logprob(reply)) is None else math.exp(mean) for reply in replies]
 
 
 def through_lens(name: str, model: Model, rows: Sequence[tuple[str, str]], start: str = "") -> list[float | None]:
