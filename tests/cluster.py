@@ -26,6 +26,7 @@ SlurmctldPidFile={home}/slurmctld.pid
 SlurmdPidFile={home}/slurmd.pid
 JobCompType=jobcomp/filetxt
 JobCompLoc={home}/completed.txt
+MinJobAge=3600
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none

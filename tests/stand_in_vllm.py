@@ -60,10 +60,13 @@ class Handler(BaseHTTPRequestHandler):
                 os._exit(3)
             ANSWERED.append(note(body=body))
         too_much = len(body["prompt"]) + body["max_tokens"] > now["context"]
-        if too_much or len(body.get("logprob_token_ids", [])) > 128 or now.get("refuses"):
+        too_many = len(body.get("logprob_token_ids", [])) > 128 or len(body.get("stop", [])) > 4
+        if too_much or too_many or now.get("refuses"):
             self.answer({"error": {"message": "Out of range."}}, 400)
         else:
-            self.answer({"choices": [complete(body, now)]})
+            choice, prompts = complete(body, now), len(body["prompt"]) if isinstance(body["prompt"][0], list) else 1
+            written = prompts * body.get("n", 1) * len(choice["token_ids"] or [])
+            self.answer({"choices": [choice], "usage": {"completion_tokens": written}})
 
 
 worker = subprocess.Popen(["sh", "-c", "trap '' TERM; echo; exec sleep 600"], stdout=subprocess.PIPE)

@@ -1,4 +1,4 @@
-"""The `vllm:` back end, with a stand-in for the executable. `real_vllm.py` has the tests of the real one."""
+"""The `vllm:` back end, with a stand-in for the executable. `test_real_vllm.py` has the tests of the real one."""
 
 import gc
 import json
@@ -19,6 +19,7 @@ from tiny import TEMPLATE, byte_tokenizer, save_tiny
 from metacog_nbs import MetacogError, load_model
 from metacog_nbs.automeco import step_errors
 from metacog_nbs.automeco.parts.probe import Probe
+from metacog_nbs.bench import served
 from metacog_nbs.core.records import short_name
 from metacog_nbs.launch.dry_run import rehearse
 from metacog_nbs.launch.stages import stage_params
@@ -110,7 +111,7 @@ def test_one_server_gets_tokens_and_is_stopped(load, vllm, tmp_path, monkeypatch
     [arguments] = map(" ".join, vllm.events("arguments"))
     for part in ("--generation-config vllm", "--host 127.0.0.1", "--dtype float32", "--max-num-seqs 8"):
         assert part in arguments
-    assert len(vllm.running()) == 3
+    assert "--no-enable-chunked-prefill" in arguments and len(vllm.running()) == 3
     model.release()
     assert vllm.is_gone() and not list(tmp_path.glob("cache/vllm/*"))
 
@@ -122,7 +123,7 @@ def test_it_takes_the_gpus_that_its_heads_allow(load, vllm, monkeypatch, recwarn
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     [[reply]] = load(**options).generate("?")
     assert f"--tensor-parallel-size {size}" in " ".join(vllm.events("arguments")[0])
-    assert "depend on its batch" in reply.notes[0]
+    assert "depend on its batch" in reply.notes[0] and "--no-enable-chunked-prefill" not in vllm.events("arguments")[0]
     assert any("4 of 8 GPUs" in str(warning.message) for warning in recwarn) == (size == 4)
 
 
@@ -282,6 +283,12 @@ def test_a_stop_string_ends_the_answer_and_not_the_trace(load, vllm, opening, st
     assert reply.n_tokens == len(reply.logprobs) == len(start) + 4 and len(vllm.events("body")) == calls
 
 
+def test_a_fifth_stop_string_counts_too(load, vllm):
+    vllm.plan("4\nQ: next</s>")
+    [[reply]] = load().generate("?", stop=["A", "B", "C", "D", "Q"])
+    assert (reply.text, reply.finish_reason, reply.n_tokens) == ("4\n", "stop", 3)
+
+
 def test_choose_shares_out_the_probability_at_each_fork(load, vllm):
     vllm.plan("x", logprobs={spelt(c)[0]: math.log(p) for c, p in {"x": 0.3, "y": 0.1, "z": 0.2}.items()})
     [choice] = (model := load()).choose("?", ["x", "xz", "yy"])
@@ -333,3 +340,12 @@ def test_a_stage_starts_no_server_in_a_dry_run_or_a_rerun(vllm, checkpoint, tmp_
     assert vllm.is_gone() and len(vllm.events("pids")) == 2  # to solve, and after the reading to roll out
     assert not rehearse("step_errors", params).steps
     assert step_errors.run(params).items == first.items and len(vllm.events("pids")) == 2
+
+
+def test_the_benchmark_gives_one_server_the_same_work_twice(vllm, checkpoint):
+    vllm.plan("123</s>")
+    client, peer = served._race(str(checkpoint[0]), questions=2, n=3, tokens=5, rounds=2)
+    assert "got 48 tokens" in peer.note and client.note.count("got 48 tokens") == 2 and client.baseline == peer.baseline
+    assert len(vllm.events("pids")) == 1 and vllm.is_gone()
+    ours = {tuple(body["prompt"]) for body in vllm.events("body") if "seed" in body}
+    assert ours == {tuple(prompt) for body in vllm.events("body") if "n" in body for prompt in body["prompt"]}

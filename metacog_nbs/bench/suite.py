@@ -109,17 +109,18 @@ def _table(results: Mapping[str, Result]) -> str:
 
 # %% ../../nbs/bench/03_suite.ipynb #3b5efa95
 _INT8_KEYS = ("sampling_int8", "few_shot_int8", "reading_int8")
-_MODEL_KEYS = ("sampling", "few_shot", "lenses", "reading", "read_memory", *_INT8_KEYS)
+_VLLM_KEYS = ("vllm", "vllm_peer")
+_MODEL_KEYS = ("sampling", "few_shot", "lenses", "reading", "read_memory", *_INT8_KEYS, *_VLLM_KEYS)
 BENCH_KEYS = (*_MODEL_KEYS, "api", "replay")
 
 
 def _benchmark(key: str, model: str) -> Callable[[], Result]:
     if key not in _MODEL_KEYS:
         return _api if key == "api" else _replay
-    from metacog_nbs.bench import workloads
+    from metacog_nbs.bench import served, workloads
 
     options = {"dtype": "int8"} if key in _INT8_KEYS else {}
-    return partial(getattr(workloads, key.removesuffix("_int8")), model, **options)
+    return partial(getattr(served if key in _VLLM_KEYS else workloads, key.removesuffix("_int8")), model, **options)
 
 
 def _earlier(path: Path) -> dict[str, Any]:
@@ -160,8 +161,9 @@ def _entry(key: str, result: Result, model: str) -> dict[str, Any]:
 def run_bench(
     keys: Sequence[str] | None = None, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", json_path: Path | None = None
 ) -> None:
-    """Run the benchmarks named by `keys`, or all, print their table, and merge them into `json_path`."""
-    chosen = list(dict.fromkeys([keys] if isinstance(keys, str) else keys or BENCH_KEYS))
+    """Run the benchmarks named by `keys`, or the usual ones, print their table, and merge them into `json_path`."""
+    usual = [key for key in BENCH_KEYS if key not in _VLLM_KEYS]
+    chosen = list(dict.fromkeys([keys] if isinstance(keys, str) else keys or usual))
     for key in chosen:
         if key not in BENCH_KEYS:
             raise unknown("benchmark", key, BENCH_KEYS)

@@ -93,6 +93,7 @@ class ServerLost(MetacogError):
 
 def _environment(command: str, key: str) -> dict[str, str]:
     usual = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    usual["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback, or its workers listen at the host's own address
     path = os.pathsep.join([os.path.dirname(command), os.environ.get("PATH", os.defpath)])  # its compilers are there
     return usual | dict(os.environ) | {"VLLM_API_KEY": key, "PATH": path, "PYTHONUNBUFFERED": "1"}
 

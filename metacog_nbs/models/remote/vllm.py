@@ -83,7 +83,7 @@ def _one_sample(drafts: Drafts, server: Server, job: Job) -> dict[str, Any]:
     body |= {"max_tokens": min(request.max_tokens, server.context - len(prompt))}
     body |= {"stop_token_ids": sorted(drafts.end_tokens), "logprobs": 0 if request.logprobs else None}
     thinks = drafts.chat.thinking or drafts.begun[job.item] == "<think>"
-    choice = _complete(server, body | {"stop": [] if thinks else request.stop})
+    choice = _complete(server, body | {"stop": [] if thinks else request.stop[:4]})
     if isinstance(choice.get("stop_reason"), str) and drafts.written(job.item, choice["token_ids"])[1] is None:
         choice = _complete(server, body)
     tokens = choice["token_ids"]
@@ -170,6 +170,8 @@ class _Managed(LocalModel):
         self.runtime["vllm_dtype"] = dtype
         flags = self._flags | {"--generation-config": ["vllm"], "--dtype": [dtype]}
         flags |= {"--tensor-parallel-size": [str(size)], "--disable-uvicorn-access-log": []}
+        # On a CPU, vLLM 0.32 crashes if it splits a prompt that has a seed between two steps.
+        flags |= {} if gpus else {"--no-enable-chunked-prefill": []}
         flags |= {"--revision": [self._revision]} if self._revision else {}
         return [self.source, *(word for flag, values in flags.items() for word in (flag, *values))]
 
