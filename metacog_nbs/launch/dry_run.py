@@ -101,6 +101,8 @@ MANY = 100_000
 class _Walk(Scheduler):
     """The steps of a walk, and its bill."""
 
+    wants_items = False
+
     def __init__(self) -> None:
         self.lines: dict[tuple[str, str], Line] = {}
         self.steps: list[Step] = []
@@ -138,11 +140,12 @@ class _Walk(Scheduler):
         model, name, exact = demand.model, demand.phase.name, not self._given
         if model not in self._profiles:
             self._profiles[model] = Profile(model, getattr(model, "source", "") not in (self.unseen or []))
-        line = self.lines.setdefault(key := (name or demand.kind, short_name(model.name)), Line(exact))
+        line = self.lines.setdefault((name or demand.kind, short_name(model.name)), Line(exact))
         line.exact &= exact
         _add(line, demand, wanted, self._profiles[model])
         work = line.calls, line.prompt_tokens, line.new_tokens, line.most_tokens
-        line.seconds, line.timed_by = seconds_for(model, self._pilot.get(key, {}), *work)
+        recorded = name or demand.kind, short_name(model.identity.get("name", model.name))  # as in run.json
+        line.seconds, line.timed_by = seconds_for(model, self._pilot.get(recorded, {}), *work)
         self.understated += [name] if self._abridged - {name} else []
         if name:
             self._plan(Step(name, self._visits[name], demand.phase.once or model.metered, model.remote))
@@ -188,10 +191,17 @@ class Rehearsal(_Walk):
         demand.values.update({job.key: given[job.key] for job in demand.jobs})
 
 # %% ../../nbs/launch/02_dry_run.ipynb #f57c1db1
-def rehearse(stage: str, params: Any, models: Mapping[str, Model] | None = None, lenient: bool = False) -> Rehearsal:
-    """Walk through `stage` without calling a model or writing a result."""
-    rehearsal = Rehearsal()
-    rehearsal.unseen, rehearsal._pilot = [] if lenient else None, measured_phases(params.folder(stage))
+def rehearse(
+    stage: str,
+    params: Any,
+    models: Mapping[str, Model] | None = None,
+    lenient: bool = False,
+    after: Rehearsal | None = None,
+) -> Rehearsal:
+    """Walk through `stage` without calling a model or writing a result. `after` is an earlier walk to add to."""
+    rehearsal = after or Rehearsal()
+    rehearsal.unseen = (rehearsal.unseen or []) if lenient else None
+    rehearsal._pilot = {**rehearsal._pilot, **measured_phases(params.folder(stage))}
     with scheduled_by(rehearsal), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

@@ -9,9 +9,10 @@ __all__ = ['gather', 'Report', 'run_stage']
 import platform
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,17 +23,17 @@ import pandas as pd
 from .. import __version__
 from ..core.errors import MetacogError
 from ..core.records import short_name
-from ..core.registry import lending
+from ..core.registry import lending, noting
 from ..core.settings import file_sha256, settings
 from ..data.tables import listening
 from ..models.interface import Model, restart
 from ..models.records import Missing, Refused
 from ..report.page import Findings, Section, alarm_html, holding, write_report
 from ..report.results import Results
+from ..report.transcripts import Exchange, chosen_rows, transcript_frame, transcript_section
 from .alarms import alarm_text, with_gaps
 from .items import Item, without_text
 from .ledger import Ledger
-from .objects import sources_of
 from .params import StageParams, variants
 from .roster import account
 
@@ -77,7 +78,7 @@ def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list
 def _warn(text: str) -> None:
     warnings.warn_explicit(text, UserWarning, "metacog", 0)  # it is about the run, and not a line of code
 
-# %% ../../nbs/stage/05_running.ipynb #49b275ae
+# %% ../../nbs/stage/05_running.ipynb #f34584ce
 def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item], params: StageParams) -> Findings:
     if (every := variants(params)) == [{}]:
         return analyse(items, params)
@@ -89,8 +90,23 @@ def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item
         joined.sections += [replace(s, title=f"{', '.join(names.values())}: {s.title}") for s in found.sections]
     return joined
 
+
+def lines_of(
+    retell: Callable[[list[Item], Any], Iterable[Any]] | None, items: list[Item], params: StageParams
+) -> Iterator[Any]:
+    """The exchanges or marks that `retell` finds in each variant's items."""
+    for variant in variants(params):
+        own = [item for item in items if item.get("variant", {}) == variant]
+        yield from retell(own, params.model_copy(update=variant)) if retell else []
+
+
+def with_transcripts(findings: Findings, exchanges: Callable[[], Iterable[Exchange]], keep_text: bool) -> Findings:
+    if not keep_text or next(chosen_rows(exchanges, None, {}), None) is None:
+        return findings
+    return replace(findings, sections=[*findings.sections, transcript_section(chosen_rows(exchanges, None, {}))])
+
 # %% ../../nbs/stage/05_running.ipynb #9feffd2b
-def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
+def _record(stage: str, ledger: Ledger, seconds: float, functions: dict[str, str]) -> dict[str, Any]:
     libraries = ["torch", "transformers", "openai", "math-verify", "scikit-learn", "numpy"]
     notes = [
         f"{spec}, {count} time(s): {note}"
@@ -105,7 +121,7 @@ def _record(stage: str, ledger: Ledger, seconds: float) -> dict[str, Any]:
         "missing": list(ledger.alarms.gaps.values()),
         "deviations": ledger.deviations + notes,
         "models": {spec: account(model) for spec, model in ledger.roster.models.items()},
-        "functions": sources_of(ledger.params),
+        "functions": functions,
         "data": ledger.sources.data,
         "columns": ledger.sources.columns,
         "versions": {"metacog-nbs": __version__, "python": platform.python_version()}
@@ -123,6 +139,25 @@ class Report:
     sections: list[Section]
     record: dict[str, Any]
     out: Path
+    exchanges: Callable[[], Iterable[Exchange]] = list
+
+    @property
+    def items_frame(self) -> pd.DataFrame:
+        """The items, a row each. Nested fields have dotted names, as `text.reply`."""
+        return pd.json_normalize(
+            [
+                item | {"text": dict(item["text"])} if isinstance(item.get("text"), Mapping) else item
+                for item in self.items
+            ]
+        )
+
+    def transcripts(self, figure: Any = None, **filters: Any) -> pd.DataFrame:
+        """The replies behind `figure`, a row of `results`, filtered by model, dataset, method, id, skill or verdict."""
+        return transcript_frame(chosen_rows(self.exchanges, figure, filters))
+
+    def read(self, figure: Any = None, **filters: Any) -> Section:
+        """The same replies as `transcripts`, laid out for reading."""
+        return transcript_section(chosen_rows(self.exchanges, figure, filters))
 
     def __repr__(self) -> str:
         return f"Report({self.record['stage']!r}, {len(self.items)} items, {len(self.results)} figures)"
@@ -157,24 +192,27 @@ def run_stage(
     collect: Callable[[_P, Ledger], list[Item]],
     analyse: Callable[[list[Item], _P], Findings],
     models: Mapping[str, Model] | None = None,
+    transcribe: Callable[[list[Item], _P], Iterable[Exchange]] | None = None,
 ) -> Report:
     """Run a stage and write its folder. `models` gives ready-made models for the names in `params`."""
     out, ledger, started = params.folder(stage), Ledger(params, models), time.monotonic()
-    with holding(out), lending(params._objects):
+    with holding(out), lending(params._objects), noting() as functions:
         items = gather(collect, ledger)
         if idle := sorted(set(params.skip) - {problem.id for problem in ledger.sources.skips.seen}):
             ledger.deviate(f"skip had no effect for {', '.join(idle)}: no question of this run has such an id.")
         for alarm in ledger.alarms.sounded():
             _warn(alarm["text"])
         items = items if params.keep_text else without_text(items)
-        findings, record = findings_of(analyse, items, params), _record(stage, ledger, time.monotonic() - started)
+        findings = findings_of(analyse, items, params)
+        record = _record(stage, ledger, time.monotonic() - started, functions)
         findings = with_gaps(findings, record)
         notices = [f"ALARM. {alarm_text(alarm)}" for alarm in record["alarms"]]
         notices += [findings.sections[0].text] if record["missing"] else []
         summary = "".join(f"{notice}\n\n" for notice in notices) + _summary(findings.sections, params)
         more = ledger.outputs | {"summary.txt": summary}
-        write_report(out, title, findings, items, record, more, lambda: _keep_earlier(out, ledger))
-    return Report(findings.results.frame, items, findings.sections, record, out)
+        page = with_transcripts(findings, exchanges := partial(lines_of, transcribe, items, params), params.keep_text)
+        write_report(out, title, page, items, record, more, lambda: _keep_earlier(out, ledger))
+    return Report(findings.results.frame, items, findings.sections, record, out, exchanges)
 
 
 def _summary(sections: list[Section], params: StageParams) -> str:
