@@ -68,7 +68,7 @@ _TEMPERATURE, _ROOM = 0.8, 256
 
 
 @cache
-def _race(spec: str, questions: int = 8, n: int = 6, tokens: int = 48, rounds: int = 4) -> tuple[Result, Result]:
+def _race(spec: str, questions: int = 4, n: int = 6, tokens: int = 48, rounds: int = 4) -> tuple[Result, Result]:
     prompts = [problem.question for problem in load_problems("bundled", "test")[:questions]]
 
     def through(model: Model, seed: int, cap: int = tokens) -> int:
@@ -86,7 +86,8 @@ def _race(spec: str, questions: int = 8, n: int = 6, tokens: int = 48, rounds: i
         heads = config.num_attention_heads
         width = getattr(config, "num_key_value_heads", heads) * getattr(config, "head_dim", config.hidden_size // heads)
         room = 8 * config.num_hidden_layers * width * _ROOM * (questions * n + 2)
-        options = {"arguments": f"--max-model-len {_ROOM} --kv-cache-memory-bytes {room}", "dtype": local.dtype}
+        eager = " --enforce-eager" * ((device := str(local.network.device)) == "cpu")
+        options = {"arguments": f"--max-model-len {_ROOM} --kv-cache-memory-bytes {room}{eager}", "dtype": local.dtype}
         served = cast(
             VllmModel, load_model(f"vllm:{local.source}", store, revision=local.identity.get("revision"), **options)
         )
@@ -95,12 +96,11 @@ def _race(spec: str, questions: int = 8, n: int = 6, tokens: int = 48, rounds: i
             bare(0, 2), through(served, 0, 2), through(local, 0, 2)
             works = {"ours": partial(through, served), "bare": bare, "loop": partial(through, local)}
             ours, plain, loop = _in_turns(works, rounds).values()
-            device, version = str(local.network.device), served.runtime["vllm_version"]
         finally:
             served.release()
             local.release()
     note = f"{rounds} rounds of {len(prompts)} questions x {n} samples, up to {tokens} tokens."
-    note += f" A bare client of vLLM {version} got {plain}."
+    note += f" A bare client of vLLM {served.runtime['vllm_version']} got {plain}."
 
     def row(total: _Total, target: float, who: str) -> Result:
         rates = total.tokens / total.seconds, plain.tokens / plain.seconds
