@@ -18,7 +18,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ...automeco.parts.metrics import informative
-from .pool import Array, Pool, Redraws, areas, calibrated, holm, risk_curve, shortfall_p
+from ...confidence.parts.measures import Array, Redraws, areas, calibrated, risk_curve
+from .pool import Pool, holm, shortfall_p
 from ...report.page import Section
 from ...report.plots import COLOURS, interval_plot, new_figure, plain
 from ...report.results import Results
@@ -185,7 +186,7 @@ def _reliability(chances: Array, correct: Array, axes: Axes, rows: Array) -> Non
     for number in np.unique(bins):
         inside = bins == number
         right, promised = _rate(redraws, correct, inside), 100 * chances[inside].mean()
-        axes.plot([promised] * 2, [right.low, right.high], color=COLOURS[0], linewidth=1.2)
+        axes.vlines(promised, right.low, right.high, color=COLOURS[0], linewidth=1.2)
         axes.scatter(promised, right.value, 8 + 90 * inside.mean(), COLOURS[0], zorder=3)
     axes.set(xlim=(-5, 105), ylim=(-5, 105))
 
