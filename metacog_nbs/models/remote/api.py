@@ -237,7 +237,7 @@ class ApiModel(_ApiWriter):
             Request(q.messages, max_tokens=max_tokens, seed=q.seed, prefill=q.prefill, logprobs=True) for q in questions
         ]
         options = questions[0].options if questions else ()
-        return self._fulfil("choose", requests, partial(self._sample, alternatives=20), options=options)
+        return list(self._fulfil("choose", requests, partial(self._sample, alternatives=20), options=options))
 
     def _choose(self, questions: list[Question]) -> list[Choice]:
         questions = questions if self.takes_lead_in else [replace(question, prefill="") for question in questions]

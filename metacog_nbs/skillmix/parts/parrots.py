@@ -36,9 +36,9 @@ def _paragraphs(document: str) -> list[str]:
     return parts if (parts := re.split(r"\n\s*\n", document.strip()))[1:] else document.splitlines()
 
 
-def read_corpus(path: Path, encoding: str = "") -> list[str]:
+def read_corpus(path: str | Path, encoding: str = "") -> list[str]:
     """The sentences of a corpus."""
-    if Path(path.name.lower().removesuffix(".gz")).suffix in (".txt", ".md"):
+    if Path((path := Path(path)).name.lower().removesuffix(".gz")).suffix in (".txt", ".md"):
         documents = [decode(read_bytes(path), str(path), encoding)]
     else:
         rows = read_rows(path, ["text"], encoding)
