@@ -83,12 +83,17 @@ def _lines(panel: Panel, signals: Sequence[str], draw: _Draw, xlabel: str, ylabe
     shown, few, handles = signals[:6], len(panel.models) <= 6, {}
     columns = 2 if len(shown) == 4 else min(len(shown), 3)
     rows = -(-len(shown) // columns)
-    figure, plots = new_figure(rows, columns, max(2.5 * columns, 4.5), 1 + 2.1 * rows, sharey=True)
+    figure, plots = new_figure(rows, columns, max(2.5 * columns, 4), 0.8 + 2 * rows, sharey=True)
     for axes, signal in zip(plots, shown, strict=False):
         for model, _, scores, correct in panel.each(signal):
             i = panel.models.index(model)
             own = {"color": COLOURS[i], "linestyle": ["-", "--", "-.", ":"][i % 4]} if few else {"color": COLOURS[0]}
-            draw(axes, scores, correct, own | {"alpha": 1 if few else 0.35, "linewidth": 1.4 if few else 0.8})
+            draw(
+                axes,
+                scores,
+                correct,
+                own | {"label": model, "alpha": 1 if few else 0.35, "linewidth": 1.4 if few else 0.8},
+            )
             handles[plain(model, 34)] = axes.lines[-1]
         axes.set_title(plain(signal), size=9)
     for axes in plots[len(shown) :]:
@@ -104,7 +109,8 @@ def reliability_plot(panel: Panel, signals: Sequence[str]) -> Figure:
     def draw(axes: Axes, chances: Array, correct: Array, style: dict[str, Any]) -> None:
         bins = pd.DataFrame({"said": 100 * chances, "right": 100 * correct}).groupby(tenths(chances))
         means = bins.mean()[bins.size() >= min(10, bins.size().max())]
-        axes.plot([0, 100], [0, 100], **_GREY)
+        if not axes.lines:
+            axes.plot([0, 100], [0, 100], **_GREY)
         axes.plot(means.said, means.right, marker="o", markersize=3, **style)
 
     return _lines(panel, signals, draw, "Confidence (%)", "Right (%)")
@@ -112,7 +118,7 @@ def reliability_plot(panel: Panel, signals: Sequence[str]) -> Figure:
 
 def risk_plot(panel: Panel) -> Figure:
     def draw(axes: Axes, scores: Array, correct: Array, style: dict[str, Any]) -> None:
-        shares = np.linspace(0.05, 1, 39)
+        shares = np.linspace(0.1, 1, 10 if len(panel.models) > 6 else 46)
         axes.plot(100 * shares, 100 * risk_curve(scores[:, None], correct[:, None], shares), **style)
 
     return _lines(panel, list(panel.scores), draw, "Answers kept, the most confident first (%)", "Wrong among them (%)")
@@ -126,11 +132,11 @@ def _labels(models: Sequence[str] | pd.Index) -> list[str]:
 
 def topic_plot(aurocs: pd.DataFrame) -> Figure:
     """A cell for each model and topic. An undefined one stays white."""
-    figure, (axes,) = new_figure(width=3.8 + 0.3 * aurocs.shape[1], height=1.7 + 0.13 * len(aurocs))
+    figure, (axes,) = new_figure(width=2.8 + 0.2 * aurocs.shape[1], height=1.5 + 0.1 * len(aurocs))
     cells = axes.pcolormesh(aurocs.to_numpy(float), cmap=colormaps["viridis"].resampled(10), vmin=50, vmax=100)
     axes.set_xticks(np.arange(aurocs.shape[1]) + 0.5, [plain(name, 22) for name in aurocs.columns], rotation=90)
     axes.set_yticks(np.arange(len(aurocs)) + 0.5, _labels(aurocs.index))
-    axes.tick_params(labelsize=7)
+    axes.tick_params(labelsize=6)
     axes.invert_yaxis()
     axes.grid(False)
     figure.colorbar(cells, label="AUROC (%)", extend="min")
@@ -139,7 +145,7 @@ def topic_plot(aurocs: pd.DataFrame) -> Figure:
 
 def peers_plot(own: pd.DataFrame, peers: pd.DataFrame) -> Figure:
     """A point a model, from its figures in the results."""
-    figure, (axes,) = new_figure(width=4.5, height=3.6)
+    figure, (axes,) = new_figure(width=4, height=3.2)
     own = own.loc[peers.index]
     axes.vlines(peers.value, own.low, own.high, color=COLOURS[0], alpha=0.3, linewidth=1)
     axes.scatter(peers.value, own.value, 14, COLOURS[0], zorder=3)
