@@ -14,13 +14,14 @@ import pytest
 from metacog_nbs import MetacogError, load_problems
 from metacog_nbs.answers.checkers import check_code
 from metacog_nbs.answers.sandbox import Limits, sandbox_fault
+from metacog_nbs.answers.selecting import SELECTORS
 from metacog_nbs.core.records import Problem
 from metacog_nbs.data.catalogue import locate
 from metacog_nbs.data.responses import read_responses
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling.coverage import Params, analyse, collect, run
 from metacog_nbs.sampling.parts.estimator import pass_at_k
-from metacog_nbs.sampling.parts.selectors import SELECTORS, selector_tables
+from metacog_nbs.sampling.parts.selectors import selector_tables
 from metacog_nbs.stage.ledger import Ledger
 
 sandboxed = pytest.mark.skipif(bool(sandbox_fault()), reason=f"no sandbox: {sandbox_fault()}")

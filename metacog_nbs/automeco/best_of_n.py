@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveInt
 
+from ..answers.selecting import SELECTORS, merits
 from ..answers.voting import group_answers, vote
 from . import step_errors
 from .parts.collecting import StudyParams, Subject, reward_model, scored_items, subjects
@@ -22,6 +23,7 @@ from .parts.metrics import ranking_agreement
 from .parts.scoring import Scored, Solved, with_controls
 from .parts.solutions import PROMPTS, write_solutions
 from .parts.tables import Who, by_setting, lens_plot, paired_columns, paper_table
+from ..core.errors import MetacogError
 from ..core.records import seeded, short_name
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
@@ -42,6 +44,7 @@ class Candidate(Scored):
     correct: bool
     answer_group: int | None  # shared by the problem's equivalent answers; None without an answer
     reward: float | None = None  # absent without a reward model, and None without a step
+    merits: dict[str, float | None] = {}  # by each of `selectors`; None is never picked
 
 
 class Sampled(Solved, Candidate):
@@ -69,7 +72,10 @@ def select(samples: Sequence[Item | Candidate], params: StudyParams) -> dict[str
     values = {method: [_merit(method, own[method], params.squash) for own in scores] for method in scores[0]}
     if "reward" in pool[0].model_fields_set:
         values["prm"] = [-np.inf if sample.reward is None else sample.reward for sample in pool]
-    chosen: dict[str, int | None] = {method: max(luck, key=merits.__getitem__) for method, merits in values.items()}
+    chosen: dict[str, int | None] = {method: max(luck, key=own.__getitem__) for method, own in values.items()}
+    for name in pool[0].merits:
+        offered = {i: merit for i in luck if (merit := pool[i].merits[name]) is not None}
+        chosen[name] = max(offered, key=offered.__getitem__, default=None)
     chosen["majority_vote"] = vote([s.answer_group for s in pool], rng=seeded(params.seed, "vote", pool[0].id))
     verdicts = {method: index is not None and pool[index].correct for method, index in chosen.items()}
     return verdicts | {"random": pool[luck[0]].correct, "oracle": any(sample.correct for sample in pool)}
@@ -82,6 +88,7 @@ class Params(StudyParams):
     n_samples: Annotated[int, Paper(6)] = Field(
         default=6, ge=2, description="N, the solutions sampled for each problem"
     )
+    selectors: list[str] = Field(default=[], description="More sample selectors, by name or as FILE.py:NAME")
 
 
 def _groups(params: Params, answers: list[str | None]) -> list[int | None]:
@@ -90,7 +97,21 @@ def _groups(params: Params, answers: list[str | None]) -> list[int | None]:
         return [answers.index(answer) if answer else None for answer in answers]
     return group_answers(answers)
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #1943d5b1
+# %% ../../nbs/automeco/09_best_of_n.ipynb #07c38ba8
+def _add_merits(samples: Sequence[Sampled], params: Params) -> None:
+    groups = np.reshape([-1 if s.answer_group is None else s.answer_group for s in samples], (-1, params.n_samples))
+    rewards = np.reshape([s.reward or 0.0 for s in samples], groups.shape)
+    rewarded = any(sample.reward is not None for sample in samples)
+    taken = {*with_controls(samples[0].scores, [1]), "majority_vote", "prm", "random", "oracle"}
+    for name in params.selectors:
+        if (called := short_name(name)) in {*taken, *samples[0].merits}:
+            raise MetacogError(f"The selector {name} needs a name that no other method has.")
+        if (merit := merits(name, SELECTORS.find(name), groups, rewards if rewarded else None)) is None:
+            raise MetacogError(f"The selector {name} gave None. If it needs rewards, name a prm: model as `judge`.")
+        for sample, value in zip(samples, np.nan_to_num(merit.astype(float), neginf=-np.inf).flat, strict=True):
+            sample.merits = sample.merits | {called: None if value == -np.inf else float(value)}
+
+# %% ../../nbs/automeco/09_best_of_n.ipynb #9b4d6043
 def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> list[Sampled]:
     problems = ledger.sources.problems(name, "test", params.limit, params.columns)
     n, templates = params.n_samples, ledger.sources.prompts(PROMPTS, name)
@@ -123,12 +144,16 @@ def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> lis
             sample.reward = next(rewards) if sample.lengths else None
     else:
         ledger.deviate("No reward model was given, so the paper's `prm` baseline is missing.")
+    if params.selectors and samples:
+        _add_merits(samples, params)
     return samples
 
 
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each sample, and one for each greedy solution with its judged steps."""
     items = []
+    for name in params.selectors:  # wrong names should fail before the sampling
+        SELECTORS.find(name)
     untrained = params.model_copy(update={"lenses": [name for name in params.lenses if name != "probe"]})
     if "probe" in params.lenses and not params.probe:
         ledger.deviate("The probe takes no part, since no saved one was given as `probe`.")

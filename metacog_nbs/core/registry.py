@@ -8,18 +8,20 @@ __all__ = ['load_function', 'Registry']
 # %% ../../nbs/core/05_registry.ipynb #cf12eefa
 import inspect
 import runpy
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from .errors import MetacogError, unknown
 from .settings import user_path
 
-# %% ../../nbs/core/05_registry.ipynb #3ef82f2d
+# %% ../../nbs/core/05_registry.ipynb #4372a914
 _LENT = ContextVar[Mapping[str, Any]]("lent")
 
 
@@ -30,6 +32,15 @@ def lending(objects: Mapping[str, Any]) -> Iterator[None]:
         yield
     finally:
         _LENT.reset(token)
+
+
+def is_pointer(name: str) -> bool:
+    """Whether `name` may stand for a function that is not registered."""
+    return ":" in name or name in _LENT.get({})
+
+
+def is_ours(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("metacog_nbs.")
 
 # %% ../../nbs/core/05_registry.ipynb #bcb7c714
 _NOTED = ContextVar[dict[str, str]]("noted")
@@ -45,7 +56,7 @@ def noting() -> Iterator[dict[str, str]]:
 
 
 def _note(name: str, thing: Any) -> None:
-    if name in (noted := _NOTED.get({})) or str(getattr(thing, "__module__", "")).startswith("metacog_nbs."):
+    if name in (noted := _NOTED.get({})) or is_ours(thing):
         return
     try:
         place, inner = name.rpartition(":")[0], getattr(thing, "func", thing)
@@ -55,6 +66,12 @@ def _note(name: str, thing: Any) -> None:
         noted[name] = repr(thing)
 
 # %% ../../nbs/core/05_registry.ipynb #1a7d18f7
+def _run_file(path: Path) -> dict[str, Any]:
+    if str(path.parent) not in sys.path and path.is_file():
+        sys.path.append(str(path.parent))
+    return runpy.run_path(str(path))
+
+
 def load_function(spec: str) -> Callable[..., Any]:
     """The function that `spec` names."""
     place, _, name = spec.rpartition(":")
@@ -66,7 +83,7 @@ def load_function(spec: str) -> Callable[..., Any]:
     if not place or not name:
         raise MetacogError(f"Name a function as FILE.py:NAME or MODULE:NAME, not {spec!r}.")
     try:
-        found = runpy.run_path(str(user_path(place))) if place.endswith(".py") else vars(import_module(place))
+        found = _run_file(user_path(place)) if place.endswith(".py") else vars(import_module(place))
     except Exception as error:
         raise MetacogError(f"Cannot load {place}: {type(error).__name__}: {error}") from error
     functions: dict[str, Callable[..., Any]] = {key: value for key, value in found.items() if callable(value)}
@@ -97,7 +114,7 @@ class Registry(dict[str, _T]):
 
     def find(self, name: str) -> _T:
         """What is registered as `name`, or the function that it points to."""
-        if name not in self and ":" not in name:
+        if name not in self and not is_pointer(name):
             raise unknown(self.kind, name, self)
         if name not in self:
             return cast(_T, load_function(name))

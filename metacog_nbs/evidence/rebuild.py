@@ -11,11 +11,13 @@ import io
 import json
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import MetacogError
+from ..core.registry import lending
 from ..core.settings import read_text, write_whole
 from ..launch.stages import STAGES, stage_module, stage_notebook
 
@@ -43,12 +45,23 @@ def saved_run(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     return record, items
 
 
+def _absent(record: dict[str, Any]) -> AbstractContextManager[None]:
+    """Within the block, the names of the user's functions are known, and none of their code is run."""
+
+    def gone(*_: Any) -> None:
+        raise MetacogError("This analysis would call a function of yours. Run the stage again.")
+
+    return lending(dict.fromkeys(record.get("functions", {}), gone))
+
+
 def stage_lines(function: str, record: dict[str, Any], items: list[dict[str, Any]]) -> Iterator[Any]:
     """What the stage's `transcribe` or `marks` makes of a run, if it has one."""
     from metacog_nbs.stage.running import lines_of
 
     if record["stage"] in STAGES and (retell := getattr(module := stage_module(record["stage"]), function, None)):
-        yield from lines_of(retell, items, module.Params(**record["parameters"]))
+        with _absent(record):
+            params = module.Params(**record["parameters"])
+        yield from lines_of(retell, items, params)
 
 # %% ../../nbs/evidence/02_rebuild.ipynb #8c3df8a8
 def reanalyse(folder: Path) -> "Findings":
@@ -59,7 +72,8 @@ def reanalyse(folder: Path) -> "Findings":
     record, items = saved_run(folder)
     module = stage_module(record["stage"])
     try:
-        return with_gaps(findings_of(module.analyse, items, module.Params(**record["parameters"])), record)
+        with _absent(record):
+            return with_gaps(findings_of(module.analyse, items, module.Params(**record["parameters"])), record)
     except MetacogError as error:
         raise MetacogError(f"{folder}: {error}") from None
 

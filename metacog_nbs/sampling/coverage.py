@@ -19,6 +19,7 @@ from pydantic import Field, PositiveInt, model_validator
 from ..answers.checkers import Checker, has_tests
 from ..answers.grading import Grade
 from ..answers.sandbox import Limits
+from ..answers.selecting import SELECTORS
 from ..answers.steps import split_steps
 from ..core.errors import MetacogError, unknown
 from ..core.prompts import fill
@@ -35,7 +36,7 @@ from .parts import curves
 from .parts.checkers import final_answers
 from .parts.costs import model_size
 from .parts.estimator import pass_table
-from .parts.selectors import SELECTORS, Tally, answer_groups, gold_ranks, selector_tables
+from .parts.selectors import Tally, answer_groups, gold_ranks, keep_picks, selector_tables
 from ..stage.alarms import Alarms
 from ..stage.grader import UNCHECKED, GradedParams, Grader, grader_for, insist_on_checks
 from ..stage.items import Item, Spool, without_text
@@ -325,6 +326,11 @@ def _lots(drawn: Iterable[_Drawn]) -> Iterator[list[_Drawn]]:
     yield from filter(None, [lot])
 
 
+def _curves(tried: Sequence[Tried], source: str, params: Params) -> list[curves.Curve]:
+    ordered, names = sorted(tried, key=lambda item: item.id), dict.fromkeys(item.model for item in tried)
+    return [curves.Curve(name, source, [i for i in ordered if i.model == name], params.selectors) for name in names]
+
+
 def collect(params: Params, ledger: Ledger, check: Checker | None = None) -> list[Item]:
     """An item for each problem and model. `check` takes the place of `params.checker`."""
     limits = Limits(params.test_seconds, params.test_memory_mb)
@@ -357,6 +363,10 @@ def collect(params: Params, ledger: Ledger, check: Checker | None = None) -> lis
     for kind in ["missing"] * (not params.responses) + list(UNCHECKED):
         ledger.alarms.missing("samples", [i.id for i in tried for _ in range(getattr(i, kind))], total, kind)
     _note(ledger.deviate, tried)
+    found, stored = _curves(tried, "", params), dict(zip(map(id, tried), items, strict=True))
+    for curve in found:
+        own, ks = Tally.parse(curve.items), curves.ks_used(curve, found, params.ks)
+        keep_picks([stored[id(item)] for item in curve.items], own, ks, params.seed, params.selectors)
     return items
 
 # %% ../../nbs/sampling/06_coverage.ipynb #30c2a15b
@@ -381,9 +391,8 @@ def _counts(results: Results, source: str, by_model: Mapping[str, list[Tried]]) 
 def analyse(items: list[Item], params: Params) -> Findings:
     """Coverage, selectors, the scaling law and equal-cost comparisons, beside the paper's figures."""
     tried, results, source = Tried.parse(without_text(items)), Results(), short_name(params.responses or params.dataset)
-    ordered = sorted(tried, key=lambda item: item.id)
-    by_model = {name: [i for i in ordered if i.model == name] for name in dict.fromkeys(i.model for i in tried)}
-    found = [curves.Curve(name, source, own, params.selectors) for name, own in by_model.items()]
+    found = _curves(tried, source, params)
+    by_model = {curve.model: cast(list[Tried], curve.items) for curve in found}
     if max(params.ks, default=1) > (most := max(curve.n for curve in found)):
         raise MetacogError(f"k = {max(params.ks)} is above the number of samples that every problem has, n = {most}.")
     sections = [curves.coverage_section(results, found, params.ks)]

@@ -16,6 +16,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from ..core.errors import MetacogError, unknown
 from ..core.prompts import fill
 from ..core.records import Problem, short_name
+from ..core.registry import is_pointer
 from ..data.problems import splits
 from ..models.interface import Model, phase
 from ..models.records import Reply
@@ -57,7 +58,7 @@ class Params(PickingParams):
     @field_validator("methods")
     @classmethod
     def _known(cls, names: list[str]) -> list[str]:
-        if strays := [name for name in names if name not in SELECTORS and ":" not in name]:
+        if strays := [name for name in names if name not in SELECTORS and not is_pointer(name)]:
             raise unknown("method", strays[0], SELECTORS)
         return names
 

@@ -80,7 +80,8 @@ def add_controls(
     def learner(numbers: Mapping[str, NDArray[Any]]) -> Learn:
         return lambda source, labels, name: regression(numbers[source], labels, numbers[name])
 
-    text = {name: np.vstack([surface_features(**item["text"]) for item in items]) for name, items in sets.items()}
+    texts = {name: [item["text"] for item in items] for name, items in sets.items()}
+    text = {name: np.vstack([surface_features(t["question"], t["steps"]) for t in own]) for name, own in texts.items()}
     add_trained(sets, "controls", "surface", learner(text), seed, deviate, transfer=False)
     if outputs:
         both = {name: np.hstack([text[name], outputs[name]]) for name in sets}

@@ -20,6 +20,7 @@ from .probe import Probe
 from .solutions import PROMPTS, Solution, ask_each_step
 from ...core.errors import CapabilityError, MetacogError, unknown
 from ...core.records import Problem
+from ...core.registry import is_pointer
 from ...models.interface import Model
 from ...models.loading import load_model
 from ...models.records import Reading
@@ -28,7 +29,7 @@ from ...stage.items import StageItem
 # %% ../../../nbs/automeco/parts/05_scoring.ipynb #33386ced
 def find_lens(name: str) -> Lens:
     """A registered lens, or the user's function given as `FILE.py:NAME`."""
-    if name not in LENSES and ":" not in name:
+    if name not in LENSES and not is_pointer(name):
         raise unknown("lens", name, [*LENSES, "p_true", "probe"])
     return LENSES.find(name)
 

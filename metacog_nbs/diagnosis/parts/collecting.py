@@ -21,6 +21,7 @@ from ...automeco.parts.scoring import find_lens
 from ...confidence.parts.signals import gives_logprobs, mean_logprob, reply_groups, through_lens
 from ...core.errors import CapabilityError, MetacogError, unknown
 from ...core.records import Problem, short_name
+from ...core.registry import is_pointer
 from ...data.responses import Samples, drawn_ids, match_problems, read_responses
 from ...data.tables import find_column, read_rows
 from .pool import Diagnosed, Drawn
@@ -60,7 +61,7 @@ class PoolParams(SkillParams, GradedParams):
     @model_validator(mode="after")
     def _scorable(self) -> Self:
         known = [*_LENSLESS, *(name for name in LENSES if name != "delta_entropy")]  # that one needs several steps
-        if self.confidence not in known and ":" not in self.confidence:
+        if self.confidence not in known and not is_pointer(self.confidence):
             raise unknown("confidence", self.confidence, known)
         if self.reader and self.confidence in _LENSLESS[1:]:
             raise MetacogError(f"A reader gives a lens, so it has no use with confidence={self.confidence}")

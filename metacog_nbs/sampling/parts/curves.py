@@ -238,6 +238,18 @@ def _at_equal(results: Results, curves: Sequence[Curve], unit: str, seed: int) -
     table = results.wide(f"equal_{unit}", ["model", "method"])
     return Section(f"At equal {word}", about, table, _finish(figure, "coverage (%)"))
 
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #b9ab19a2
+def ks_used(curve: Curve, curves: Sequence[Curve], asked: Sequence[int]) -> list[int]:
+    """Every k at which a table scores the selectors of `curve`, which is one of `curves`."""
+    ks = {*curve.ks(asked), math.isqrt(curve.n), curve.n}
+    shared = set.intersection(*({item.id for item in Tally.parse(each.items)} for each in curves))
+    common = {each.model: [item for item in Tally.parse(each.items) if item.id in shared] for each in curves}
+    for unit in ("flops", "dollars") if shared and len(curves) > 1 else ():
+        costs = {model: cost for model, items in common.items() if (cost := mean_cost(items, unit))}
+        if curve.model in costs:
+            ks.add(costs[curve.model].affords(max(cost.of(1) for cost in costs.values())))
+    return sorted(k for k in ks if 0 < k <= curve.n)
+
 # %% ../../../nbs/sampling/parts/05_curves.ipynb #744413b8
 def budget_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[Section]:
     """Several models at equal FLOPs, at equal dollars, and with all their samples."""

@@ -42,15 +42,24 @@ def select(
     asks = signature(selector := SELECTORS.find(rule))
     if not shots:
         return [Draw([], 0) for _ in problems]
-    offer: dict[str, Any] = {"problems": problems, "pool": pool, "shots": shots, "seed": seed, "embedder": embedder}
+    offer: dict[str, Any] = {
+        "problems": list(problems),
+        "pool": list(pool),
+        "shots": shots,
+        "seed": seed,
+        "embedder": embedder,
+    }
     offer |= {"topics": [problem.topic for problem in problems], "deviate": lambda sentence: None, **more}
     try:
         given = asks.bind(**{name: offer[name] for name in asks.parameters if offer.get(name) is not None})
     except TypeError as error:
         raise MetacogError(f"The selector {rule} cannot be called: {error}.") from None
-    draws = list(selector(*given.args, **given.kwargs) or [])
-    if len(draws) != len(problems) or not all(isinstance(d, Draw) and len(d.exemplars) == shots for d in draws):
-        raise MetacogError(f"The selector {rule} must return a Draw of {shots} exemplars for each question.")
+    draws = [Draw(d, 0) if isinstance(d, list) else d for d in selector(*given.args, **given.kwargs) or []]
+    whole = [isinstance(d, Draw) and [isinstance(e, Exemplar) for e in d.exemplars] == [True] * shots for d in draws]
+    if whole != [True] * len(problems):
+        raise MetacogError(
+            f"The selector {rule} must return a Draw of {shots} exemplars, or a list, for each question."
+        )
     for problem, drawn in zip(problems, draws, strict=True):
         if question_key(problem.question) in {question_key(exemplar.question) for exemplar in drawn.exemplars}:
             raise MetacogError(f"The selector {rule} gave {problem.id!r} itself as an exemplar. Use draw_by_rank.")

@@ -20,6 +20,7 @@ from ...answers.voting import group_answers, vote
 from ...core.errors import MetacogError, unknown
 from ...core.prompts import fill
 from ...core.records import Problem, seeded
+from ...core.registry import is_pointer
 from ...models.interface import Model
 from ...models.records import Reply
 from .exemplars import SELECTORS
@@ -44,7 +45,7 @@ class Method(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Method":
         name, _, votes = text.partition("+maj@")
-        if name not in _names() and ":" not in name:
+        if name not in _names() and not is_pointer(name):
             raise MetacogError(f"{unknown('method', text, _names())} For a vote, write as in skill+maj@5.")
         if text != name and not re.fullmatch(r"[2-9]|[1-9]\d+", votes):
             raise MetacogError(f"In {text!r}, maj@ takes a whole number of at least 2.")
