@@ -17,6 +17,7 @@ from ...answers.grading import Grade
 from .signals import PROMPTS, Answers, Asking, answer, find_signal, reply_groups, score
 from ...core.errors import CapabilityError, MetacogError
 from ...core.records import Problem, short_name
+from ...core.registry import is_pointer
 from ...stage.alarms import Alarms
 from ...stage.grader import GradedParams, Grader, grader_for
 from ...stage.items import StageItem
@@ -54,7 +55,7 @@ class AskingParams(GradedParams):
     @model_validator(mode="after")
     def _askable(self) -> Self:
         for name in [*self.signals, *self.vote_by]:
-            if ":" not in name:
+            if not is_pointer(name):
                 find_signal(name)
         if self.n_samples > 1 and not self.temperature:
             raise MetacogError("At temperature 0 all samples are the same. Raise it, or set n_samples to 1")
