@@ -57,9 +57,7 @@ def select(
     draws = [Draw(d, 0) if isinstance(d, list) else d for d in selector(*given.args, **given.kwargs) or []]
     whole = [isinstance(d, Draw) and [isinstance(e, Exemplar) for e in d.exemplars] == [True] * shots for d in draws]
     if whole != [True] * len(problems):
-        raise MetacogError(
-            f"The selector {rule} must return a Draw of {shots} exemplars, or a list, for each question."
-        )
+        raise MetacogError(f"The selector {rule} must return a Draw of {shots} exemplars for each question, or a list.")
     for problem, drawn in zip(problems, draws, strict=True):
         if question_key(problem.question) in {question_key(exemplar.question) for exemplar in drawn.exemplars}:
             raise MetacogError(f"The selector {rule} gave {problem.id!r} itself as an exemplar. Use draw_by_rank.")
