@@ -103,7 +103,7 @@ def test_a_selector_in_a_file_gets_each_teachers_picks_and_is_rebuilt_without_th
     "selector, cause",
     [
         (lambda problems: None, "a Draw of 1 exemplars for each question"),
-        (lambda pool: [pool[1:]], "a Draw of 1 exemplars for each question"),
+        (lambda pool: [[pool[1].question]], "a Draw of 1 exemplars for each question"),
         (lambda pool: [Draw(pool, 0)], "a Draw of 1 exemplars for each question"),
         (lambda pool: [Draw(pool[:1], 0)], "itself as an exemplar"),
         (lambda questions: [], "cannot be called.*'questions'"),
