@@ -224,7 +224,8 @@ def _choice(value: Mapping[str, Any], question: Question) -> Choice:
     if option is None:
         return Choice(None)
     shares = option_probabilities(value["alternatives"], question.options, option)
-    return Choice(max(shares, key=shares.__getitem__) if shares else option, shares, repaired=repaired)
+    counts = value.get("prompt_tokens", 0), value.get("n_tokens", 0)
+    return Choice(max(shares, key=shares.__getitem__) if shares else option, shares, 1, repaired, *counts)
 
 # %% ../../../nbs/models/remote/04_api.ipynb #182abd36
 @BACK_ENDS.register("openai")
@@ -236,7 +237,7 @@ class ApiModel(_ApiWriter):
             Request(q.messages, max_tokens=max_tokens, seed=q.seed, prefill=q.prefill, logprobs=True) for q in questions
         ]
         options = questions[0].options if questions else ()
-        return self._fulfil("choose", requests, partial(self._sample, alternatives=20), options=options)
+        return list(self._fulfil("choose", requests, partial(self._sample, alternatives=20), options=options))
 
     def _choose(self, questions: list[Question]) -> list[Choice]:
         questions = questions if self.takes_lead_in else [replace(question, prefill="") for question in questions]
