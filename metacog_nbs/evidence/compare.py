@@ -45,7 +45,16 @@ class _Side:
             rows = {row["verdict"]: row for row in reversed(list(exchange.rows()))}  # the first of each verdict
             self.replies.setdefault(exchange[:4], list(rows.values()))
             if (verdicts := list(exchange.verdicts)) and set(verdicts) <= {"correct", "wrong"}:
-                accuracies.append(Mark(*exchange[:4], "accuracy", verdicts.count("correct") / len(verdicts)))
+                accuracies.append(
+                    Mark(
+                        exchange.model,
+                        exchange.dataset,
+                        exchange.method,
+                        exchange.id,
+                        "accuracy",
+                        verdicts.count("correct") / len(verdicts),
+                    )
+                )
         own = hasattr(stage_module(self.record["stage"]), "marks")
         marks = stage_lines("marks", report.record, report.items) if own else accuracies
         self.marks = pd.DataFrame(marks, columns=Mark._fields).dropna(subset="value")
@@ -64,7 +73,9 @@ class _Side:
     def reply(self, mark: Any, verdict: str) -> Item:
         """A reply behind `mark`, with this verdict if there is one."""
         key = mark.model, mark.dataset, mark.method, mark.id
-        own = self.replies.get(key) or self.replies.get((*key[:2], "samples", mark.id)) or [defaultdict(str)]
+        own: list[Item] = (
+            self.replies.get(key) or self.replies.get((*key[:2], "samples", mark.id)) or [defaultdict(str)]
+        )
         return next((row for row in own if row["verdict"] == verdict), own[0])
 
 # %% ../../nbs/evidence/05_compare.ipynb #501e22ec
@@ -104,7 +115,7 @@ _GRADING = {"checker", "judge", "threshold", "rollouts", "harsher", "baseline", 
 
 def _settings(record: dict[str, Any]) -> dict[str, Any]:
     defaults = {name: field.default for name, field in stage_module(record["stage"]).Params.model_fields.items()}
-    found = defaults | record["parameters"] | {"out": "", "store": ""}
+    found: dict[str, Any] = defaults | record["parameters"] | {"out": "", "store": ""}
     found |= {f"version of {name}": value for name, value in record.get("versions", {}).items()}
     for part, what in [("functions", "source"), ("data", "checksum")]:
         found |= {f"{what} of {name}": value for name, value in record.get(part, {}).items()}

@@ -429,7 +429,7 @@ def answer_briefly(
     def starved(reply: Reply) -> bool:
         return reply.truncated and bool(reply.reasoning.strip() or not reply.text)
 
-    ask = partial(model.generate, n=n, temperature=temperature, seed=seed, **options)
+    ask: Callable[..., list[list[Reply]]] = partial(model.generate, n=n, temperature=temperature, seed=seed, **options)
     replies = ask(prompts, max_tokens=max_tokens)
     if cut := [i for i, own in enumerate(replies) if any(map(starved, own))]:
         with suppress(*[MetacogError] * model.offline):

@@ -237,13 +237,11 @@ def _item(grades: Sequence[Grade], rule: str, problem: Problem, samples: Samples
     def checked(values: Sequence[Any] | None) -> list[Any]:
         return [value for value, g in zip(values or [], grades, strict=False) if g.status not in UNCHECKED]
 
-    counts: dict[str, Any] = Counter(grade.status for grade in grades)
+    counts: dict[str, Any] = dict(Counter(grade.status for grade in grades))
     counts |= {name: count for name in ("missing", "truncated") if (count := getattr(samples, name))}
-    lists = {name: values for name in ("rewards", "tokens") if (values := checked(getattr(samples, name)))}
+    counts |= {name: values for name in ("rewards", "tokens") if (values := checked(getattr(samples, name)))}
     kept, right = checked(grades), counts.pop("correct", 0)
-    item = Tried(
-        id=samples.id, model=short_name(samples.model), n=len(kept), c=right, checker=rule, **counts | lists | known
-    )
+    item = Tried(id=samples.id, model=short_name(samples.model), n=len(kept), c=right, checker=rule, **counts | known)
     item.correct = [int(grade.correct) for grade in kept]
     answered = not has_tests(problem) and (samples.answers or samples.texts and samples.gold)
     answers = checked(samples.answers) or [grade.answer or "" for grade in kept] if answered else None
@@ -288,7 +286,7 @@ def _checked(grader: Grader, drawn: Sequence[_Drawn], alarms: Alarms) -> list[Tr
     items, lost = [], dict[Problem, str]()
     for problem, samples, known in drawn:
         if (rule := _rule(grader, problem, samples)) == "given" and samples.n_correct is not None:
-            names = {"id": samples.id, "model": short_name(samples.model), "checker": rule}
+            names: Item = {"id": samples.id, "model": short_name(samples.model), "checker": rule}
             items.append(Tried(n=samples.n, c=samples.n_correct, **names | known))
             continue
         grades = _grades(grader, rule, problem, samples)

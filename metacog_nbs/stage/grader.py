@@ -144,7 +144,7 @@ def grade_samples(grader: Grader, drawn: Sequence[tuple[Problem, Samples]]) -> l
     for known, samples in drawn:
         problem = replace(samples.problem, solution=known.solution, topic=known.topic, extra=known.extra)
         if takes_verdicts(grader, problem, samples):
-            answers = samples.answers or [with_verdict(True, problem, text).answer for text in samples.texts or []]
+            answers = samples.answers or [with_verdict(True, problem, t).answer or "" for t in samples.texts or []]
             verdicts = zip_longest(samples.correct or [], answers)
             grades.append([Grade(right, said or None, "correct" if right else "wrong") for right, said in verdicts])
             continue

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -97,7 +97,7 @@ def answer(model: Model, problems: Sequence[Problem], asking: Asking, signals: S
     start = asking.prompts.get(f"{kinds[0]}_start", "") * (model.takes_lead_in and len(set(kinds)) == 1)
     options = {"temperature": asking.temperature, "max_tokens": asking.max_tokens, "seed": asking.seed}
     stop = [")"] if start.endswith("(") else ["\n\n"] if start else []
-    generate = partial(model.generate, prefill=start, stop=stop, **options)  # type: ignore[arg-type]
+    generate: Callable[..., Any] = partial(model.generate, prefill=start, stop=stop, **options)  # type: ignore[arg-type]
     wanted = bool(set(signals) - {"stated", "forecast", "agreement"})
     logprobs = model.can_read or wanted and gives_logprobs(generate, prompts[0], model.offline)
     with phase("answer"):

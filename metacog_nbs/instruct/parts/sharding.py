@@ -72,7 +72,7 @@ def export_weights(network: Any, target: Path | None, dtype: str, file_bytes: in
     outline = {name: torch.empty(t.shape, dtype=kinds[name], device="meta") for name, t in tensors.items()}
     split = split_torch_state_dict_into_shards(outline, max_shard_size=file_bytes)
     for file, names in split.filename_to_tensors.items():
-        held = {}
+        held: dict[Any, Any] = {}
         for name in names:
             own = tensors[name].to(kinds[name])
             whole = own.full_tensor() if isinstance(own, DTensor) else own
