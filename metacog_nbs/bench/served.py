@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import cast
+from typing import Any, cast
 
 import psutil
 import torch
@@ -87,14 +87,17 @@ def _race(spec: str, questions: int = 4, n: int = 6, tokens: int = 48, rounds: i
         width = getattr(config, "num_key_value_heads", heads) * getattr(config, "head_dim", config.hidden_size // heads)
         room = 8 * config.num_hidden_layers * width * _ROOM * (questions * n + 2)
         eager = " --enforce-eager" * ((device := str(local.network.device)) == "cpu")
-        options = {"arguments": f"--max-model-len {_ROOM} --kv-cache-memory-bytes {room}{eager}", "dtype": local.dtype}
+        options: dict[str, Any] = {
+            "arguments": f"--max-model-len {_ROOM} --kv-cache-memory-bytes {room}{eager}",
+            "dtype": local.dtype,
+        }
         served = cast(
             VllmModel, load_model(f"vllm:{local.source}", store, revision=local.identity.get("revision"), **options)
         )
         try:
             server, served._greedy = served._serve(), False  # with so small a cache, there is room for both
             bare(0, 2), through(served, 0, 2), through(local, 0, 2)
-            works = {"ours": partial(through, served), "bare": bare, "loop": partial(through, local)}
+            works: dict[str, Any] = {"ours": partial(through, served), "bare": bare, "loop": partial(through, local)}
             ours, plain, loop = _in_turns(works, rounds).values()
         finally:
             served.release()

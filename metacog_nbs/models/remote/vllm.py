@@ -168,10 +168,11 @@ class _Managed(LocalModel):
             warnings.warn(f"{self.name} has {heads} attention heads, so it uses {size} of {gpus} GPUs.", stacklevel=1)
         dtype = "float32" if self.dtype == "auto" and not gpus else self.dtype
         self.runtime["vllm_dtype"] = dtype
-        flags = self._flags | {"--generation-config": ["vllm"], "--dtype": [dtype]}
+        flags: dict[str, list[str]] = self._flags | {"--generation-config": ["vllm"], "--dtype": [dtype]}
         flags |= {"--tensor-parallel-size": [str(size)], "--disable-uvicorn-access-log": []}
         # On a CPU, vLLM 0.32 crashes if it splits a prompt that has a seed between two steps.
-        flags |= {} if gpus else {"--no-enable-chunked-prefill": []}
+        if not gpus:
+            flags["--no-enable-chunked-prefill"] = []
         flags |= {"--revision": [self._revision]} if self._revision else {}
         return [self.source, *(word for flag, values in flags.items() for word in (flag, *values))]
 
