@@ -9,10 +9,10 @@ __all__ = ['PROMPTS', 'SIGNALS', 'Answers', 'Score']
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -97,11 +97,11 @@ def answer(model: Model, problems: Sequence[Problem], asking: Asking, signals: S
     start = asking.prompts.get(f"{kinds[0]}_start", "") * (model.takes_lead_in and len(set(kinds)) == 1)
     options = {"temperature": asking.temperature, "max_tokens": asking.max_tokens, "seed": asking.seed}
     stop = [")"] if start.endswith("(") else ["\n\n"] if start else []
-    generate = partial(model.generate, prefill=start, stop=stop, **options)  # type: ignore[arg-type]
+    generate: Callable[..., Any] = partial(model.generate, prefill=start, stop=stop, **options)  # type: ignore[arg-type]
     wanted = bool(set(signals) - {"stated", "forecast", "agreement"})
     logprobs = model.can_read or wanted and gives_logprobs(generate, prompts[0], model.offline)
     with phase("answer"):
-        replies = generate(prompts, asking.n_samples, logprobs=logprobs)
+        replies = generate(prompts, n=asking.n_samples, logprobs=logprobs)
     groups = np.full((len(problems), asking.n_samples), -1)
     return Answers(model, asking, [p.question for p in problems], prompts, start, replies, logprobs, groups)
 
@@ -146,7 +146,10 @@ def mean_logprob(reply: Reply) -> float | None:
 def _likelihood(answers: Answers) -> list[float | None]:
     if not answers.logprobs:
         raise CapabilityError("it gives no log-probabilities")
-    return [None if (mean := mean_logprob(reply)) is None else math.exp(mean) for _, reply in answers.each()]
+    replies = [reply for _, reply in answers.each()]
+    if answers.model.can_read:  # a local model also scores the token that ended the reply, which is no part of it
+        replies = [r if r.truncated else replace(r, logprobs=(r.logprobs or [])[:-1]) for r in replies]
+    return [None if (mean := mean_logprob(reply)) is None else math.exp(mean) for reply in replies]
 
 
 def through_lens(name: str, model: Model, rows: Sequence[tuple[str, str]], start: str = "") -> list[float | None]:
