@@ -57,6 +57,7 @@ def test_the_table_is_the_mean_and_spread_of_each_settings_own_seeds(go):
         assert list(shown.loc[name, "random", "accuracy"][2:]) == pytest.approx([*own.iloc[:, 5:].mean()])
         spreads.append(statistics.stdev(own.value))
         assert shown.value[name, "random", "accuracy_sd"] == pytest.approx(spreads[-1])
+    assert "Accuracy (\\%): m, as means over each seed" in (report.out / "tables.tex").read_text()
     assert any(spreads) and len(report.sections[0].table) == 4
     assert report.sections[0].text.endswith("Every seed was scored on the same questions.")
     assert set(pd.read_csv(report.out / "cells.csv").query("table == 'differences'").over_shots) == {1, 2}

@@ -54,7 +54,7 @@ def merits(name: str, selector: Callable[[_Rows, _Rows], _Rows], groups: _Rows, 
     merit = np.asarray(merit)
     if (
         merit.dtype.kind not in "biuf"
-        or merit.shape != np.shape(rewards if groups is None else groups)
+        or merit.shape != np.asarray(rewards if groups is None else groups).shape
         or np.isnan(merit).any()
     ):
         raise MetacogError(f"The selector {name} must give a number for each sample of each row.")

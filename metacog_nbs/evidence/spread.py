@@ -69,7 +69,7 @@ def _read(folder: Path, labels: Mapping[str, str]) -> _Cell:
 # %% ../../nbs/evidence/07_spread.ipynb #b4d91ab5
 def _varies(cells: Sequence[_Cell], within: Callable[[_Cell], Any], what: Callable[[_Cell], Any]) -> bool:
     """Whether two cells that agree `within` differ in `what`, where both have one."""
-    seen = defaultdict(set)
+    seen = defaultdict[Any, set[Any]](set)
     for cell in cells:
         seen[within(cell)] |= {what(cell)} - {None, ""}
     return any(len(kinds) > 1 for kinds in seen.values())
@@ -80,7 +80,7 @@ def _remarks(cells: Sequence[_Cell], seeds: Sequence[str]) -> Iterator[str]:
         yield "There is one seed, so the table does not show the luck of the exemplars or the samples."
     else:
         yield (
-            f"A figure is the mean over {' and '.join(seeds)}, with their standard deviation (sd), lowest and highest. "
+            f"A figure is the mean over each {' and '.join(seeds)}, with the standard deviation (sd), lowest and highest. "
             "Its interval is the mean of the seeds' own, so more seeds do not narrow it. Ticks mark the seeds."
         )
     if _varies(cells, lambda cell: cell.setting, lambda cell: cell.questions):
@@ -102,7 +102,7 @@ def _alarms(cells: Sequence[_Cell]) -> Iterator[dict[str, Any]]:
     if failed := [f"{cell.run.name}: {cell.run.failure}" for cell in cells if cell.run.failure]:
         text = f"{len(failed)} of {len(cells)} cells failed. They are in no figure, so settings may differ in seeds."
         yield {"text": f"{text} Run the sweep again to finish them.", "examples": failed}
-    troubles = {
+    troubles: dict[str, Callable[[Any], list[str]]] = {
         "raised an alarm": lambda record: [alarm["text"] for alarm in record["alarms"]],
         "left replies out": lambda record: [
             f"{gap['count']} of {gap['of']} {gap['what']}" for gap in record["missing"]
@@ -150,6 +150,8 @@ def _headline(rows: pd.DataFrame, seeds: int, text: str) -> Findings:
             line["seeds"] = str(seeds) if row["seeds"] == seeds else f"{row['seeds']} of {seeds}"
         lines.append(line | {"n": "" if n is None else str(n) if n == row["most"] else f"{n} to {row['most']:.0f}"})
     means["line"] = means[[*sides, "method"]].agg(", ".join, axis=1)
+    brief = means.setting.str.replace(r"\w+=[^,]*/", "", regex=True)  # or the plot would cut off what tells them apart
+    means["setting"] = brief if brief.nunique() == means.setting.nunique() else means.setting
     axis, series = ("setting", "line") if means.line.nunique() <= means.setting.nunique() else ("line", "setting")
     axis, group = (axis, series) if means.setting.any() else ("line", None)
     figure = interval_plot(means, metric, None, axis, group, "each" if seeds > 1 else None)
@@ -173,8 +175,9 @@ def summarise(home: Path, parameters: dict[str, Any]) -> Report:
         said for said in done[0].run.record["deviations"] if all(said in c.run.record["deviations"] for c in done)
     ]
     warned = [f"{c.run.name}: {said}" for c in done for said in c.run.record["deviations"] if said not in shared]
-    record = {"format": 1, "stage": "sweep", "parameters": parameters, "alarms": list(_alarms(cells))}
+    record: dict[str, Any] = {"format": 1, "stage": "sweep", "parameters": parameters, "alarms": list(_alarms(cells))}
     record["deviations"] = [said for said in warned if ": Warning:" in said] + shared
+    record["caption"] = f", as means over each {' and '.join(seeds)}" if seeds else ""
     record["failures"] = {cell.run.name: cell.run.failure for cell in cells if cell.run.failure}
     first, items = findings.sections[0], json.loads(rows.drop(columns="setting").to_json(orient="records"))
     told = [f"ALARM. {alarm_text(alarm)}" for alarm in record["alarms"]]

@@ -253,7 +253,7 @@ def write_report(
 
     `ready` is called just before they take their places.
     """
-    warning = " (the run raised an alarm: see its page)" * bool(record.get("alarms"))
+    warning = record.get("caption", "") + " (the run raised an alarm: see its page)" * bool(record.get("alarms"))
     tables = paper_tables(findings.results.frame, warning)
     tables += [latex_table(s.table, s.title + warning) for s in findings.sections if s.table is not None]
     figures = _figure_files(findings.sections, draw := cache(png))

@@ -34,7 +34,7 @@ def _legends_above(figure: Figure) -> float:
     )
     figure.legends = []
     for old in olds:
-        handles, labels = old.legend_handles, [text.get_text() for text in old.get_texts()]
+        handles, labels = list[Any](old.legend_handles), [text.get_text() for text in old.get_texts()]
         old.set_visible(False)
         for columns in range(min(len(labels), 4), 0, -1):
             style: dict[str, Any] = {"fontsize": POINTS, "frameon": False, "columnspacing": 1.2, "handlelength": 2.6}

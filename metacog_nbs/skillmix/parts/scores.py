@@ -224,7 +224,7 @@ def metrics_plot(frame: pd.DataFrame, grader: str, harsher: bool = False) -> Fig
                 nudged(axes, 12 * (place + 0.5 - len(models) / 2) / len(models)),
                 plain(model.rpartition("/")[2], 28),
             )
-            style = look(place) | (
+            style: dict[str, Any] = look(place) | (
                 {"label": name}
                 if own
                 else {"label": f"{name}, other skills", "linestyle": ":", "markerfacecolor": "white"}

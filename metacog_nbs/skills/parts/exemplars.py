@@ -129,6 +129,7 @@ def _latent(problems: _Problems, pool: _Pool, shots: int, seed: int, embedder: M
             f"latent learns from worked solutions, and {len(bare)} exemplar(s), as {bare[0]!r}, have none."
         )
     deviate(f"latent follows summaries of Retrieval-RSD, with sizes of our own, over embeddings by {embedder.name}.")
+    deviate("latent's decoder is shown no question half the time.")
     texts = [e.question for e in pool], [e.solution for e in pool], [p.question for p in problems]
     questions, solutions, asked = map(embedder.embed, texts)
     return _nearest(problems, pool, shots, *latent_skills(questions, solutions, asked, seed))
