@@ -70,16 +70,15 @@ def _coverage(folder: Path, count: int, n: int = 10_000) -> None:
     coverage.run(params, {"scripted": model})
 
 
-def _step_errors(folder: Path, count: int, layers: int = 32, width: int = 4096) -> None:
+def _step_errors(folder: Path, count: int) -> None:
     params = step_errors.Params(judge=["judge"], **_inputs(folder, count))
     judge = ScriptedModel(_solution, "judge", folder / "store")
-    step_errors.run(params, {"scripted": _Reader(folder / "store", layers, width), "judge": judge})
+    step_errors.run(params, {"scripted": _Reader(folder / "store", layers=32, width=4096), "judge": judge})
 
 
 _RUNS: dict[str, tuple[Callable[[Path, int], None], int]] = {
     "coverage": (_coverage, 128),
     "step_errors": (_step_errors, 5000),
-    "step_errors_135m": (partial(_step_errors, layers=30, width=576), 5000),
 }
 _RUNS |= {f"{key}_tenth": (run, round(count / 10)) for key, (run, count) in _RUNS.items()}
 
