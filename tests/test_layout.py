@@ -18,7 +18,8 @@ FLOORS = [
     "instruct confidence",  # one names skills as the skill study does; the other uses the lenses and the votes
     "diagnosis",
     "launch",
-    "evidence bench",
+    "evidence",
+    "bench",  # which times rebuilding
     "cli",
 ]
 FLOOR = {folder: height for height, folders in enumerate(FLOORS) for folder in folders.split()}
