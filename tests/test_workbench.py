@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
-from metacog_nbs import MetacogError, compare, load_report
+from metacog_nbs import MetacogError, compare, load_report, sweep
 from metacog_nbs.cli.command import main
+from metacog_nbs.confidence import confidence
 from metacog_nbs.evidence.rebuild import rebuild, stage_lines
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.report.transcripts import Exchange, chosen_rows, transcript_section
@@ -86,7 +87,7 @@ def test_a_large_runs_page_is_small_and_keeps_the_rare_verdict():
 def test_every_reference_run_opens_and_its_marks_give_its_figures(folder):
     report = load_report(folder)
     assert len(report.results) == len(pd.read_csv(folder / "results.csv"))
-    if report.record["stage"] not in ("emergence", "synthesis", "clustering"):
+    if report.record["stage"] not in ("emergence", "synthesis"):
         assert next(iter(report.exchanges())).id
     marks = pd.DataFrame(stage_lines("marks", report.record, report.items))
     if len(marks) and marks.label.isna().all():
@@ -150,6 +151,7 @@ def test_coverage_is_compared_at_each_shared_k(tmp_path):
     report = compare(a, b)
     assert gain(report, "oracle", "pass@4_gain").value == 40 and "pass@8_gain" not in set(report.results.metric)
     assert report.items[0]["text"]["reply_b"].endswith("-1.")
+    assert len(report.items) > 8 and report.sections[2].text.startswith("8 went to a, and 0 to b")
 
 
 def test_a_run_against_itself_gains_nothing_in_auroc():
@@ -164,6 +166,75 @@ def test_the_command_writes_a_comparison_and_never_over_a_run(tmp_path, capsys):
     assert "Paired gains" in capsys.readouterr().out and gain(load_report(tmp_path / "both")).value == 0
     assert main(["compare", a, b, "--out", a]) and "holds a run" in capsys.readouterr().err
     assert json.loads((tmp_path / "a/run.json").read_text())["stage"] == "inference"
+
+
+def test_questions_that_are_worded_alike_count_as_they_do_in_their_run(tmp_path):
+    a, b = (run(tmp_path / str(known), [known], sums([1, 1, 1, 2, 3, 4]), methods="cot") for known in (1, 2))
+    report = compare(a, b)
+    assert tuple(gain(report, metric="accuracy_a")[-4:]) == pytest.approx(tuple(a.results.iloc[0])[-4:])
+    assert (gain(report).value, gain(report).n) == (pytest.approx(100 / 3), 6) and not report.record["alarms"]
+
+
+def test_a_higher_brier_score_is_no_win(tmp_path):
+    def told(name, sure):
+        rows = sums(range(12)).assign(model="m", correct=[1] * 11 + [0], confidence=sure)
+        return confidence.run(confidence.Params(responses=rows.drop(columns="answer"), out=tmp_path / name))
+
+    report = compare(told("a", 0.95), told("b", 0.05))
+    assert gain(report, "stated", "brier_gain").value < -50 and not report.items
+    assert "For brier, lower is better" in report.sections[0].text
+
+
+def test_solutions_to_one_question_are_redrawn_together_without_their_text(tmp_path):
+    shutil.copytree(ROOT / "reports/step_errors_singleeq", tmp_path / "run")
+    items = [json.loads(line) for line in (tmp_path / "run/items.jsonl").read_text().splitlines()]
+    again = [*items, *(item | {"id": f"{item['id']}-again"} for item in items)]
+    (tmp_path / "run/items.jsonl").write_text("\n".join(map(json.dumps, again)))
+    once, twice = (compare(folder, folder) for folder in (ROOT / "reports/step_errors_singleeq", tmp_path / "run"))
+    assert tuple(gain(twice, "ppl", "auroc_a")[-4:]) == pytest.approx(tuple(gain(once, "ppl", "auroc_a")[-4:]))
+
+
+def test_what_was_left_out_or_changed_under_one_name_is_told(tmp_path):
+    a, b = (
+        run(tmp_path / "a", range(15)),
+        run(tmp_path / "b", range(15), methods="cot,topic", train_dataset=sums(range(30, 36)).assign(solution="So.")),
+    )
+    b.record["models"]["m"]["files"] = "retrained"
+    b.record["deviations"].append("The prompt 'solve' was overridden for sums: 'Guess.'")
+    gains, differing = compare(a, b).sections[:2]
+    assert "only one run has them: random, topic." in gains.text
+    assert {"files of m", "overridden prompts"} <= set(differing.table.index)
+
+
+def test_a_skills_figure_leads_to_its_own_questions_or_warns():
+    for name, table in [("inference_math", "by_skill"), ("clustering_gsm8k", "skills")]:
+        report = load_report(ROOT / "reports" / name)
+        for figure in report.results.query("table == @table").tail(4).to_dict("records"):
+            assert len(report.transcripts(figure)) == figure["value" if table == "skills" else "n"]
+    report = load_report(ROOT / "reports/diagnosis_asdiv")
+    with pytest.warns(UserWarning, match="do not say which of them"):
+        report.transcripts(report.results.query("method == '(rare skills)'").iloc[0])
+
+
+def test_opening_a_run_executes_no_file_that_it_names(tmp_path):
+    out = run(tmp_path / "a", range(15), stage=coverage, n_samples=2).out
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\ndef pick(groups, rewards): ...")
+    record = json.loads((out / "run.json").read_text())
+    record["parameters"]["selectors"] = [f"{tmp_path}/mine.py:pick"]
+    (out / "run.json").write_text(json.dumps(record))
+    assert len(load_report(out).transcripts()) == 40
+    with pytest.raises(MetacogError, match="would call a function of yours"):
+        compare(out, out)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_a_folder_with_a_comparison_and_a_sweep_is_rebuilt(tmp_path):
+    model = ScriptedModel(lambda text, seed: "The answer is 1.")
+    grid = sweep("inference", {"seed": [0, 1]}, tmp_path / "runs/grid", model=model, methods="cot")
+    page = (compare(grid.out / "seed=0", grid.out / "seed=0", tmp_path / "runs/both").out / "report.html").read_text()
+    assert "both/report.html" in rebuild(tmp_path / "runs").read_text()
+    assert (tmp_path / "runs/both/report.html").read_text() == page
 
 
 @pytest.mark.slow

@@ -103,9 +103,8 @@ class Choice(Kind):
 
     def stated(self, text: str) -> str | None:
         said = sentence(text)
-        if re.match(
-            r"(?i:option )?\(?[A-Z]\)?(?:,| or| and|/|, or) ?(?i:option )?\(?[A-HJ]\b(?! [a-z]{3})", unmarked(said)
-        ):
+        two = r"(?i:option )?\(?[A-Z]\)?(?:,| or| and|/|, or) ?(?i:option )?\(?[A-HJ]\b(?! [a-z]{3})"
+        if re.match(two, unmarked(said)):
             return self._whole(said)
         opening = re.match(r"\(?([A-Z])(?:[),]| is\b| [-–—])|([B-H]) ", unmarked(said))
         named = self._named(clauses(said)[0])

@@ -260,10 +260,10 @@ def marks(items: list[Item], params: StudyParams) -> Iterator[Mark]:
     for who, own in tables.by_setting(Solved.parse(items)).items():
         steps = tables.step_frame(own, params.gamma, params.squash)
         steps = steps[steps["label"].iloc[:, 0].notna()]
-        ids, labels = [own[int(number)].id for number in steps["of", "solution"]], steps["label"].iloc[:, 0]
+        solutions, labels = [own[int(number)] for number in steps["of", "solution"]], steps["label"].iloc[:, 0]
         for method, scores in steps["score"].dropna(axis=1).items():
-            for id_, score, label in zip(ids, scores, labels, strict=True):
-                yield Mark(*who, method, id_, "auroc", score, label=label)
+            for solution, score, label in zip(solutions, scores, labels, strict=True):
+                yield Mark(*who, method, solution.id, "auroc", score, label=label, question=solution.question)
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #9a755546
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:

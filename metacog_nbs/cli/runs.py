@@ -62,9 +62,8 @@ def _compare(arguments: Namespace) -> None:
     report = compare(arguments.a, arguments.b, arguments.out)
     print(*(f"ALARM. {alarm['text']}\n\n" for alarm in report.record["alarms"]), sep="", end="")
     for section in report.sections[:2]:
-        print(
-            section.title, section.text if section.table is None else section.table.to_string(), "", sep="\n\n", end=""
-        )
+        table = "" if section.table is None else section.table.to_string()
+        print(*filter(None, [section.title, section.text, table]), sep="\n\n", end="\n\n")
     print(f"Report: {report.out / 'report.html'}")
 
 # %% ../../nbs/cli/00_runs.ipynb #77fd2cd3

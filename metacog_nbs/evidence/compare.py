@@ -6,7 +6,7 @@
 __all__ = ['compare']
 
 # %% ../../nbs/evidence/05_compare.ipynb #2a06fe29
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import product
 from pathlib import Path
@@ -35,7 +35,17 @@ def _pairs(first: Iterable[str], second: Iterable[str]) -> list[tuple[str, str]]
     a, b = dict.fromkeys(first), dict.fromkeys(second)
     return [(name, name) for name in a if name in b] or (list(product(a, b)) if 1 in (len(a), len(b)) else [])
 
-# %% ../../nbs/evidence/05_compare.ipynb #5a0dcf25
+# %% ../../nbs/evidence/05_compare.ipynb #431d3b54
+def _wordings(asked: dict[tuple[str, str], Item]) -> dict[tuple[str, str], str]:
+    """For each data set and id that has a wording, that and its number among its like."""
+    seen, found = Counter[tuple[str, str]](), {}
+    for place in sorted(asked, key=lambda place: (asked[place]["question"], asked[place]["gold"], place)):
+        if asked[place]["question"]:
+            seen[place[0], (key := question_key(asked[place]["question"]))] += 1
+            found[place] = f"{key} {seen[place[0], key]}"
+    return found
+
+# %% ../../nbs/evidence/05_compare.ipynb #bdbe19c0
 class _Side:
     """A run's marks, and the first reply to each question by each method."""
 
@@ -59,15 +69,13 @@ class _Side:
         marks = stage_lines("marks", report.record, report.items) if own else accuracies
         self.marks = pd.DataFrame(marks, columns=Mark._fields).dropna(subset="value")
         self.asked = {(key[1], key[3]): rows[0] for key, rows in self.replies.items() if rows}
-        self.worded = all(self.asked.get(key, {}).get("question") for key in self._places())
-
-    def _places(self) -> Iterator[tuple[str, str]]:
-        return zip(self.marks.dataset, self.marks.id, strict=True)
+        self.wordings, places = _wordings(self.asked), zip(self.marks.dataset, self.marks.id, strict=True)
+        self.keys = [own or self.wordings.get(place) for own, place in zip(self.marks.question, places, strict=True)]
+        self.worded = all(self.keys)
 
     def cells(self, by_text: bool) -> dict[tuple[Any, ...], pd.DataFrame]:
         """The marks of each model, data set, method and metric, indexed by question."""
-        keys = {place: question_key(row["question"]) for place, row in self.asked.items()} if by_text else {}
-        marks = self.marks.set_axis([keys.get(place, place[1]) for place in self._places()])
+        marks = self.marks.set_axis(self.keys if by_text else list(self.marks.id))
         return dict(iter(marks.groupby(["model", "dataset", "method", "metric"], sort=False)))
 
     def reply(self, mark: Any, verdict: str) -> Item:
@@ -94,10 +102,15 @@ def _paired(a: pd.DataFrame, b: pd.DataFrame) -> list[Estimate]:
     return [estimate.percent() if scale == SHARE else estimate for estimate in found]
 
 # %% ../../nbs/evidence/05_compare.ipynb #94323b7d
+_LOSSES = ("brier", "example_loss")
+
+
 def _flips(sides: list[_Side], a: pd.DataFrame, b: pd.DataFrame) -> Iterator[Item]:
     scale, means = a.scale.iloc[0], [side.value.groupby(level=0).mean() for side in (a, b)]
     firsts = [side[~side.index.duplicated()].itertuples() for side in (a, b)]
-    for x, y, *marks in zip(*means, *firsts, strict=True) if a.label.isna().all() else []:
+    for x, y, *marks in (
+        zip(*means, *firsts, strict=True) if a.label.isna().all() and a.metric.iloc[0] not in _LOSSES else []
+    ):
         if abs(x - y) > (scale.high - scale.low) / 2:
             verdicts = ("correct", "wrong") if x > y else ("wrong", "correct")
             one, other = map(_Side.reply, sides, marks, verdicts)
@@ -119,7 +132,10 @@ def _settings(record: dict[str, Any]) -> dict[str, Any]:
     found |= {f"version of {name}": value for name, value in record.get("versions", {}).items()}
     for part, what in [("functions", "source"), ("data", "checksum")]:
         found |= {f"{what} of {name}": value for name, value in record.get(part, {}).items()}
-    return found | {f"revision of {name}": own.get("revision") for name, own in record.get("models", {}).items()}
+    for (name, own), what in product(record.get("models", {}).items(), ["revision", "files", "thinking", "vllm"]):
+        found[f"{what} of {name}"] = own.get(what)
+    found |= {f"int8 weights of {name}": own.get("dtype") == "int8" for name, own in record.get("models", {}).items()}
+    return found | {"overridden prompts": [text for text in record["deviations"] if text.startswith("The prompt ")]}
 
 
 def _differing(a: _Side, b: _Side) -> pd.DataFrame:
@@ -133,7 +149,7 @@ def _doubts(a: _Side, b: _Side, differing: pd.DataFrame, by_text: bool) -> Itera
     checkers = {f"source of {side.record['parameters'].get('checker')}" for side in (a, b)}
     if names := sorted({*_GRADING, *checkers, "version of metacog-nbs", "version of math-verify"} & {*differing.index}):
         yield f"The runs may not be graded alike, which can move a figure by itself: they differ in {', '.join(names)}."
-    golds = [{question_key(row["question"]): row["gold"] for row in side.asked.values()} for side in (a, b)]
+    golds = [{key: side.asked[place]["gold"] for place, key in sorted(side.wordings.items())} for side in (a, b)]
     if by_text and (count := sum(golds[1].get(key, gold) != gold for key, gold in golds[0].items())):
         yield f"The runs are not graded alike: {count} shared question(s) have different gold answers."
     if not by_text and ({"dataset", "responses"} & {*differing.index} or any("checksum" in n for n in differing.index)):
@@ -161,6 +177,14 @@ def _measure(sides: list[_Side], by_text: bool) -> tuple[Results, list[Item], se
         flips += [about | flip for flip in _flips(sides, a, b)]
     return results, flips, sizes
 
+
+def _unpaired(a: _Side, b: _Side) -> str:
+    left = list[str]()
+    for field in ("model", "dataset", "method"):
+        paired = {name for pair in _pairs(a.marks[field], b.marks[field]) for name in pair}
+        left += sorted({*a.marks[field], *b.marks[field]} - paired)
+    return f" Left out, as only one run has them: {', '.join(left)}." * bool(left)
+
 # %% ../../nbs/evidence/05_compare.ipynb #aa36bdc5
 def _side_by_side(flip: Item, names: list[str]) -> dict[str, str]:
     text = flip["text"]
@@ -184,14 +208,20 @@ def _sections(results: Results, flips: list[Item], differing: pd.DataFrame, abou
     lines = gains.assign(method=[", ".join(names) for names in table.index]).head(40)
     about += f" They studied {gains.model.iloc[0]} on {gains.dataset.iloc[0]}." * (len(down) == 2)
     about += " Rates are in percent. n counts the questions that both have."
+    about += "".join(f" For {name}, lower is better." for name in _LOSSES if f"{name}_gain" in {*gains.metric})
     about += " Intervals are not widened for the number of comparisons." * (len(gains) > 3)
     sections = [Section("Paired gains", about, table, interval_plot(lines, "a − b", 0.0))]
     same = "Nothing that the runs recorded." * differing.empty
     sections.append(Section("What differs", same, None if same else differing))
     if flips:
         shown = pd.DataFrame(_side_by_side(flip, down) for flip in flips[:100])
-        wins = sum(flip["better"] == "a" for flip in flips)
-        about = f"{wins} went to a, and {len(flips) - wins} to b. Up to 100 are shown, and the report's items hold all."
+        wins = Counter(better for better, *_ in {(flip["better"], flip["dataset"], flip["id"]) for flip in flips})
+        about = (
+            f"{wins['a']} went to a, and {wins['b']} to b, in at least one figure. Up to 100 flips are shown, and the "
+        )
+        about += (
+            "report's items hold all. A sample that is shown has its side's verdict, but may not be the one picked."
+        )
         sections.append(Section("Questions that flipped", about, shown))
     return sections
 
@@ -215,7 +245,8 @@ def compare(a: str | Path | Report, b: str | Path | Report, out: str | Path = ""
     alarms, names = [{"text": text, "examples": []} for text in doubts], [run.out.name for run in runs]
     record = {"format": 1, "stage": "compare", "parameters": {"a": str(runs[0].out), "b": str(runs[1].out)}}
     record |= {"alarms": alarms, "deviations": []}
-    sections = _sections(results, flips, differing, f"Run a is {names[0]!r}, and run b is {names[1]!r}.")
+    about = f"Run a is {names[0]!r}, and run b is {names[1]!r}.{_unpaired(*sides)}"
+    sections = _sections(results, flips, differing, about)
     report = Report(results.frame, flips, sections, record, user_path(out))
     if out:
         if (report.out / "run.json").is_file() and read_run(report.out).record["stage"] != "compare":

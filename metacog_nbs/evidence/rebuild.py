@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,33 +26,43 @@ if TYPE_CHECKING:
     from metacog_nbs.report.page import Findings
 
 # %% ../../nbs/evidence/02_rebuild.ipynb #69127849
+def _account(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(read_text(folder / "run.json", small=False))
+    except ValueError as error:
+        raise MetacogError(f"run.json in {folder} is damaged: {error}.") from None
+    if not isinstance(record, dict) or not {"stage", "parameters"} <= record.keys():
+        raise MetacogError(f"{folder} needs a run.json with a stage and its parameters.")
+    return record
+
+
 def saved_run(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     from metacog_nbs.stage.items import Spool
 
-    account, spool = read_text(folder / "run.json", small=False), Spool()
+    record, spool = _account(folder), Spool()
     try:
         with (folder / "items.jsonl").open("rb") as lines:
-            record, items = json.loads(account), [spool(json.loads(line)) for line in lines if line.strip()]
+            items = [spool(json.loads(line)) for line in lines if line.strip()]
     except OSError as error:
         raise MetacogError(f"Cannot read {error.filename}: {error.strerror}.") from None
     except ValueError as error:
-        raise MetacogError(f"run.json or items.jsonl in {folder} is damaged: {error}.") from None
-    if (
-        not isinstance(record, dict)
-        or not {"stage", "parameters"} <= record.keys()
-        or not (items or record["stage"] == "compare")
-    ):
-        raise MetacogError(f"{folder} needs some items, and a run.json with a stage and its parameters.")
+        raise MetacogError(f"items.jsonl in {folder} is damaged: {error}.") from None
+    if not items and record["stage"] != "compare":
+        raise MetacogError(f"{folder} needs some items.")
     return record, items
 
-
+# %% ../../nbs/evidence/02_rebuild.ipynb #2bf63200
 def _absent(record: dict[str, Any]) -> AbstractContextManager[None]:
     """Within the block, the names of the user's functions are known, and none of their code is run."""
 
     def gone(*_: Any) -> None:
         raise MetacogError("This analysis would call a function of yours. Run the stage again.")
 
-    return lending(dict.fromkeys(record.get("functions", {}), gone))
+    given = [
+        name for value in record["parameters"].values() for name in (value if isinstance(value, list) else [value])
+    ]
+    pointers = [name for name in given if isinstance(name, str) and ":" in name]
+    return lending(dict.fromkeys([*record.get("functions", {}), *pointers], gone))
 
 
 def stage_lines(function: str, record: dict[str, Any], items: list[dict[str, Any]]) -> Iterator[Any]:
@@ -60,8 +71,9 @@ def stage_lines(function: str, record: dict[str, Any], items: list[dict[str, Any
 
     if record["stage"] in STAGES and (retell := getattr(module := stage_module(record["stage"]), function, None)):
         with _absent(record):
-            params = module.Params(**record["parameters"])
-        yield from lines_of(retell, items, params)
+            lines = lines_of(retell, items, module.Params(**record["parameters"]))
+            marks = list(lines) if function == "marks" else []  # these can involve a selector; exchanges stream
+        yield from chain(marks, lines)
 
 # %% ../../nbs/evidence/02_rebuild.ipynb #8c3df8a8
 def reanalyse(folder: Path) -> "Findings":
@@ -118,7 +130,9 @@ def rebuild(folder: Path) -> Path:
     from metacog_nbs.evidence.spread import summarise
 
     if (folder / "run.json").is_file():
-        if (record := saved_run(folder)[0] if (folder / "cells.csv").is_file() else {}).get("stage") == "sweep":
+        if (record := _account(folder))["stage"] == "compare":
+            print(f"{folder.name}: left as it is. `metacog compare` renews a comparison.", flush=True)
+        elif record["stage"] == "sweep":
             for name in record["parameters"]["cells"]:
                 if (folder / name).is_dir() and not (folder / name / "failure.json").exists():
                     rebuild_run(folder / name)

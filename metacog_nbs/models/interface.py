@@ -168,11 +168,11 @@ def _held(value: dict[str, Any]) -> dict[str, Any]:
 def _listing(count: int, fetch: Callable[[int], _T]) -> list[_T]:
     return cast(list[_T], Lazy(count, fetch)) if _LAZY.get() else list(map(fetch, range(count)))
 
-# %% ../../nbs/models/05_interface.ipynb #117d7d90
+# %% ../../nbs/models/05_interface.ipynb #a4b572bc
 Keep = Callable[[Job, dict[str, Any]], None]
 Work = Callable[[list[Job], Keep], None]
 
-
+# %% ../../nbs/models/05_interface.ipynb #faf3cacd
 class _Shelved:
     """A model's link to its shelf in the store, and its account of what was used."""
 
@@ -221,14 +221,6 @@ class _Shelved:
 
         return {key: _held(value) for key, value in self._shelf._each(requests, accept)}
 
-    def _whole(self, keys: Sequence[str], values: Mapping[str, dict[str, Any]], request: Any) -> list[dict[str, Any]]:
-        """The `values` of one request's `keys`, with what was left in the store."""
-        away = [key for key in keys if "away" in values[key]]
-        found = self._shelf.get(away, lambda _, value: not self._failed(value, request)) if away else {}
-        if len(found) < len(away):
-            raise MetacogError(f"Results of {self.name} vanished from the store {self.store} in mid-run. Run again.")
-        return [found.get(key, values[key]) for key in keys]
-
     def _clock(self) -> dict[str, float]:
         return {"seconds": time.monotonic(), "calls": self.usage["new"], "tokens": self.usage["new_tokens"]}
 
@@ -236,6 +228,17 @@ class _Shelved:
         for part, own in [("", values), ("batch_", [value for value in values if "batch" in value])]:
             for name, field in [("prompt_tokens", "prompt_tokens"), ("tokens", "n_tokens")] if own else []:
                 self.usage[prefix + part + name] += sum(value.get(field, 0) for value in own)
+
+# %% ../../nbs/models/05_interface.ipynb #44778ccb
+def _whole(
+    model: _Shelved, keys: Sequence[str], values: Mapping[str, dict[str, Any]], request: Any
+) -> list[dict[str, Any]]:
+    """The `values` of one request's `keys`, with what was left in the store."""
+    away = [key for key in keys if "away" in values[key]]
+    found = model._shelf.get(away, lambda _, value: not model._failed(value, request)) if away else {}
+    if len(found) < len(away):
+        raise MetacogError(f"Results of {model.name} vanished from the store {model.store} in mid-run. Run again.")
+    return [found.get(key, values[key]) for key in keys]
 
 # %% ../../nbs/models/05_interface.ipynb #0d786bef
 def _no_reply(model: _Shelved, failures: Mapping[Job, str], advice: str) -> Missing:
@@ -272,14 +275,6 @@ class Stored(_Shelved):
         if failures:
             raise _no_reply(self, failures, "The others are stored; run again to ask for these.")
 
-    def _refuse_offline(self, jobs: list[Job], asked: int) -> None:
-        if all(job.key in self._spoilt for job in jobs):
-            raise _no_reply(self, dict.fromkeys(jobs, "The store holds only a failure."), "Turn offline off.")
-        raise MetacogError(
-            f"Offline, and the store {self.store} lacks {len(jobs)} of the {asked} results asked of "
-            f"{self.name}. Check the store and the parameters, or turn offline off."
-        )
-
     def _fulfil(
         self, kind: str, requests: Sequence[Any], work: Work, n: int = 1, options: Sequence[str] = (), spare: int = 0
     ) -> Sequence[dict[str, Any]]:
@@ -293,7 +288,7 @@ class Stored(_Shelved):
         self.usage["replayed"] += len(values)
         try:
             if jobs and self.offline:
-                self._refuse_offline(jobs, len(keys))
+                _refuse_offline(self, jobs, len(keys))
             if jobs:
                 make = partial(self._make, kind, work, values)
                 _SCHEDULER.get().meet(Demand(self, kind, _PHASE.get(), keys, values, jobs, make, options))
@@ -309,8 +304,17 @@ class Stored(_Shelved):
         self.notes.update(note for value in values.values() for note in value.get("notes", ()))
         if not _LAZY.get():
             return [values[key] for key in keys]
-        own = lru_cache(1)(lambda item: self._whole(keys[item * n : (item + 1) * n], values, requests[item]))
+        own = lru_cache(1)(lambda item: _whole(self, keys[item * n : (item + 1) * n], values, requests[item]))
         return Lazy(len(keys), lambda i: own(i // n)[i % n])
+
+# %% ../../nbs/models/05_interface.ipynb #cf27a196
+def _refuse_offline(model: Stored, jobs: list[Job], asked: int) -> None:
+    if all(job.key in model._spoilt for job in jobs):
+        raise _no_reply(model, dict.fromkeys(jobs, "The store holds only a failure."), "Turn offline off.")
+    raise MetacogError(
+        f"Offline, and the store {model.store} lacks {len(jobs)} of the {asked} results asked of "
+        f"{model.name}. Check the store and the parameters, or turn offline off."
+    )
 
 # %% ../../nbs/models/05_interface.ipynb #a951b6ef
 def _listed(prompts: Any) -> list[Any]:

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/report/04_transcripts.ipynb #cb42fea9
 import heapq
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -52,6 +53,7 @@ class Mark(NamedTuple):
     value: float
     scale: Scale = SHARE
     label: float | None = None
+    question: str = ""  # a digest of its wording, where several ids can share one question
 
 
 _NAMES, _PLURALS = ("model", "dataset", "method", "id"), [("reply", "replies"), ("answer", "answers")]
@@ -94,9 +96,14 @@ def chosen_rows(
         for name in names - known[field] - ({"correct", "wrong"} if field == "verdict" else set()):
             raise unknown(field, name, sorted(known[field]))
         wanted[field] = names & wanted.get(field, names)
+    questions = set[tuple[str, str]]()
     for exchange in source():
         if all(names.intersection(_values(exchange, field)) for field, names in wanted.items()):
+            questions.add((exchange.dataset, exchange.id))
             yield from (row for row in exchange.rows() if row["verdict"] in wanted.get("verdict", [row["verdict"]]))
+    if figure is not None and pd.notna(n := figure.get("n")) and n < len(questions):
+        said = f"The figure's n is {n:g}, but these replies are to {len(questions)} questions"
+        warnings.warn(f"{said}: its names do not say which of them it rests on.", stacklevel=2)
 
 
 def transcript_frame(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:

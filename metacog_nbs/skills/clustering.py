@@ -7,7 +7,7 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/skills/02_clustering.ipynb #49713949
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ..report.page import Findings, Section
 from ..report.papers import paper_figures
 from ..report.plots import COLOURS, count_plot, new_figure, with_data
 from ..report.results import Results
+from ..report.transcripts import Exchange
 from .parts.agreement import agreement_sections, pick_sections
 from .parts.building import check_topics, get_repositories
 from .parts.params import DataParams, RepositoryParams, training_set
@@ -154,7 +155,14 @@ def analyse(items: list[Item], params: Params) -> Findings:
     table = paper[["model", "dataset", "metric", "value"]].set_index("model")
     return Findings(results, [*sections, Section("The paper's counts", table=table)])
 
+# %% ../../nbs/skills/02_clustering.ipynb #20bc0c17
+def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    for item in map(Filed.model_validate, items):
+        names = item.teacher, items[0].get("dataset", "unknown"), "clustering", item.id
+        verdict, note = "unpicked" if item.picked is False else "filed", f"fine label: {item.fine_skill}"
+        yield Exchange(*names, [verdict], item.text | {"answer": item.skill}, [item.skill], note)
 
+# %% ../../nbs/skills/02_clustering.ipynb #781d716f
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Build the repository and write the report."""
-    return run_stage("clustering", "Skill clustering", params, collect, analyse, models)
+    return run_stage("clustering", "Skill clustering", params, collect, analyse, models, transcribe)

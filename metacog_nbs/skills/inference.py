@@ -6,7 +6,7 @@
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/skills/03_inference.ipynb #0e7359af
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Annotated, Self
 
@@ -200,13 +200,19 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     return items
 
 # %% ../../nbs/skills/03_inference.ipynb #a58f1c9c
-def _skill_sections(results: Results, who: tuple[str, str], solved: list[Solved], by_topic: bool) -> list[Section]:
-    """Accuracy by skill, and how far the teachers' picks agree."""
-    keyed, labels = [(f"{item.dataset}/{item.id}", item) for item in solved], dict[str, dict[str, str]]()
-    for key, item in keyed:
+def _picks(solved: Iterable[Solved], by_topic: bool) -> dict[str, dict[str, str]]:
+    """For each teacher and question, its skills, a line each."""
+    labels = dict[str, dict[str, str]]()
+    for item in solved:
         if item.teacher:
             named = [f"{item.topic}: {name}" if by_topic else name for name in sorted(item.skills)]
-            labels.setdefault(item.teacher, {})[key] = "\n".join(named)
+            labels.setdefault(item.teacher, {})[f"{item.dataset}/{item.id}"] = "\n".join(named)
+    return labels
+
+
+def _skill_sections(results: Results, who: tuple[str, str], solved: list[Solved], by_topic: bool) -> list[Section]:
+    """Accuracy by skill, and how far the teachers' picks agree."""
+    keyed, labels = [(f"{item.dataset}/{item.id}", item) for item in solved], _picks(solved, by_topic)
     if not (first := next(iter(labels.values()), None)):
         return []
     frame = pd.DataFrame(dict(item, skill=(first[key] or "(none)").split("\n")) for key, item in keyed).explode("skill")
@@ -242,8 +248,10 @@ def analyse(items: list[Item], params: Params) -> Findings:
 
 # %% ../../nbs/skills/03_inference.ipynb #8a51b452
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
+    first = next(iter(_picks(map(Solved.model_validate, items), params.by_topic).values()), {})
     for item in map(Solved.model_validate, items):
-        names, skills = (short_name(params.model), item.dataset, item.method, item.id), [*item.skills, item.topic]
+        names = short_name(params.model), item.dataset, item.method, item.id
+        skills = [*first.get(f"{item.dataset}/{item.id}", "").split("\n"), item.topic]
         notes = [item.status] * (item.status not in ("correct", "wrong")) + ["cut off"] * item.truncated
         yield Exchange(*names, verdicts_of([item.correct]), item.text, list(filter(None, skills)), ", ".join(notes))
 

@@ -112,7 +112,7 @@ class Sources:
         from_end: bool = False,
     ) -> list[Problem]:
         """A seeded subset of a data set."""
-        return self._subset(self.originals(dataset, split, columns), dataset, split, limit, from_end)
+        return _subset(self, self.originals(dataset, split, columns), dataset, split, limit, from_end)
 
     def instructions(
         self,
@@ -123,15 +123,7 @@ class Sources:
         from_end: bool = False,
     ) -> list[Problem]:
         """A seeded subset of a set of instructions."""
-        return self._subset(self.originals(source, split, columns, load_instructions), source, split, limit, from_end)
-
-    def _subset(
-        self, every: list[Problem], dataset: str, split: str, limit: int | None, from_end: bool
-    ) -> list[Problem]:
-        what = f"{split} questions of {short_name(dataset)}"
-        if limit is not None and limit < len(every):
-            self.deviate(f"{limit} of the {len(every)} {what} were used, drawn at random.")
-        return self.skips.without_skipped(subset(every, limit, self.params.draw_seed, from_end), what)
+        return _subset(self, self.originals(source, split, columns, load_instructions), source, split, limit, from_end)
 
     def originals(
         self,
@@ -158,3 +150,12 @@ class Sources:
     def prompts(self, defaults: Mapping[str, str], dataset: str = "") -> dict[str, str]:
         """A study's templates, with the user's overrides."""
         return _prompts(defaults, self.params.prompts, dataset, self.deviate)
+
+# %% ../../nbs/stage/03_sources.ipynb #47a59667
+def _subset(
+    sources: Sources, every: list[Problem], dataset: str, split: str, limit: int | None, from_end: bool
+) -> list[Problem]:
+    what = f"{split} questions of {short_name(dataset)}"
+    if limit is not None and limit < len(every):
+        sources.deviate(f"{limit} of the {len(every)} {what} were used, drawn at random.")
+    return sources.skips.without_skipped(subset(every, limit, sources.params.draw_seed, from_end), what)

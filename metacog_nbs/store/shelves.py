@@ -278,7 +278,7 @@ class Shelf:
         """As `get`, a record at a time and in any order. Without `look`, new records may be missed."""
         waiting = iter(keys)
         if look:
-            self._look()
+            _look(self)
         while some := list(islice(waiting, 16 * _BLOCK)):
             passed = 0
             while some:
@@ -293,13 +293,14 @@ class Shelf:
                     some, passed = again, passed + 1
                 except _Moved:
                     self._catalogue = _Catalogue(trusts=False)
-                    self._look()
+                    _look(self)
                     some, passed = [key for key in some if key not in done], 0
 
-    def _look(self) -> None:
-        with self._lock:
-            paths = sorted(self.store.glob(f"*-{self.folder.name[-16:]}/*.jsonl"))
-            if not set(paths).issuperset(self._catalogue.paths):  # some were deleted
-                self._catalogue = _Catalogue(self._catalogue.trusts)
-            for path in paths:
-                self._catalogue.update(path)
+# %% ../../nbs/store/00_shelves.ipynb #ddcc772f
+def _look(shelf: Shelf) -> None:
+    with shelf._lock:
+        paths = sorted(shelf.store.glob(f"*-{shelf.folder.name[-16:]}/*.jsonl"))
+        if not set(paths).issuperset(shelf._catalogue.paths):  # some were deleted
+            shelf._catalogue = _Catalogue(shelf._catalogue.trusts)
+        for path in paths:
+            shelf._catalogue.update(path)

@@ -91,7 +91,7 @@ class Kind:
         """Whether `said` gives `gold`, although its `core` is something else."""
         return False
 
-
+# %% ../../../nbs/answers/parts/00_formulas.ipynb #48fe710a
 class Formulas(Kind):
     """Several values, such as the roots of an equation."""
 

@@ -105,7 +105,7 @@ def _table_entries(path: Path, names: list[str], weighed: bool, encoding: str) -
         )
     return entries
 
-
+# %% ../../../nbs/instruct/parts/01_lists.ipynb #51a4c0a6
 def read_list(path: str | Path, described: bool = False, encoding: str = "") -> list[Entry]:
     """The skills in a file, or if `described` its query types. There is at least one."""
     names = ["query type", "query types", "type", "name"] if described else ["skill", "skills", "skill name", "name"]

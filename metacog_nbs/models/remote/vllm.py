@@ -160,25 +160,9 @@ class _Managed(LocalModel):
     def _revision(self) -> Any:
         return self._checkpoint.get("revision")
 
-    def _arguments(self) -> list[str]:
-        gpus, heads = len(visible_gpus()), getattr(self._config.get_text_config(), "num_attention_heads", 0)
-        spread = self._flags.keys() & {"--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp"}
-        size = self.tensor_parallel or (1 if spread else math.gcd(gpus or 1, heads))
-        if size < gpus and not (self.tensor_parallel or spread):
-            warnings.warn(f"{self.name} has {heads} attention heads, so it uses {size} of {gpus} GPUs.", stacklevel=1)
-        dtype = "float32" if self.dtype == "auto" and not gpus else self.dtype
-        self.runtime["vllm_dtype"] = dtype
-        flags: dict[str, list[str]] = self._flags | {"--generation-config": ["vllm"], "--dtype": [dtype]}
-        flags |= {"--tensor-parallel-size": [str(size)], "--disable-uvicorn-access-log": []}
-        # On a CPU, vLLM 0.32 crashes if it splits a prompt that has a seed between two steps.
-        if not gpus:
-            flags["--no-enable-chunked-prefill"] = []
-        flags |= {"--revision": [self._revision]} if self._revision else {}
-        return [self.source, *(word for flag, values in flags.items() for word in (flag, *values))]
-
     def _serve(self) -> Server:
         if self._server is None:
-            command, arguments = vllm_command(), self._arguments()
+            command, arguments = vllm_command(), _arguments(self)
             self._make_room(for_all=True)
             print(f"Starting {self.name}, which may take minutes.", file=sys.stderr, flush=True)
             self._server, self._greedy = Server(command, arguments, self.start_timeout), True
@@ -191,6 +175,23 @@ class _Managed(LocalModel):
         if server:
             server.stop()
         super().release()
+
+# %% ../../../nbs/models/remote/07_vllm.ipynb #c786a55f
+def _arguments(model: _Managed) -> list[str]:
+    gpus, heads = len(visible_gpus()), getattr(model._config.get_text_config(), "num_attention_heads", 0)
+    spread = model._flags.keys() & {"--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp"}
+    size = model.tensor_parallel or (1 if spread else math.gcd(gpus or 1, heads))
+    if size < gpus and not (model.tensor_parallel or spread):
+        warnings.warn(f"{model.name} has {heads} attention heads, so it uses {size} of {gpus} GPUs.", stacklevel=1)
+    dtype = "float32" if model.dtype == "auto" and not gpus else model.dtype
+    model.runtime["vllm_dtype"] = dtype
+    flags: dict[str, list[str]] = model._flags | {"--generation-config": ["vllm"], "--dtype": [dtype]}
+    flags |= {"--tensor-parallel-size": [str(size)], "--disable-uvicorn-access-log": []}
+    # On a CPU, vLLM 0.32 crashes if it splits a prompt that has a seed between two steps.
+    if not gpus:
+        flags["--no-enable-chunked-prefill"] = []
+    flags |= {"--revision": [model._revision]} if model._revision else {}
+    return [model.source, *(word for flag, values in flags.items() for word in (flag, *values))]
 
 # %% ../../../nbs/models/remote/07_vllm.ipynb #c744dc3a
 _ROUGH = "Computed by vLLM in 16 bits, where a result can depend on its batch."

@@ -156,7 +156,7 @@ def views(items: Sequence[ProblemItem], by: list[str], show: str, long_cycle: in
         about += f"{len(trace.cycles)} cycle(s)." + ("" if trace.text else " This run keeps no text.")
         yield Section(f"One trace: {group}", about, html=trace_view(names, trace.pieces, trace.text.get("pieces")))
 
-# %% ../../../nbs/thoughts/parts/03_anatomy.ipynb #0ae4bb1d
+# %% ../../../nbs/thoughts/parts/03_anatomy.ipynb #7de318ae
 def _with_legend(figure: Figure, columns: int = 3) -> Figure:
     lines, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(lines, labels, loc="outside upper right", ncols=columns, frameon=False, fontsize=9)
@@ -183,7 +183,7 @@ def phase_plot(frame: pd.DataFrame) -> Figure:
     axes.set(xlabel="share of a trace's words (%)", xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5))
     return with_data(_with_legend(figure, 4), frame)
 
-
+# %% ../../../nbs/thoughts/parts/03_anatomy.ipynb #34a19b51
 def curve_plot(panels: Mapping[str, pd.DataFrame], xlabel: str) -> Figure:
     """A panel for each y label, with a line and whiskers for each group against the column `x`."""
     figure, all_axes = new_figure(1, len(panels), width=5.5 + 1.5 * len(panels))
