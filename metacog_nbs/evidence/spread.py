@@ -80,7 +80,7 @@ def _remarks(cells: Sequence[_Cell], seeds: Sequence[str]) -> Iterator[str]:
         yield "There is one seed, so the table does not show the luck of the exemplars or the samples."
     else:
         yield (
-            f"A figure is the mean over each {' and '.join(seeds)}, with the standard deviation (sd), lowest and highest. "
+            f"A figure is the mean over each {' and '.join(seeds)}, with standard deviation (sd), lowest and highest. "
             "Its interval is the mean of the seeds' own, so more seeds do not narrow it. Ticks mark the seeds."
         )
     if _varies(cells, lambda cell: cell.setting, lambda cell: cell.questions):
