@@ -51,7 +51,8 @@ def for_print(original: Figure) -> Figure:
     figure = deepcopy(original)
     names = [text.get_text() for axes in figure.axes for text in axes.get_yticklabels()]
     width = PAGE if len(figure.axes) > 1 or max(map(len, names), default=0) > 30 else COLUMN
-    figure.set_size_inches(width, 0.7 * figure.get_figheight())
+    rows = max((len(axes.get_yticks()) for axes in figure.axes), default=0)  # each name needs a line
+    figure.set_size_inches(width, max(0.7 * figure.get_figheight(), (0.11 * rows + 1.6) * (rows > 20)))
     for text in figure.findobj(Text):
         text.set_fontsize(POINTS)
     for axes in figure.axes:
