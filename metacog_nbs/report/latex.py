@@ -42,6 +42,7 @@ LAYOUTS = [
         rivals="model",
         methods=r"(?!.*\+decoy).*",
     ),
+    Layout("measures", "Signals of confidence (%)", "auroc|meta_i", "brier|ece"),
     Layout("main", "Win rate (%)", "(lc_)?win_rate.*", rivals="model"),
     Layout("main", "Loss on held-out examples", lower="heldout_loss", digits=3),
 ]

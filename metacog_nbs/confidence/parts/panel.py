@@ -20,7 +20,7 @@ from ...automeco.parts.lenses import LENSES
 from .collecting import Answered, Questions
 from .measures import Array, Redraws, risk_curve, tenths
 from ...core.errors import MetacogError
-from ...report.plots import COLOURS, new_figure, plain
+from ...report.plots import COLOURS, new_figure, plain, with_data
 from ...report.results import Results
 from ...stage.items import Item
 from ...stats.intervals import Estimate
@@ -140,7 +140,7 @@ def topic_plot(aurocs: pd.DataFrame) -> Figure:
     axes.invert_yaxis()
     axes.grid(False)
     figure.colorbar(cells, label="AUROC (%)", extend="min")
-    return figure
+    return with_data(figure, aurocs)
 
 
 def peers_plot(own: pd.DataFrame, peers: pd.DataFrame) -> Figure:
