@@ -124,6 +124,7 @@ def _flips(sides: list[_Side], a: pd.DataFrame, b: pd.DataFrame) -> Iterator[Ite
 
 # %% ../../nbs/evidence/05_compare.ipynb #0698ef9d
 _GRADING = {"checker", "judge", "threshold", "rollouts", "harsher", "baseline", "both_orders", "program_seconds"}
+_GRADING |= {"grading", "gradings", "judge_temperature", "judge_tokens", "test_seconds", "test_memory_mb"}
 
 
 def _settings(record: dict[str, Any]) -> dict[str, Any]:
@@ -200,13 +201,14 @@ def _side_by_side(flip: Item, names: list[str]) -> dict[str, str]:
 def _sections(results: Results, flips: list[Item], differing: pd.DataFrame, about: str) -> list[Section]:
     gains = results.frame.query("table == 'differences'")
     down = [name for name in ("model", "dataset") if gains[name].nunique() > 1] + ["method", "metric"]
-    table = results.wide("differences", down, "table").rename(columns={"differences": "a − b"})
+    digits = 3 if "example_loss_gain" in {*gains.metric} else 1
+    table = results.wide("differences", down, "table", digits).rename(columns={"differences": "a − b"})
     for place, side in enumerate("ab"):
-        own = results.wide("shared", down, "table")["shared"]
+        own = results.wide("shared", down, "table", digits)["shared"]
         table.insert(place, side, list(own.iloc[place::2]))
     table = table.rename(index=lambda name: name.removesuffix("_gain"), level="metric")
     lines = gains.assign(method=[", ".join(names) for names in table.index]).head(40)
-    about += f" They studied {gains.model.iloc[0]} on {gains.dataset.iloc[0]}." * (len(down) == 2)
+    about += f" The runs studied {gains.model.iloc[0]} on {gains.dataset.iloc[0]}." * (len(down) == 2)
     about += " Rates are in percent. n counts the questions that both have."
     about += "".join(f" For {name}, lower is better." for name in _LOSSES if f"{name}_gain" in {*gains.metric})
     about += " Intervals are not widened for the number of comparisons." * (len(gains) > 3)
