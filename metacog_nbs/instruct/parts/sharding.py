@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/instruct/parts/13_sharding.ipynb #baf69f9d
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ def sharded_by(folder: Path, processes: int) -> Any:
     with torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     layers = [name for name, part in outline.named_modules() if type(part).__name__ in outline._no_split_modules]
-    plan = None if outline.config.base_model_fsdp_plan else dict.fromkeys(layers, "free_full_weight")
+    patterns = [re.sub(r"\.\d+\b", ".*", name) for name in layers]
+    plan = None if hasattr(outline.base_model, "layers") else dict.fromkeys(patterns, "free_full_weight")
     return DistributedConfig(fsdp_size=processes, fsdp_plan=plan)
 
 # %% ../../../nbs/instruct/parts/13_sharding.ipynb #8b4fd333
