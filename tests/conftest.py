@@ -42,6 +42,39 @@ def no_public_data_unasked(request, monkeypatch):
         monkeypatch.delenv("METACOG_DATA", raising=False)
 
 
+UNDRAWN = {
+    "faults",
+    "finetuning",
+    "coverage",
+    "plug_ins",
+    "workbench",
+    "sweep",
+    "alarms",
+    "objects",
+    "costs",
+    "checked_stages",
+    "several",
+    "skip",
+    "failures",
+    "automeco",
+    "skill_experiments",
+    "skill_methods",
+    "skill_picks",
+    "logs",
+    "shards",
+    "step_scores",
+    "power",
+}
+
+
+@pytest.fixture(autouse=True)
+def undrawn(request, monkeypatch):
+    """Drawing is most of a scripted run's time. These files never look at a picture, and the notebooks draw each."""
+    if request.path.stem.removeprefix("test_") in UNDRAWN:
+        for name in ("png", "pdf"):
+            monkeypatch.setattr(f"metacog_nbs.report.page.{name}", lambda figure: b"")
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = os.environ.get("METACOG_DATA")

@@ -36,7 +36,7 @@ def figure(report, table, method, metric):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr("metacog_nbs.report.page.png", lambda figure: b"")  # rendering takes most of the time
-    monkeypatch.setattr("metacog_nbs.report.page._figure_files", lambda sections: {})
+    monkeypatch.setattr("metacog_nbs.report.page._figure_files", lambda *arguments: {})
 
     def go(model=None, **values):
         model = ScriptedModel(model, store=tmp_path / "store") if callable(model) else model

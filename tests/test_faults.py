@@ -12,8 +12,9 @@ import threading
 import time
 import warnings
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -111,24 +112,33 @@ def test_kill_9_at_twenty_seeded_moments(study, undisturbed):
     assert len(study.server.calls) - asked <= CALLS - stored + IN_FLIGHT  # the last one's calls may arrive late
 
 
-def die_while_writing(folder, count):
-    written, write = [], Path.write_bytes
+def opening(write):
+    """A stand-in for `Path.open`, which passes whatever goes into a report's new files through `write`."""
+    real = Path.open
 
-    def fatal(path, data):
-        written.append(path)
-        write(path, data[: len(data) // 2] if len(written) == count else data)
-        if len(written) == count:
+    @contextmanager
+    def watched(path):
+        with real(path, "wb", buffering=0) as file:
+            yield SimpleNamespace(write=lambda data: write(path, data, file.write))
+
+    return lambda path, *more, **named: watched(path) if path.suffix == ".partial" else real(path, *more, **named)
+
+
+def die_while_writing(folder, name):
+    def fatal(path, data, put):
+        put(data[: len(data) // 2] if name in path.name else data)
+        if name in path.name:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    Path.write_bytes, VALUES["limit"] = fatal, "10"
+    Path.open, VALUES["limit"] = opening(fatal), "10"
     run(folder)
 
 
 def test_a_half_written_report_never_replaces_a_whole_one(study):
     run(study.folder)
     whole = {path: path.read_bytes() for path in (study.folder / "out").rglob("*.*")}
-    for count in (2, len(whole) + 1):  # the first write only tries the folder
-        (process := PROCESSES.Process(target=die_while_writing, args=[study.folder, count])).start()
+    for name in ("results.csv", "run.json"):  # the last is written last
+        (process := PROCESSES.Process(target=die_while_writing, args=[study.folder, name])).start()
         process.join()
         assert process.exitcode == -signal.SIGKILL and {path: path.read_bytes() for path in whole} == whole
     run(study.folder)
@@ -150,7 +160,7 @@ def test_torn_and_corrupt_records_are_made_again(study, undisturbed, capsys):
 
 @pytest.mark.parametrize("place", ["store", "report"])
 def test_a_full_disk(place, study, undisturbed, monkeypatch):
-    append, write, room = store._Writer.append, Path.write_bytes, [9000]
+    append, room = store._Writer.append, [9000]
 
     def fill(data, put):
         """Write what fits, as a real disk does."""
@@ -168,10 +178,11 @@ def test_a_full_disk(place, study, undisturbed, monkeypatch):
                 store._Writer, "append", lambda own, end, data: fill(data, lambda fits: append(own, end, fits))
             )
         else:
-            patch.setattr(Path, "write_bytes", lambda path, data: fill(data, lambda fits: write(path, fits)))
+            patch.setattr(Path, "open", opening(lambda path, data, put: fill(data, put)))
         run(study.folder)
     assert study.stored() >= max(len(study.answered) - IN_FLIGHT, 30)
-    assert [path.read_text() for path in (study.folder / "out").rglob("*.*")] == ["an earlier run's"]
+    left = [path for path in (study.folder / "out").rglob("*.*") if path.name != ".lock"]
+    assert [path.read_text() for path in left] == ["an earlier run's"]
     run(study.folder)
     assert study.outputs() == undisturbed and study.repeats() <= IN_FLIGHT
 

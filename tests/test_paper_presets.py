@@ -134,7 +134,7 @@ def bench(tmp_path_factory):
         patch.delenv("METACOG_SETTINGS", raising=False)
         # Drawing would take most of the time, and the rebuilding of the reference runs tests it.
         patch.setattr("metacog_nbs.report.page.png", lambda figure: b"")
-        patch.setattr("metacog_nbs.report.page._figure_files", lambda sections: {})
+        patch.setattr("metacog_nbs.report.page._figure_files", lambda *arguments: {})
         yield Bench(root)
 
 

@@ -228,7 +228,7 @@ def test_a_begun_reply_that_adds_nothing_is_empty(run, monkeypatch):
     [total] = report.results.query(
         "table == 'skillmix' and method == 'lavish' and metric == 'total_score'"
     ).itertuples()
-    assert total.value == 1 and pd.isna(total.low)  # points are not verdicts, so Wilson's interval would be wrong
+    assert total.low < total.value == 1 < total.high  # points are not verdicts, so 1 is not the top of their scale
 
 
 @pytest.mark.parametrize(

@@ -244,9 +244,10 @@ def test_limit_and_dataset_apply_to_responses(write):
     assert [(item["correct"], "twin" in item) for item in items] == [([True], False)] * 3 + [([], True)] * 3
 
 
-def test_no_budget_without_gold_answers(public_data):
-    [item] = collected({"m": Thinker()}, model="m", dataset="humaneval", limit=1, judge_limit=0)
-    assert item["traces"] and "budgets" not in item
+def test_code_is_checked_by_its_tests_under_a_budget_too(public_data):
+    values = {"dataset": "humaneval", "limit": 1, "judge_limit": 0, "allow_unsandboxed": True}
+    [item] = collected({"m": Thinker()}, model="m", **values)
+    assert item["traces"] and item["correct"] == item["budgets"][0]["correct"] == [False] * len(item["traces"])
 
 
 def test_view_escapes_text():
