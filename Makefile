@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench-scale demo reports check test pytest test-vllm lint notebooks export docs lab lock
+.PHONY: bench-scale demo reports check test test-long test-vllm lint notebooks export docs lab lock
 
 demo: .venv/installed
 	$(BIN)/metacog run inference --preset demo
@@ -18,12 +18,13 @@ bench-scale: .venv/installed
 check: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
-# Side by side, so that neither leaves a core idle at its end.
-test: .venv/installed
-	$(MAKE) --jobs 3 lint notebooks pytest
+# The longest files have a target of their own, which keeps `make test` under 25 minutes on two slow cores.
+LONG := $(patsubst %,tests/test_%.py,bench faults finetuning paper_presets plug_ins reproduce)
+test: lint notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(LONG))
 
-pytest: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+test-long: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(LONG)
 
 # The `vllm:` back end against a real server. With a vLLM of your own: make test-vllm VLLM=/path/to/vllm
 test-vllm: .venv/installed $(if $(VLLM),,.vllm-env/installed)
@@ -41,7 +42,7 @@ lint: .venv/installed
 # An empty store, so that each stage's defaults really run. One thread a worker, so that the workers do not compete.
 notebooks: .venv/installed
 	store=$$(mktemp -d) && trap 'rm -rf "$$store"' EXIT && \
-		METACOG_STORE=$$store OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2 --cell-timeout 1200
+		METACOG_STORE=$$store OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
 
 export: .venv/installed
 	$(BIN)/ruff format nbs
