@@ -40,9 +40,10 @@ lint: .venv/installed
 	$(BIN)/mypy --strict
 
 # An empty store, so that each stage's defaults really run. One thread a worker, so that the workers do not compete.
+# pytest runs the walkthroughs, where it can hide all weights from them.
 notebooks: .venv/installed
 	store=$$(mktemp -d) && trap 'rm -rf "$$store"' EXIT && \
-		METACOG_STORE=$$store OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
+		METACOG_STORE=$$store OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2 --skip-file-glob '*walkthrough*'
 
 export: .venv/installed
 	$(BIN)/ruff format nbs

@@ -2268,6 +2268,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'metacog_nbs/models/progress.py'),
                                              'metacog_nbs.models.progress.watching': ( 'models/progress.html#watching',
                                                                                        'metacog_nbs/models/progress.py')},
+            'metacog_nbs.models.recorded': { 'metacog_nbs.models.recorded.recorded_model': ( 'models/recorded.html#recorded_model',
+                                                                                             'metacog_nbs/models/recorded.py')},
             'metacog_nbs.models.records': { 'metacog_nbs.models.records.Choice': ( 'models/records.html#choice',
                                                                                    'metacog_nbs/models/records.py'),
                                             'metacog_nbs.models.records.Job': ('models/records.html#job', 'metacog_nbs/models/records.py'),

@@ -79,3 +79,14 @@ def test_a_page_of_the_site_keeps_its_introduction_and_code(monkeypatch):
     assert "output-file: clustering.html" in matter
     assert "](../reports/clustering_gsm8k/report.html)" in introduction
     assert any("def analyse(" in source for source in rest)
+
+
+@pytest.mark.slow
+def test_walkthroughs_run_without_weights_or_hub(tmp_path):
+    studies = {path.parent.name for path in ROOT.glob("nbs/*/00_walkthrough.ipynb")}
+    assert studies == set(STAGES.values())
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "METACOG_"))}
+    environment |= {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1", "METACOG_CACHE": str(tmp_path / "cache")}
+    command = [Path(sys.executable).with_name("nbdev-test"), "--file-glob", "*walkthrough*", "--n-workers", "0"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert "Success." in done.stdout, done.stderr

@@ -13,7 +13,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -96,6 +96,9 @@ class Findings:
 
     results: Results
     sections: list[Section]
+    finding: str = ""  # one or two sentences, computed from the results, that open the page
+    plot: str = ""  # the title of the section whose figure shows the finding; by default the first with one
+    terms: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # a plain name and a meaning, by name in results
 
 # %% ../../nbs/report/02_page.ipynb #4735933b
 def _strict(value: Any) -> Any:

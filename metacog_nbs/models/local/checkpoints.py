@@ -75,6 +75,8 @@ def _locate(name: str, revision: str | None, store: Path, offline: bool) -> tupl
         return str(folder), {"files": _folder_digest(folder)}, configs[0]
     if offline and not revision and (stored := _stored_identity(name, store)):
         return stored.get("hub", name), stored, None
+    if revision and (stored := _stored_identity(name, store)) == {"hub": name, "revision": revision}:
+        return name, stored, None
     try:
         config = _hub_config(name, revision, offline)
     except MetacogError:
