@@ -1,6 +1,6 @@
 """Rerun the papers on LLM metacognition with any model and data set."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 import sys
 from importlib import import_module
