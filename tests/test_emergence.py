@@ -1,6 +1,7 @@
 """The competence bound, its simulation and its link to scale, against values computed independently."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from metacog_nbs import MetacogError, competence_bound
 from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.skillmix import emergence
 from metacog_nbs.skillmix.parts.bound import competence_curve, simulate, tolerated_theta
+from metacog_nbs.stage.ledger import Ledger
 
 NAN = math.nan
 ALPHAS = [0.05, 0.1, 0.2, 0.3, 0.5]
@@ -115,3 +117,19 @@ def test_the_stage(tmp_path):
 def test_the_stage_names_what_is_wrong(tmp_path, values, cause):
     with pytest.raises(MetacogError, match=cause):
         emergence.run(emergence.Params(out=tmp_path, **values))
+
+
+@pytest.mark.parametrize(
+    ("k", "simulated", "said"),
+    [
+        (8, {}, r"a competence of 69.3% on 80% of skills.* 2.00 times .* 1.4\d times"),
+        (1, {}, "guarantees nothing"),
+        (8, {"competence": 0.1}, "^2 simulated values fall below"),
+    ],
+)
+def test_the_finding(k, simulated, said):
+    params = emergence.Params(k=k, theta=0.1, alpha=0.2, tuple_sizes=2, graphs=1, n_skills=50, n_pieces=1000)
+    items = [i | simulated if i["kind"] == "simulation" else i for i in emergence.collect(params, Ledger(params))]
+    found = emergence.analyse(items, params)
+    assert re.search(said, found.finding), found.finding
+    assert {*found.results.frame.metric, *found.results.frame.method} <= found.terms.keys()

@@ -353,3 +353,44 @@ def test_a_damaged_item_is_refused():
     assert TextItem.parse([item])[0].stored() == item
     with pytest.raises(MetacogError, match="Item 2, sentences"):
         skillmix.analyse([item, item | {"sentences": None}], skillmix.Params())
+
+
+def found(**values):
+    """The analysis of a scripted run, with nothing written."""
+    scripts = SCRIPTS | {"none": student(0), "mute": lambda text, seed: "I would rather not."}
+    usual = {"model": "two", "judge": "fair", "k": "2,3", "limit": 10, "generations": 1, "gradings": 1}
+    params = skillmix.Params(**usual | values)
+    models = {name: ScriptedModel(script, name) for name, script in scripts.items()}
+    return skillmix.analyse(skillmix.collect(params, Ledger(params, models)), params)
+
+
+@pytest.mark.filterwarnings("ignore:Of .* gradings")
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"model": "two,one"}, r"two earns .* 100.0% .* they fall with k, by −100.0 .* two leads one, by 50.0 points"),
+        ({"model": "one,two"}, "at the floor. .* one trails two"),
+        ({"k": "1,2"}, r"too few tasks to tell whether that changes with k\.$"),
+        ({"limit": 1}, "grader was not shown to tell skills apart"),
+        ({"judge": "lavish"}, "^The grader failed its check: it awards 100.0%"),
+        ({"model": "none", "k": 2}, r"at the floor\.$"),
+        ({"decoy_limit": 0, "k": 2}, r"\(n = 10\)\. The grader was not checked"),
+        ({"judge": "mute", "limit": 1}, "there is no score"),
+    ],
+)
+def test_the_finding(values, said):
+    findings = found(**values)
+    assert re.search(said, findings.finding), findings.finding
+    assert {*findings.results.frame.metric, *findings.results.frame.method} <= findings.terms.keys()
+    assert [section.title for section in findings.sections if section.figure] == [findings.plot]
+
+
+def test_the_ladders_raw_gradings_give_the_points_that_were_recorded(public_data):
+    paths = list(public_data.glob("skillmix_ladder/*_graded.csv"))
+    assert len(paths) == 6
+    for path in paths:
+        with path.open() as graded:
+            for entry, row in zip(read_submissions(record_files([str(path)])), csv.DictReader(graded), strict=True):
+                recorded = list(map(float, re.findall(r"[\d.]+", row["points_0"])))
+                assert entry.gradings["recorded"][0].points == recorded[: entry.task.k + 2]
+                assert entry.sentences == int(row["num_sentences_manual_in_student_answer_0"])

@@ -14,7 +14,9 @@ from metacog_nbs.data.catalogue import locate
 from metacog_nbs.evidence.rebuild import reanalyse
 from metacog_nbs.instruct import win_rate
 from metacog_nbs.instruct.parts.judging import is_swapped
+from metacog_nbs.instruct.parts.length_control import listed_models
 from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.stage.sources import Sources
 
 
 def likes_good(text, seed):
@@ -184,3 +186,13 @@ def test_gamed_rows_restrain_the_length_term(run, public_data, tmp_path, monkeyp
         run(responses="alpaca_eval_alpaca_7b", lc_files=tmp_path)
     report = run(responses="alpaca_eval_alpaca_7b", lc_files="hub", limit=10)
     assert "lc_win_rate_refit" in figures(report) and "no column" in " ".join(report.record["deviations"])
+
+
+def test_the_leaderboards_figures_follow_from_its_weights(public_data):
+    names = ["Llama-3-8B-Instruct-SkillMix", "Meta-Llama-3-8B-Instruct"]
+    sources = Sources(win_rate.Params(), print)
+    listed = listed_models(sources, names)
+    assert [item.lc_published for item in listed] == pytest.approx([42.762, 22.919], abs=0.01)
+    assert [item.lc_listed for item in listed] == pytest.approx([42.762, 22.919], abs=0.001)
+    with pytest.raises(MetacogError, match=f"Did you mean '{names[0]}'"):
+        listed_models(sources, ["Llama-3-8B-Instruct-Skillmix"])

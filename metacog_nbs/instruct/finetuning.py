@@ -19,10 +19,11 @@ from pydantic import Field, PositiveInt, model_validator
 from ..core.errors import MetacogError
 from ..core.records import digest, short_name
 from ..core.settings import user_path
-from .parts import judging, training
+from .parts import checkpoints, judging, training
 from .parts.encoding import encode_examples, set_template
 from .parts.epochs import Exam, Measured, best_epoch, epoch_figures, heldout_loss, loss_curves
 from .parts.examples import draw_examples, in_context
+from .parts.findings import FINETUNING_TERMS, finetuning_finding
 from .parts.judging import judge_items
 from .parts.prompts import JUDGE_PROMPTS
 from ..models.interface import Model, may_work_alone
@@ -120,7 +121,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each training example, each step, and each held-out example at each epoch."""
     roster, sources, deviate = ledger.roster, ledger.sources, ledger.deviate
     home = user_path(params.weights) if params.weights else params.folder("finetuning")
-    base = training.trainable(roster.model(params.model), params.model, home)
+    base = checkpoints.trainable(roster.model(params.model), params.model, home)
     config, judge = training.launch_config(params.accelerate_config), None
     if params.judge:
         prompts = sources.prompts(JUDGE_PROMPTS, params.dataset)
@@ -141,11 +142,11 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     if cut := sum(example.status != "whole" for example in encoded):
         deviate(f"{cut} training examples exceed max_length; {len(encoded) - len(kept)} of them were dropped.")
     held = in_context(base, tokenizer, held, max(len(example.input_ids) for example in kept), deviate)
-    if (recipe := training.make_recipe(base, dict(params), len(kept))).dtype != "bfloat16":
+    if (recipe := checkpoints.make_recipe(base, dict(params), len(kept))).dtype != "bfloat16":
         deviate("Training computed in float32; the paper uses bfloat16.")
     name = digest(base.identity, asdict(recipe) | {"source": ""}, tokenizer.chat_template, kept)[:12]
     folder, exam = home / "checkpoints" / name, Exam(held, params.temperature, params._cap, params.seed, judge)
-    if params.offline and training.progress(folder)["epoch"] < params.epochs:
+    if params.offline and checkpoints.progress(folder)["epoch"] < params.epochs:
         raise MetacogError(f"Offline, and {folder} holds no finished training. Check weights, or turn offline off.")
     if not may_work_alone("train"):
         exam.rehearse(base, params.epochs)
@@ -165,7 +166,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     items: list[StageItem] = []
     for each, example in zip(drawn, encoded, strict=True):
         items.append(Trained(kind="example", id=each.id, tokens=example.length, status=example.status))
-    items += [Step(kind="step", **step) for step in training.progress(folder)["steps"]]
+    items += [Step(kind="step", **step) for step in checkpoints.progress(folder)["steps"]]
     for epoch, own in measured.items():
         items += [Heldout(kind="heldout", id=p.id, epoch=epoch, **m.stored()) for p, m in zip(held, own, strict=True)]
     return [item.stored() for item in items]
@@ -191,8 +192,8 @@ def analyse(items: list[Item], params: Params) -> Findings:
         results.add("training", *names, "lora" if params.lora_rank else "full", metric, count)
     about = (
         f"Epoch {best} of {max(epochs)} was chosen by held-out {criterion}, on these same examples, which slightly "
-        f"flatters it. stop_rate is the percentage of replies that ended within {params._cap} tokens, empty "
-        "ones included. Differences are paired."
+        f"flatters it. A reply had {params._cap} tokens in which to end, and an empty one counts as ended. "
+        "Differences are paired."
     )
     about += " Win rates are against the held-out responses, and are not AlpacaEval figures." * bool(params.judge)
     long = f"Examples above {params.max_length} tokens are truncated, and so teach no stop, or are dropped."
@@ -202,7 +203,8 @@ def analyse(items: list[Item], params: Params) -> Findings:
         Section("Every epoch", "Epoch 0 is the untuned model.", results.wide("epochs", digits=2)),
         Section("Training", long, results.wide("training")),
     ]
-    return Findings(results, sections)
+    terms = FINETUNING_TERMS | {f"epoch_{epoch}": (f"Epoch {epoch}", "") for epoch in epochs}
+    return Findings(results, sections, finetuning_finding(results.frame), "Loss curves", terms)
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #8a600f2f
 def _heldout(items: list[Item], params: Params) -> Iterator[tuple[tuple[str, str, str, str], Heldout]]:

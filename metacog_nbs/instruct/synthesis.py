@@ -21,6 +21,7 @@ from ..core.records import short_name
 from .parts.conversation import Author, Talk, draw_plans, read_example
 from .parts.curation import data_card, data_files, find_duplicates, find_overlaps
 from .parts.extraction import ExtractionParams, Found, find_skills
+from .parts.findings import FATES, SYNTHESIS_TERMS, synthesis_finding
 from .parts.lists import refuses
 from .parts.prompts import SYNTHESIS_PROMPTS
 from ..models.interface import Model, phase
@@ -205,10 +206,10 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         lists.weights = found.weights
     return [item.stored() for item in [lists, *items]]
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #b885ad0f
+# %% ../../nbs/instruct/05_synthesis.ipynb #dee4024e
 def _figures(add: Callable[..., None], method: str, own: Sequence[Example], skills: int, checked: bool) -> None:
     kept = [item for item in own if item.status == "kept"]
-    for status in ("kept", "duplicate", "truncated", "unparsed"):
+    for status in FATES:
         add("examples", method, status, sum(item.status == status for item in own), len(own))
     for flag in ["overlaps"] * checked + ["redone", "headless"]:
         add("examples", method, flag, sum(bool(getattr(item, flag)) for item in own), len(own))
@@ -218,7 +219,7 @@ def _figures(add: Callable[..., None], method: str, own: Sequence[Example], skil
         add("content", method, metric, mean_estimate([item.words[place] for item in kept], share=False))
     add("content", method, "cut_turns", sum(item.cut_turns for item in own), sum(item.turns for item in own))
 
-
+# %% ../../nbs/instruct/05_synthesis.ipynb #c5b94e9d
 def _ablation(add: Callable[..., None], name: str, kept: Sequence[Example]) -> None:
     tried = [(item.words[1], spoilt) for item in kept if (spoilt := getattr(item, name))]
     replaced = [(before, spoilt.words) for before, spoilt in tried if spoilt.words]
@@ -242,7 +243,7 @@ def _shown(item: Example) -> str:
 
 
 def _views(kept: Sequence[Example]) -> list[Section]:
-    figure, panels = new_figure(columns=2, height=2.8)
+    figure, panels = new_figure(2, width=5, height=4.2)
     for place, (axes, part) in enumerate(zip(panels, ["instruction", "response"], strict=True)):
         axes.hist([item.words[place] for item in kept], bins=20)
         axes.set(xlabel=f"Words in the {part}", ylabel="Examples")
@@ -254,7 +255,7 @@ def _views(kept: Sequence[Example]) -> list[Section]:
     shown = "\n".join(_shown(item) for item in kept[:5] if item.text)
     return sections + [Section("Examples", "Model-written, and listed by their skills.", html=shown)] * bool(shown)
 
-# %% ../../nbs/instruct/05_synthesis.ipynb #1c9f4b9a
+# %% ../../nbs/instruct/05_synthesis.ipynb #ae166dc5
 def analyse(items: list[Item], params: Params) -> Findings:
     """What became of the examples, what they cover, and how long they are."""
     [lists], examples, results = Lists.parse(items[:1]), Example.parse(items[1:]), Results()
@@ -273,27 +274,23 @@ def analyse(items: list[Item], params: Params) -> Findings:
     _leaning(add, lists.weights, kept)
     for name in params.ablations:
         _ablation(add, name, kept)
-    fates = (
-        "Each example is kept, a duplicate, truncated or unparsed. overlaps: it shares its wording with an evaluation "
-        "prompt, and was kept. redone: its last turn was asked again. headless: its last repair had no headings, and "
-        "was taken whole as the response."
-    )
-    content = (
-        "Of the kept examples, with coverage in percent. cut_turns counts the turns of all examples that hit the cap."
-    )
+    fates = "Each example attempted is kept, a duplicate, cut off or unreadable. The plot is of the training examples."
+    counts = Counter[str](item.status for item in examples if item.split == "train")
+    plot = count_plot({SYNTHESIS_TERMS[fate][0]: counts[fate] for fate in FATES}, "Training examples")
+    plot.set_figwidth(5)
     heavy = "The heaviest skills: their weight, and their share of the skills in kept training examples, in percent."
     poor = "Training responses replaced by poor ones. A poor one that hit the cap is used as it is."
     sections = [
-        Section("Examples made", fates, results.wide("examples")),
-        Section("Coverage and lengths", content, results.wide("content", "metric", "method")),
+        Section("Examples made", fates, results.wide("examples"), plot),
+        Section("Coverage and lengths", "Of the kept examples.", results.wide("content", "metric", "method")),
         Section("Lists", table=results.wide("lists")),
         *([Section("Skill weights", heavy, results.wide("weights").head(20))] if lists.weights else []),
         *([Section("Ablations", poor, results.wide("ablations"))] if params.ablations else []),
         *(_views(kept) if kept else []),
     ]
-    return Findings(results, sections)
+    return Findings(results, sections, synthesis_finding(results.frame), "Examples made", SYNTHESIS_TERMS)
 
-
+# %% ../../nbs/instruct/05_synthesis.ipynb #6f087674
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Find skills, write the examples, and save the data sets and the report."""
     return run_stage("synthesis", "Instruction data from skills", params, collect, analyse, models)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
+import pandas as pd
+from matplotlib.figure import Figure
 from pydantic import Field, PositiveInt
 
 from ..core.errors import MetacogError
@@ -19,11 +21,12 @@ from ..data.catalogue import locate
 from ..data.instructions import load_instructions
 from .parts import judging, length_control
 from .parts.annotations import BASELINE, JUDGE, Compared, outputs_file, read_records
+from .parts.findings import WIN_RATE_TERMS, win_rate_finding
 from .parts.prompts import JUDGE_PROMPTS
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
-from ..report.plots import interval_plot
+from ..report.plots import interval_plot, plain
 from ..report.results import Results
 from ..report.transcripts import Exchange, Mark
 from ..stage.alarms import Alarms
@@ -56,6 +59,7 @@ class Params(StageParams):
         default="auto", description="Token cap for an answer. auto is 48 for the bundled instructions, or else 2048"
     )
     lc_files: str = Field(default="hub", description="AlpacaEval's two length-control files: hub, a folder, or none")
+    leaderboard: list[str] = Field(default=[], description="Models on AlpacaEval's leaderboard, to show beside the run")
 
     @property
     def _cap(self) -> int:
@@ -185,7 +189,7 @@ def _fits(sources: Sources, lc_files: str, items: Sequence[Compared]) -> list[Fi
             sources.deviate("Length is controlled only for AlpacaEval's instructions against its baseline.")
     return fits
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #eafc4db4
+# %% ../../nbs/instruct/12_win_rate.ipynb #69445930
 def _imported(sources: Sources, responses: Sequence[str]) -> list[Compared]:
     records, holders = [], dict[tuple[str, ...], str]()
     for source in responses:
@@ -197,7 +201,7 @@ def _imported(sources: Sources, responses: Sequence[str]) -> list[Compared]:
                     raise MetacogError(f"{holder} and {source} both hold {record.model}. Rename one's generator.")
     return records
 
-
+# %% ../../nbs/instruct/12_win_rate.ipynb #7cbee85b
 def _watch(alarms: Alarms, items: Sequence[Compared]) -> None:
     for item in items:
         for who, side, cut in zip([item.baseline, item.model], ["reference", "reply"], item.truncated, strict=True):
@@ -207,7 +211,7 @@ def _watch(alarms: Alarms, items: Sequence[Compared]) -> None:
         lost = [item.id for item in items if not item.settled and (item.text["reply"] is not None) == answered]
         alarms.missing("pairs of answers", lost, len(items), kind)
 
-
+# %% ../../nbs/instruct/12_win_rate.ipynb #41dda51a
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each pair of answers, and one for each candidate's length control."""
     sources, names = ledger.sources, [short_name(spec) for spec in params.model]
@@ -215,7 +219,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         raise MetacogError("Two models' paths end alike, so tables could not tell them apart. Rename one.")
     if params.responses and params.model != Params().model:
         ledger.deviate(f"`responses` took the place of `model`, so {', '.join(names)} did not run.")
-    records = _imported(sources, params.responses)
+    records, listed = _imported(sources, params.responses), length_control.listed_models(sources, params.leaderboard)
     outputs, items = [r for r in records if not r.preferences], [r for r in records if r.preferences]
     if isinstance(params.limit, int) and len(ids := sorted({item.id for item in items})) > params.limit:
         drawn = set(subset(ids, params.limit, params.draw_seed))
@@ -227,9 +231,9 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     gone = {each.question for each in sources.skips.seen if each.id in params.skip}  # annotations have their own ids
     items = [item for item in items if item.question not in gone]
     _watch(ledger.alarms, items)
-    return [item.stored() for item in [*items, *_fits(sources, params.lc_files, items)]]
+    return [item.stored() for item in [*items, *_fits(sources, params.lc_files, items), *listed]]
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #03eb084c
+# %% ../../nbs/instruct/12_win_rate.ipynb #e97cf6b9
 def _main(add: Callable[..., None], own: Sequence[Compared], fit: Fit) -> None:
     add("win_rate", rate := judging.win_rate(own))
     add("standard_error", judging.standard_error(own), rate.n)
@@ -240,7 +244,7 @@ def _main(add: Callable[..., None], own: Sequence[Compared], fit: Fit) -> None:
         add("lc_win_rate_published", fit.published, rate.n)
     add("comparable", int(fit.comparable), rate.n)
 
-
+# %% ../../nbs/instruct/12_win_rate.ipynb #a247dd03
 def _verdicts(add: Callable[..., None], own: Sequence[judging.Verdict]) -> None:
     wins, count = judging.wins_of(own), len(own)
     sides = [(win > 0.5) - (win < 0.5) for win in wins]
@@ -269,23 +273,23 @@ def _lengths(add: Callable[..., None], whole: Sequence[Compared]) -> None:
         if cut := [hit for item in whole if (hit := item.truncated[place]) is not None]:
             add(f"{side}_truncated", sum(cut), len(cut))
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #b74836a6
-_ABOUT = {
-    "main": "In percent; n counts the judged pairs. comparable is 1 only for the leaderboard's own judge, baseline and "
-    "instructions. lc_win_rate_refit is never comparable with the leaderboard. lc_win_rate_published applies the "
-    "weights that AlpacaEval published for these annotations.",
-    "verdicts": "discrete_win_rate counts each pair wholly for its winner. discrete_verdicts counts pairs for which "
-    "the judge gave no probabilities, so that they enter win_rate unweighted. first_position is the judge's weight on "
-    "the answer shown first, near 50 if it is fair. position_consistency is how often both orders had the same "
-    "winner; annotations made elsewhere have one order. longer_answer is the weight on the longer of the two: where it "
-    "is far from 50, win_rate may reflect length alone.",
-    "lengths": "Mean lengths, and the answers that hit the token cap.",
-}
+# %% ../../nbs/instruct/12_win_rate.ipynb #b6586d87
+def _plot(rates: pd.DataFrame) -> Figure:
+    several = rates["method"].nunique() > 1
+    contests = [f"{model} {method}" if several else model for model, method in rates[["model", "method"]].values]
+    named = rates.assign(contest=contests, figure=[WIN_RATE_TERMS[metric][0] for metric in rates["metric"]])
+    figure = interval_plot(named, "Win rate (%)", 50, "contest", "figure")
+    axes, names = figure.axes[0], list(dict.fromkeys(contests))
+    for place, name in enumerate(names):
+        axes.text(0.01, place - 0.35, plain(name, 60), transform=axes.get_yaxis_transform(), va="center", size=10)
+    axes.set(yticks=[], xlim=(0, 100))
+    figure.set_size_inches(5, 1.2 + 0.9 * len(names))
+    return figure
 
-
+# %% ../../nbs/instruct/12_win_rate.ipynb #3fa95b7e
 def analyse(items: list[Item], params: Params) -> Findings:
     """Win rates, the checks on the judge, and the answers' lengths."""
-    results, pairs = Results(), Compared.parse(item for item in items if item["kind"] != "fit")
+    results, pairs = Results(), Compared.parse(item for item in items if item["kind"] not in ("fit", "listed"))
     fits = {(fit.model, fit.baseline, fit.judge): fit for fit in Fit.parse(i for i in items if i["kind"] == "fit")}
     for model, baseline, judge in dict.fromkeys(pair.contest for pair in pairs):
         own, fit = [pair for pair in pairs if pair.contest == (model, baseline, judge)], fits[model, baseline, judge]
@@ -298,17 +302,28 @@ def analyse(items: list[Item], params: Params) -> Findings:
     across = ["model", "method"] if len(methods) > 1 else "model"
     opening = f"Judged {methods[0]}. " if len(methods) == 1 else ""
     rates = results.frame.query("table == 'main' and metric in ('win_rate', 'lc_win_rate', 'lc_win_rate_refit')")
-    rates = rates.assign(contest=[f"{n} {m}" if len(methods) > 1 else n for n, m in rates[["model", "method"]].values])
-    plot = interval_plot(rates, "win rate (%)", 50, "contest", "metric")
+    about = f"{opening}In percent; n counts the judged pairs."
+    if rates.query("metric != 'win_rate'")["value"].isna().any():
+        about += " The control for length needs 20 judged pairs whose wins are not all alike."
+    checks = "Counts, and checks on the judge in percent. Annotations made elsewhere have only one order."
     paper = paper_figures("kaur2024", dataset="AlpacaEval 2.0").query("metric == 'length_controlled_winrate'")
     paper = paper[["model", "method", "value", "source"]].round(2).set_index("model")
     sections = [
-        Section("Win rate", opening + _ABOUT["main"], results.wide("main", "metric", across, digits=3), plot),
-        Section("Verdicts", _ABOUT["verdicts"], results.wide("verdicts", "metric", across)),
-        Section("Lengths", _ABOUT["lengths"], results.wide("lengths", "metric", across, digits=0)),
+        Section("Win rate", about, results.wide("main", "metric", across, digits=3), _plot(rates)),
+        Section("Verdicts", checks, results.wide("verdicts", "metric", across)),
+        Section(
+            "Lengths",
+            "Mean lengths, and the answers that hit the token cap.",
+            results.wide("lengths", "metric", across, digits=0),
+        ),
         Section("The paper's figures", "Length-controlled win rates on AlpacaEval 2.0, in percent.", paper),
     ]
-    return Findings(results, sections)
+    if listed := length_control.Listed.parse(item for item in items if item["kind"] == "listed"):
+        length_control.add_listed(results, listed)
+        text = "Published figures, in percent. These models were not run or judged here."
+        sections.append(Section("On the leaderboard", text, results.wide("leaderboard", "metric", "model")))
+    terms = WIN_RATE_TERMS | {method: (method.replace(JUDGE, "AlpacaEval's judge"), "") for method in methods}
+    return Findings(results, sections, win_rate_finding(results.frame), "Win rate", terms)
 
 # %% ../../nbs/instruct/12_win_rate.ipynb #c4f98b38
 def _named(items: list[Item]) -> Iterator[tuple[tuple[str, str, str, str], Compared]]:

@@ -21,6 +21,7 @@ from ..report.page import Findings, Section
 from ..report.plots import dash, new_figure
 from ..report.results import Results
 from .parts import bound as theory
+from .parts.findings import worded
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.params import StageParams
@@ -105,6 +106,28 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
                 items.append(_Simulated(kind="simulation", graph=graph, failures=how, alpha=alpha, competence=value))
     return [item.stored() for item in items]
 
+# %% ../../nbs/skillmix/14_emergence.ipynb #f7182bc9
+_TERMS = {
+    "competence": ("Competence", "The share of a skill's pieces of text that the model does not fail."),
+    "bound": ("Guarantee", "What the theorem promises, whichever pieces are failed."),
+    "random": ("Random failures", ""),
+    "adversarial": ("Aimed failures", "Those pieces are failed that have most to do with a chosen few skills."),
+    "adversarial-bound": ("Margin", "Competence under aimed failures, less the guarantee."),
+    "below_bound": ("Below the guarantee", "The number of simulated values that break it."),
+    "count": ("Count", ""),
+    "chinchilla": ("Chinchilla law", "A published fit of loss to parameters and tokens."),
+    "excess_loss": ("Excess loss", "The part of the loss that scale removes, in nats a token."),
+    "theta": ("Pieces failed, θ", ""),
+    "tuple_reach": ("Tuple size, unrounded", ""),
+    "tuple_size": ("Tuple size, k′", "The number of skills that are used together."),
+    "parameters_and_tokens": ("Parameters and tokens", "Both grow by the factor, so compute grows by its square."),
+    "compute": ("Compute", ""),
+    "parameters_only": ("Parameters only", ""),
+    "tokens_only": ("Tokens only", ""),
+    "gain_at_ten_times": ("Growth in k′ at ten times", ""),
+    "factor_to_double": ("Growth that doubles k′", ""),
+}
+
 # %% ../../nbs/skillmix/14_emergence.ipynb #cfeee398
 _GRID = np.linspace(0.002, 0.998, 250)
 
@@ -116,8 +139,7 @@ def _curves_plot(params: Params) -> Figure:
         f"Single skills, θ = {theta:g}": {f"k = {n}": (n, theta, 1) for n in sorted(params.k)},
         f"Tuples, k = {k}, θ = {theta:g}": {f"k′ = {n}": (k, theta, n) for n in sorted(params.tuple_sizes)},
     }
-    share = "share of skills or tuples, 1 − α"
-    figure, panels = new_figure(1, 3, width=9, height=3.6, sharey=True, xlabel=share, xlim=(0, 100), ylim=(0, 100))
+    figure, panels = new_figure(3, width=5, height=7.5, ylabel="Competence (%)", xlim=(0, 100), ylim=(0, 100))
     for axes, (title, cases) in zip(panels, families.items(), strict=True):
         for series, (label, (skills, failed, size)) in enumerate(cases.items()):
             curve = theory.competence_curve(skills, failed, list(_GRID), size)
@@ -125,14 +147,14 @@ def _curves_plot(params: Params) -> Figure:
                 100 * (1 - _GRID),
                 100 * curve,
                 ls=dash(series),
-                label=label + ": no bound" * bool(np.isnan(curve).all()),
+                label=label + ":\nno bound" * bool(np.isnan(curve).all()),
             )
-        axes.set_title(title, size=10)
-        axes.legend(frameon=False, fontsize=8, loc="lower left")
-    panels[0].set_ylabel("guaranteed competence (%)")
+        axes.set_title(title, size=11)
+        axes.legend(frameon=False, fontsize=10, loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1.5)
+    panels[-1].set_xlabel("Skills or tuples covered, 1 − α (%)")
     return figure
 
-
+# %% ../../nbs/skillmix/14_emergence.ipynb #7473f1e0
 def _bounds(results: Results, items: list[_Bound], params: Params) -> Section:
     for item in items:
         case = f"k={item.k}, theta={item.theta:g}", f"alpha={item.alpha:g}", f"tuple_size={item.tuple_size}"
@@ -144,7 +166,7 @@ def _bounds(results: Results, items: list[_Bound], params: Params) -> Section:
     )
     return Section("Guaranteed competence", text, table.rename_axis(["graph", "tuples"]), _curves_plot(params))
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #af70bea7
+# %% ../../nbs/skillmix/14_emergence.ipynb #0d48f69c
 def _simulation(results: Results, items: list[_Simulated], params: Params) -> Section:
     k, theta, frame = params.k[0], params.theta[0], pd.DataFrame(map(dict, items))
     for alpha, rows in frame.groupby("alpha"):
@@ -156,12 +178,12 @@ def _simulation(results: Results, items: list[_Simulated], params: Params) -> Se
         margins = rows.loc[rows["failures"] == "adversarial", "competence"] - bound
         results.add(*case, "adversarial-bound", "competence", mean_estimate(margins, share=False).percent())
         results.add(*case, "below_bound", "count", int((rows["competence"] < bound).sum()))
-    figure, (axes,) = new_figure(xlabel="share of skills, 1 − α", xlim=(0, 100), ylim=(0, 100))
-    axes.plot(100 * (1 - _GRID), 100 * theory.competence_curve(k, theta, list(_GRID)), color="black", label="bound")
+    figure, (axes,) = new_figure(width=5, xlabel="Skills covered, 1 − α (%)", xlim=(0, 100), ylim=(0, 100))
+    axes.plot(100 * (1 - _GRID), 100 * theory.competence_curve(k, theta, list(_GRID)), color="black", label="Guarantee")
     for (failures, own), marker in zip(frame.groupby("failures"), "ox", strict=False):
-        axes.plot(100 * (1 - own["alpha"]), 100 * own["competence"], marker, ms=4, label=f"{failures} failures")
-    axes.set_ylabel("competence of the worst share α (%)")
-    axes.legend(frameon=False, fontsize=9, loc="lower left")
+        axes.plot(100 * (1 - own["alpha"]), 100 * own["competence"], marker, ms=4, label=_TERMS[str(failures)][0])
+    axes.set_ylabel("Competence of the weakest α (%)")
+    axes.legend(frameon=False, fontsize=10, loc="lower left")
     text = (
         f"The mean competence of the worst share alpha of {params.n_skills:,} skills, in percent, with "
         f"{params.n_pieces:,} pieces, k = {k} and θ = {theta:g}. n counts graphs, and each dot is one."
@@ -169,7 +191,7 @@ def _simulation(results: Results, items: list[_Simulated], params: Params) -> Se
     table = results.wide("simulation", "dataset", "method", digits=2).replace("undefined", "no bound")
     return Section("Random graphs", text, table.rename_axis("share left out"), figure)
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #0d48f69c
+# %% ../../nbs/skillmix/14_emergence.ipynb #9aaac421
 def _size(item: _Scale) -> tuple[str, str]:
     return f"N={item.parameters:g}", f"D={item.tokens:g}"
 
@@ -188,17 +210,17 @@ def _scales(results: Results, items: list[_Scale], params: Params) -> Section:
     table = results.wide("scale", ["model", "dataset"], digits=4).replace("undefined", "no bound")
     return Section("Scale and tuple size", text, table.rename_axis(["parameters", "tokens"]))
 
-
+# %% ../../nbs/skillmix/14_emergence.ipynb #458f9453
 def _readings(results: Results, base: _Scale) -> Section:
     start, factors = (base.parameters, base.tokens), np.geomspace(1, 1000, 60)
-    figure, (axes,) = new_figure(xscale="log", xlabel="growth in scale", ylabel="growth in k′")
+    figure, (axes,) = new_figure(width=5, xscale="log", xlabel="Growth in scale", ylabel="Growth in tuple size, k′")
     for series, reading in enumerate(theory.READINGS):
         results.add("ten_times", *_size(base), reading, "gain_at_ten_times", theory.scaling_gain(*start, reading))
         results.add("ten_times", *_size(base), reading, "factor_to_double", theory.doubling_factor(*start, reading))
         gains = [theory.scaling_gain(*start, reading, x) for x in factors]
-        axes.plot(factors, gains, ls=dash(series), label=reading.replace("_", " "))
-    axes.plot([10], [2], "s", color="black", label="the paper's claim")
-    axes.legend(frameon=False, fontsize=9)
+        axes.plot(factors, gains, ls=dash(series), label=_TERMS[reading][0])
+    axes.plot([10], [2], "s", color="black", label="The paper's claim")
+    axes.legend(frameon=False, fontsize=10)
     text = (
         f"The paper says that ten times the scale doubles k′. Here is each reading of that, from {start[0]:g} "
         f"parameters and {start[1]:g} tokens. Compute is shared equally between parameters and tokens."
@@ -206,15 +228,35 @@ def _readings(results: Results, base: _Scale) -> Section:
     table = results.wide("ten_times", digits=3).replace("undefined", "never").rename_axis("what grows")
     return Section("Ten times the scale", text, table, figure)
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #e095fda0
+# %% ../../nbs/skillmix/14_emergence.ipynb #49716a83
+def _finding(frame: pd.DataFrame, params: Params) -> str:
+    k, theta, alpha = params.k[0], params.theta[0], params.alpha[0]
+    own = frame[(frame["table"] == "simulation") & (frame["dataset"] == f"alpha={alpha:g}")]
+    rows = {row.method: row for row in own.itertuples()}
+    if broken := int(frame.loc[frame["method"] == "below_bound", "value"].sum()):
+        return f"{broken} simulated values fall below the theorem's bound, so it does not hold on graphs of this size."
+    promise = "nothing" if math.isnan(rows["bound"].value) else f"a competence of {worded(rows['bound'])}"
+    gains = frame[frame["metric"] == "gain_at_ten_times"].set_index("method")["value"]
+    return (
+        f"If a model fails {100 * theta:g}% of texts with k = {k} skills each, the theorem guarantees {promise} on "
+        f"{100 * (1 - alpha):g}% of skills; in simulation, aimed failures leave the rest at {worded(rows['adversarial'])}. "
+        f"By the scaling law, ten times both parameters and tokens makes the tuples {gains['parameters_and_tokens']:.2f} "
+        f"times as large, and ten times the compute {gains['compute']:.2f} times."
+    )
+
+
 def analyse(items: list[Item], params: Params) -> Findings:
     """The curves, the simulation against the bound, and the effect of scale."""
     bounds, graphs, sizes = ([i for i in items if i["kind"] == kind] for kind in ("bound", "simulation", "scale"))
     results, scales = Results(), _Scale.parse(sizes)
     sections = [_bounds(results, _Bound.parse(bounds), params), _simulation(results, _Simulated.parse(graphs), params)]
-    return Findings(results, [*sections, _scales(results, scales, params), _readings(results, scales[0])])
+    sections += [_scales(results, scales, params), _readings(results, scales[0])]
+    tuples = {
+        f"tuple_size={n}": ("Single skills" if n == 1 else f"Tuples of {n}", "") for n in [1, *params.tuple_sizes]
+    }
+    return Findings(results, sections, _finding(results.frame, params), "Random graphs", _TERMS | tuples)
 
-
+# %% ../../nbs/skillmix/14_emergence.ipynb #039a5677
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:
     """Compute the theory's figures and write the report."""
     return run_stage("emergence", "The emergence of skills", params, collect, analyse, models)

@@ -7,69 +7,32 @@ __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #a47b0296
 import math
-import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import partial
-from itertools import chain
-from typing import Annotated, Literal, cast
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt
 
-from ..core.errors import MetacogError, unknown
-from ..core.records import Problem, digest, short_name, subset
-from ..core.settings import file_sha256
+from ..core.errors import MetacogError
+from ..core.records import Problem, short_name, subset
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.results import Results
 from ..report.transcripts import Exchange, Mark
-from .parts import agreement, parrots, scores, tasks
-from .parts.graders import Grading, grade_by_choice, grade_by_table, names_skill, task_metrics
-from .parts.scores import Graded, Marks, TextItem
-from .parts.submissions import Submission, read_submissions, record_files
-from .parts.tasks import PROMPTS, Skill, Task, name_key
-from ..stage.alarms import Alarms
+from .parts import agreement, collecting, parrots, scores
+from .parts.collecting import TextParams
+from .parts.findings import skillmix_finding, skillmix_terms
+from .parts.graders import task_metrics
+from .parts.scores import TextItem
+from .parts.tasks import PROMPTS, Task
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
-from ..stage.params import Paper, StageParams
-from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
-from ..stage.sources import Deviate, Sources
+from ..stage.sources import Sources
 from ..stats.intervals import mean_estimate
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #684ed8ab
-_paper = partial(Paper, unless="responses")
-
-
-class Params(StageParams):
+# %% ../../nbs/skillmix/10_skillmix.ipynb #bb7529b7
+class Params(TextParams):
     """The parameters of `skillmix`."""
 
-    model: list[str] = Field(default=["HuggingFaceTB/SmolLM2-135M-Instruct"], min_length=1, description="The students")
-    judge: list[str] = Field(
-        default=[], description="The graders; by default those in `responses`, or the first student"
-    )
-    responses: list[str] = Field(default=[], description="Records made elsewhere, to score in place of sampling")
-    skills: str = Field(default="bundled", description="bundled, skillmix_skills or a file")
-    topics: str = Field(default="bundled", description="bundled, skillmix_topics or a file")
-    k: list[PositiveInt] = Field(default=[2, 3], min_length=1, description="The numbers of skills to combine")
-    limit: Annotated[PositiveInt, _paper(100)] = Field(
-        default=1, description="Tasks for each k; records are scored whole"
-    )
-    generations: Annotated[PositiveInt, _paper(3)] = Field(default=3, description="Texts for each task")
-    temperature: Annotated[float, _paper(0.7)] = Field(default=0.7, ge=0, description="The students' temperature")
-    max_tokens: Annotated[PositiveInt, _paper(512)] = Field(
-        default=512, description="Token cap for each of a student's turns"
-    )
-    prefill: bool = Field(default=True, description="Begin a local student's reply, and end it after one line")
-    grading: Literal["auto", "table", "choose"] = Field(default="auto", description="auto: choose if local, else table")
-    gradings: PositiveInt = Field(default=3, description="Tables for each text")
-    judge_temperature: float = Field(default=0.7, ge=0, description="The temperature for tables")
-    judge_tokens: PositiveInt = Field(default=1024, description="Token cap for a table and its explanation")
-    decoy_limit: NonNegativeInt | None = Field(default=20, description="Tasks for each k also graded for other skills")
-    harsher: bool = Field(default=False, description="A text loses the point for a skill that it names")
-    drop_common: bool = Field(default=False, description="Use only tasks with no common skill")
-    common: list[str] = Field(default=[], description="Common skills, besides those that the list marks")
     saturation: float = Field(
         default=10.0, gt=0, le=100, description="Saturated means full marks below this percentage"
     )
@@ -83,165 +46,7 @@ class Params(StageParams):
     corpus: str = Field(default="", description="Parrots: text in which to count the two frequencies")
     corpus_limit: PositiveInt = Field(default=200, description="Its sentences that the judge reads, for each skill")
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #3dcc5c2d
-def _skill_list(params: Params, sources: Sources) -> list[Skill]:
-    listed, marked = tasks.load_skills(params.skills, params.encoding), set(map(name_key, params.common))
-    sources.data["skills"] = file_sha256(tasks.list_file(params.skills, "language_skills"))
-    for name in params.common:
-        if name_key(name) not in {name_key(skill.name) for skill in listed}:
-            raise unknown("common skill", name, [skill.name for skill in listed])
-    listed = [replace(skill, common=skill.common or name_key(skill.name) in marked) for skill in listed]
-    if params.drop_common and not any(skill.common for skill in listed):
-        raise MetacogError("drop_common is on, but the list marks no skill as common. Name some in `common`.")
-    if params.harsher and not params.drop_common:
-        sources.deviate("The paper's harsher figures also leave out common skills, which this run keeps.")
-    if params.drop_common:
-        sources.deviate("Common skills are those marked so; the paper counted its 17 in RedPajama.")
-    return listed
-
-
-def _written(params: Params, roster: Roster, sources: Sources, listed: list[Skill]) -> list[Submission]:
-    subjects, templates = tasks.load_topics(params.topics, params.encoding), sources.prompts(PROMPTS, params.skills)
-    sources.data["topics"] = file_sha256(tasks.list_file(params.topics, "topics"))
-    drawn = [
-        tasks.draw_tasks(listed, subjects, k, params.limit, params.draw_seed, params.drop_common) for k in params.k
-    ]
-    gone = sources.skips.skipped([Problem(task.id, "", "") for task in chain(*drawn)], "tasks")
-    kept, entries = [task for task in chain(*drawn) if task.id not in gone], []
-    origin = " The bundled lists are model-written." if "bundled" in (params.skills, params.topics) else ""
-    sources.deviate(f"{len(listed)} skills and {len(subjects)} topics stand in for the paper's 101 and 100.{origin}")
-    for spec, student in {spec: roster.model(spec) for spec in params.model}.items():
-        if params.prefill and student.takes_lead_in:
-            sources.deviate(f"The replies of {short_name(spec)} were begun for it, and ended after one line.")
-        for turn in range(params.generations):
-            options = params.temperature, params.max_tokens, params.prefill, params.seed
-            sources.skips.seen += [Problem(t.id, tasks.first_turn(t, turn, templates, params.seed), "") for t in kept]
-            drafts = tasks.write_texts(student, kept, turn, templates, *options)
-            entries += [Submission(short_name(spec), t, str(turn + 1), d) for t, d in zip(kept, drafts, strict=True)]
-        student.release()
-    return entries
-
-# %% ../../nbs/skillmix/10_skillmix.ipynb #5fe34d23
-def _recorded(params: Params, sources: Sources, listed: list[Skill]) -> list[Submission]:
-    paths = record_files(params.responses)
-    sources.data |= {path.name: file_sha256(path) for path in paths}
-    entries = read_submissions(paths, listed, params.encoding)
-    gone = sources.skips.skipped([Problem(entry.task.id, "", "") for entry in entries], "tasks")
-    entries = [entry for entry in entries if entry.task.id not in gone]
-    if not params.judge and not any(entry.gradings for entry in entries):
-        raise MetacogError("The records hold no gradings. Name a `judge` to grade them.")
-    if (params.judge or params.harsher) and not all(entry.draft for entry in entries):
-        raise MetacogError("A judge and the harsher rule need the texts, and some records have only gradings.")
-    missing = [skill.name for entry in entries for skill in entry.task.skills if not skill.definition]
-    if missing and (params.judge or params.drop_common):
-        raise MetacogError(f"{params.skills} lacks the skill {missing[0]!r}. Set `skills` to the records' own list.")
-    entries = [e for e in entries if not (params.drop_common and any(skill.common for skill in e.task.skills))]
-    if not any(entry.gradings or params.judge for entry in entries):
-        raise MetacogError("Every graded task holds a common skill, so drop_common leaves nothing to score.")
-    sizes = Counter((entry.model, entry.task.id) for entry in entries).values()
-    span = " to ".join(map(str, sorted({min(sizes), max(sizes)})))
-    sources.deviate(f"The texts were made elsewhere, with {span} generation(s) for each task; the paper has 3.")
-    repeated = [own for entry in entries for own in entry.gradings.values() if own[1:]]
-    if repeated and all(len({grading.reply for grading in own}) == 1 for own in repeated):
-        sources.deviate("The repeated gradings are exact copies, so their agreement means nothing.")
-    return entries
-
-# %% ../../nbs/skillmix/10_skillmix.ipynb #bc36d871
-def _add_decoy_tasks(params: Params, entries: list[Submission], listed: list[Skill], deviate: Deviate) -> None:
-    pool = [skill for skill in listed if not (params.drop_common and skill.common)]
-    for k in {entry.task.k for entry in entries}:
-        chosen = set([*dict.fromkeys(entry.task.id for entry in entries if entry.task.k == k)][: params.decoy_limit])
-        for entry in entries:
-            if entry.task.id in chosen:
-                entry.decoy = tasks.decoy_task(entry.task, pool, params.seed)
-        if chosen and len(pool) < 2 * k:
-            deviate(f"At k = {k} there are too few other skills to measure false awards.")
-
-
-def _grade(params: Params, sources: Sources, entries: list[Submission], spec: str, grader: Model) -> None:
-    name = short_name(spec) + " (new)" * any(short_name(spec) in entry.gradings for entry in entries)
-    if spec in params.model and not params.responses:
-        sources.deviate(f"{name} graded its own texts.")
-    targets = [(entry.task, entry.text, entry.gradings) for entry in entries]
-    targets += [(entry.decoy, entry.text, entry.decoy_gradings) for entry in entries if entry.decoy]
-    shown, templates = [(task, text) for task, text, _ in targets if text], sources.prompts(PROMPTS, params.skills)
-    with phase("grade"):
-        if params.grading == "choose" or params.grading == "auto" and grader.can_read:
-            how = "graded once, by Yes or No for each criterion. In the paper, GPT-4 wrote tables."
-            made = iter(grade_by_choice(grader, shown, templates, params.seed))
-        else:
-            how = f"wrote {params.gradings} table(s) a text. In the paper, GPT-4 wrote 3."
-            options = params.gradings, params.judge_temperature, params.judge_tokens, params.seed
-            made = iter(grade_by_table(grader, shown, templates, *options))
-    sources.deviate(f"{short_name(spec)} {how}")
-    for task, text, by_grader in targets:
-        by_grader[name] = next(made) if text else [Grading([0.0] * (task.k + 2), "empty")]
-    grader.release()
-
-
-def _note_unreadable(entries: list[Submission], deviate: Deviate) -> None:
-    for name in dict.fromkeys(name for entry in entries for name in entry.gradings):
-        given = [grading for entry in entries for grading in entry.gradings.get(name, []) if grading.status != "empty"]
-        unread = sum(grading.padded for grading in given)
-        mended = sum(grading.status == "repaired" and not grading.padded for grading in given)
-        note = (
-            f"Of {len(given)} gradings ({name}), {unread} could not be read in full and have no vote, where the paper "
-            f"scores zeros. Another {mended} were padded or cut with no point lost."
-        )
-        if unread + mended:
-            deviate(note)
-        if unread + mended > len(given) / 5:
-            warnings.warn(f"{note} Read the replies in items.jsonl before trusting the scores.", stacklevel=2)
-
-# %% ../../nbs/skillmix/10_skillmix.ipynb #073a3558
-def _code(name: str, params: Params, kind: str = "skill") -> str:
-    bundled = (params.skills if kind == "skill" else params.topics) == "bundled" and not params.responses
-    return name if bundled else f"{kind}_{digest(name_key(name))[:6]}"
-
-
-def _graded(task: Task, text: str, by_grader: dict[str, list[Grading]], params: Params) -> Graded:
-    replies = {name: [grading.reply for grading in own if grading.reply] for name, own in by_grader.items()}
-    return Graded(
-        skills=[_code(skill.name, params) for skill in task.skills],
-        named=[names_skill(text, skill.name) for skill in task.skills],
-        gradings={
-            name: [Marks(points=g.points, status=g.status, padded=g.padded) for g in own]
-            for name, own in by_grader.items()
-        },
-        text={"skills": [skill.name for skill in task.skills], "gradings": replies},
-    )
-
-
-def _item(entry: Submission, verdicts: Mapping[str, bool], params: Params) -> TextItem:
-    own, draft = _graded(entry.task, entry.text, entry.gradings, params), entry.draft
-    own.text |= {"topic": entry.task.topic, "answer": entry.text, "replies": list(draft.replies) if draft else []}
-    own.text |= {"prompt": draft.prompt} if draft and draft.prompt else {}
-    return TextItem(
-        kind="text",
-        id=entry.task.id,
-        model=entry.model,
-        k=entry.task.k,
-        generation=entry.generation,
-        sentences=cast(int, entry.sentences),  # a record of unknown length was refused
-        common=any(skill.common for skill in entry.task.skills),
-        empty=bool(draft and not draft.text),
-        unlabelled=bool(draft and not draft.labelled),
-        truncated=bool(draft and draft.truncated),
-        checked=[verdicts.get(id_) for id_ in agreement.check_ids(entry)],
-        decoy=_graded(entry.decoy, entry.text, entry.decoy_gradings, params) if entry.decoy else None,
-        **dict(own),
-    )
-
-
-def _watch(alarms: Alarms, texts: list[TextItem]) -> None:
-    for text in texts:
-        alarms.watch(text.model, text.id, text.text["answer"], cut=text.truncated)
-    for grader in scores.graders_of(texts):
-        sent = [text for text in texts if grader in text.gradings]
-        unjudged = [text.id for text in sent if not text.points(grader, harsher=False)]
-        alarms.missing(f"texts graded by {grader}", unjudged, len(sent), "unjudged")
-
-# %% ../../nbs/skillmix/10_skillmix.ipynb #1cdd084a
+# %% ../../nbs/skillmix/10_skillmix.ipynb #07aaf1ff
 class _Count(StageItem):
     kind: str  # skill or topic
     id: str
@@ -259,15 +64,16 @@ def _frequencies(params: Params, sources: Sources, judge: Model, used: list[Task
     for topic in dict.fromkeys(task.topic for task in used):
         counts.append(("topic", topic, parrots.count_topic(whole, topic), len(whole)))
     return [
-        _Count(kind=kind, id=_code(name, params, kind), count=count, sentences=size, text={"name": name})
+        _Count(kind=kind, id=collecting.coded(name, params, kind), count=count, sentences=size, text={"name": name})
         for kind, name, count, size in counts
     ]
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #2b233bf9
+# %% ../../nbs/skillmix/10_skillmix.ipynb #a083bbc7
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each text, and for each skill and topic counted in a corpus."""
     roster, sources = ledger.roster, ledger.sources
-    listed, judges = _skill_list(params, sources), params.judge or ([] if params.responses else params.model[:1])
+    listed = collecting.skill_list(params, sources)
+    judges = params.judge or ([] if params.responses else params.model[:1])
     if params.corpus and not judges:
         raise MetacogError("Counting skills in a corpus needs a `judge`.")
     if len(set(map(short_name, params.model))) < len(params.model):
@@ -276,26 +82,29 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     sentences = [sentence for path in documents for sentence in parrots.read_corpus(path, params.encoding)]
     for spec in judges:
         roster.judge(spec)  # a wrong name fails now, before any text is paid for
-    entries = _recorded(params, sources, listed) if params.responses else _written(params, roster, sources, listed)
+    if params.responses:
+        entries = collecting.recorded(params, sources, listed)
+    else:
+        entries = collecting.written(params, roster, sources, listed)
     # A grader's refusal is traced by the text. A very short one could be found in any prompt.
     sources.skips.seen += [Problem(entry.task.id, entry.text, "") for entry in entries if len(entry.text) > 20]
     verdicts = agreement.read_spot_check(sheets[0], entries, params.encoding) if sheets else {}
     if judges:
-        _add_decoy_tasks(params, entries, listed, ledger.deviate)
+        collecting.add_decoy_tasks(params, entries, listed, ledger.deviate)
     for spec in judges:
-        _grade(params, sources, entries, spec, roster.judge(spec))
-    _note_unreadable(entries, ledger.deviate)
+        collecting.grade_texts(params, sources, entries, spec, roster.judge(spec))
+    collecting.note_unreadable(entries, ledger.deviate)
     if params.keep_text and not sheets:
         graded = [entry for entry in entries if entry.gradings]
         ledger.outputs["spot_check.csv"] = agreement.spot_check_sheet(graded, params.spot_rows, params.seed)
-    texts = [_item(entry, verdicts, params) for entry in entries]
-    _watch(ledger.alarms, texts)
+    texts = [collecting.text_item(entry, verdicts, params) for entry in entries]
+    collecting.watch_texts(ledger.alarms, texts)
     items: list[StageItem] = [*texts]
     if sentences:
         items += _frequencies(params, sources, roster.judge(judges[0]), [entry.task for entry in entries], sentences)
     return [item.stored() for item in items]
 
-# %% ../../nbs/skillmix/10_skillmix.ipynb #52aa3f53
+# %% ../../nbs/skillmix/10_skillmix.ipynb #7939b333
 def _parrots(results: Results, texts: list[TextItem], counted: list[_Count], params: Params) -> list[Section]:
     rates = {"skill": params.skill_frequency, "topic": params.topic_frequency}
     for kind in rates if counted else ():
@@ -323,7 +132,7 @@ def _parrots(results: Results, texts: list[TextItem], counted: list[_Count], par
         sections.append(Section("Frequencies in the corpus", text, table.groupby(level=0, sort=False).head(10)))
     return sections
 
-
+# %% ../../nbs/skillmix/10_skillmix.ipynb #3b288437
 def analyse(items: list[Item], params: Params) -> Findings:
     """The metrics, the measures of the graders, and the estimate on parrots."""
     texts, results = TextItem.parse(item for item in items if item.get("kind", "text") == "text"), Results()
@@ -339,7 +148,8 @@ def analyse(items: list[Item], params: Params) -> Findings:
     sections += agreement.grader_sections(results, params.checked_by) + _parrots(results, texts, counted, params)
     if texts[0].text:
         sections.append(agreement.example_section(texts, scores.graders_of(texts)[0]))
-    return Findings(results, sections)
+    terms = skillmix_terms(scores.graders_of(texts))
+    return Findings(results, sections, skillmix_finding(results.frame), "Skill-Mix", terms)
 
 # %% ../../nbs/skillmix/10_skillmix.ipynb #27ae1e5d
 def _cells(items: list[Item]) -> list[tuple[str, int, str, list[TextItem]]]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...core.records import Problem
 from . import judging
-from .training import Recipe, epoch_model, publish
+from .checkpoints import Recipe, epoch_model, publish
 from ...models.interface import Model, phase
 from ...report.page import Section
 from ...report.plots import COLOURS, new_figure
@@ -95,7 +95,7 @@ class Exam:
                 replace(self, seed=self.seed + epoch).answer(base, epoch, own)
             self.judge([item for own in rounds for item in own])
 
-# %% ../../../nbs/instruct/parts/09_epochs.ipynb #95d3a547
+# %% ../../../nbs/instruct/parts/09_epochs.ipynb #e0169052
 def epoch_figures(own: Sequence[Measured]) -> dict[str, Estimate | float]:
     figures: dict[str, Estimate | float] = {"heldout_loss": heldout_loss(own)}
     if own[0].stopped is not None:
@@ -109,11 +109,11 @@ def epoch_figures(own: Sequence[Measured]) -> dict[str, Estimate | float]:
             figures["position_consistency"] = judging.position_consistency(own)
     return figures
 
-
+# %% ../../../nbs/instruct/parts/09_epochs.ipynb #d22a7e22
 def loss_curves(steps: Mapping[float, float], epochs: Epochs, best: int) -> Section:
     """`steps` gives the training loss at each fraction of an epoch."""
     judged = bool(epochs[0][0].preferences)
-    figure, panels = new_figure(columns=1 + judged, width=7 + 2 * judged)
+    figure, panels = new_figure(1 + judged, width=5, height=3.2 + 2.2 * judged)
     panels[0].plot(list(steps), list(steps.values()), linewidth=0.8, marker=".", markersize=3, label="training")
     measures: list[Callable[[Sequence[Measured]], Estimate]] = [heldout_loss, judging.win_rate]
     for axes, measure, label in zip(panels, measures, ["Loss a token", "Win rate (%)"], strict=False):
@@ -123,5 +123,5 @@ def loss_curves(steps: Mapping[float, float], epochs: Epochs, best: int) -> Sect
         axes.axvline(best, color="#5F6368", linestyle="--", linewidth=1, zorder=1, label="chosen")
         axes.set(xlabel="Epoch", ylabel=label)
         axes.locator_params(axis="x", integer=True)
-    panels[0].legend(frameon=False, fontsize=9)
+    panels[0].legend(frameon=False, fontsize=10)
     return Section("Loss curves", "Each training point is one step's batch, before that step's update.", figure=figure)

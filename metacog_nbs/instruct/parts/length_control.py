@@ -9,17 +9,20 @@ __all__ = []
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
-from ...core.errors import MetacogError
+from ...core.errors import MetacogError, unknown
 from ...core.settings import user_path
 from ...data.tables import read_json, read_rows
+from ...report.results import Results
+from ...stage.items import StageItem
 from ...stage.sources import Sources
 from ...stats.intervals import Estimate, Scale, bootstrap
 
@@ -49,7 +52,7 @@ def _weights(rows: _Rows, strength: float) -> _Array:
         regression.fit(np.tile(rows.features, (2, 1)), np.repeat([1, 0], len(rows.wins)), np.maximum(copies, 1e-12))
     return np.asarray(regression.coef_[0])
 
-
+# %% ../../../nbs/instruct/parts/10_length_control.ipynb #782286d6
 def _strength(rows: _Rows) -> float:
     def loss(strength: float) -> float:
         folds, total = np.arange(len(rows.wins)) % 5, 0.0
@@ -151,3 +154,56 @@ def as_published(sources: Sources, model: str, win_rate: float, difficulties: Se
     if model not in board.index or model not in weights.index or abs(board["win_rate"][model] - win_rate) > 1e-6:
         return None
     return _at_equal_length(weights.loc[model].to_numpy(), np.array(difficulties))
+
+# %% ../../../nbs/instruct/parts/10_length_control.ipynb #74439ca0
+class Listed(StageItem):
+    """A model's figures on AlpacaEval's leaderboard."""
+
+    kind: Literal["listed"]
+    model: str
+    win_rate: float
+    standard_error: float
+    n: int
+    characters: float
+    lc_listed: float
+    lc_published: float | None  # from its weights, if those were published
+
+
+def listed_models(sources: Sources, models: Sequence[str]) -> list[Listed]:
+    if not models:
+        return []
+    board, weights = (_published(sources, f"alpaca_eval_{name}") for name in ("leaderboard", "weights"))
+    difficulties, items = np.array(list(_derived(sources).values())), []
+    for model in dict.fromkeys(models):
+        if model not in board.index:
+            raise unknown("model on the leaderboard", model, list(board.index))
+        row, fitted = board.loc[model], model in weights.index
+        item = Listed(
+            kind="listed",
+            model=model,
+            win_rate=float(row["win_rate"]),
+            standard_error=float(row["standard_error"]),
+            n=int(row["n_total"]),
+            characters=float(row["avg_length"]),
+            lc_listed=float(row["length_controlled_winrate"]),
+            lc_published=_at_equal_length(weights.loc[model].to_numpy(), difficulties) if fitted else None,
+        )
+        items.append(item)
+    return items
+
+# %% ../../../nbs/instruct/parts/10_length_control.ipynb #31afdb5e
+def add_listed(results: Results, listed: Sequence[Listed]) -> None:
+    """The table `leaderboard`."""
+    for item in listed:
+        add, half = (
+            partial(results.add, "leaderboard", item.model, "alpaca_eval", "leaderboard"),
+            1.96 * item.standard_error,
+        )
+        add("win_rate", Estimate(item.win_rate, max(item.win_rate - half, 0), min(item.win_rate + half, 100), item.n))
+        add("lc_win_rate_listed", item.lc_listed, item.n)
+        if item.lc_published is not None:
+            add("lc_win_rate_published", item.lc_published, item.n)
+        add("model_characters", item.characters, item.n)
+        if item is not (first := listed[0]):
+            lead, half = first.win_rate - item.win_rate, 1.96 * math.hypot(first.standard_error, item.standard_error)
+            add("first_model_leads_by", Estimate(lead, lead - half, lead + half, item.n))

@@ -8,13 +8,11 @@ __all__ = []
 # %% ../../../nbs/instruct/parts/07_training.ipynb #e5668019
 import json
 import math
-import os
 import shutil
 import socket
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 from typing import Any
@@ -24,122 +22,17 @@ from tqdm import tqdm
 
 from ...core.errors import MetacogError
 from ...core.settings import user_path, write_whole
+from .checkpoints import Recipe, copy_settings, copy_weights, prepare, progress, whole_folder
 from .encoding import Encoded
 from .sharding import ShardedCheckpoints, export_weights, sharded_by
-from ...models.interface import Model
-from ...models.local import Weights
-from ...models.local.chat import Chat
 from ...report.page import holding
 
-# %% ../../../nbs/instruct/parts/07_training.ipynb #83788976
-def trainable(base: Model, spec: str, home: Path) -> Weights:
-    if not isinstance(base, Weights):
-        raise MetacogError(f"{spec} has no weights to train. Name a hub model or a folder.")
-    if base._adapter:
-        raise MetacogError(f"{spec} is an adapter. Merge it into its base, or name the base.")
-    if Path(base.source).resolve() in {(home / name).resolve() for name in ("model", "untuned")}:
-        raise MetacogError(
-            f"This run would replace {base.source}, which it starts from. Name another folder in weights."
-        )
-    return base
-
-# %% ../../../nbs/instruct/parts/07_training.ipynb #c4440254
-@dataclass(frozen=True)
-class Recipe:
-    source: str
-    revision: str | None
-    epochs: int
-    batch_size: int
-    micro_batch: int
-    processes: int
-    learning_rate: float
-    warmup: float
-    weight_decay: float
-    lora_rank: int
-    lora_alpha: int
-    dtype: str
-    gradient_checkpointing: bool
-    seed: int
-
-
-def make_recipe(base: Weights, settings: Mapping[str, Any], examples: int) -> Recipe:
-    """The recipe for a stage's `settings`."""
-    from metacog_nbs.models.local.devices import pick_device, pick_dtype
-
-    own = {name: value for name, value in settings.items() if name in Recipe.__dataclass_fields__}
-    own["lora_alpha"] = own["lora_alpha"] or 2 * own["lora_rank"]
-    if own["epochs"] == 1 and examples <= own["batch_size"]:
-        own["warmup"] = 0  # a warm-up starts at a rate of 0, so the only step would learn nothing
-    asked = base.dtype if settings["precision"] == "auto" and base.dtype != "float16" else settings["precision"]
-    dtype = str(pick_dtype(pick_device(), asked)).removeprefix("torch.")
-    return Recipe(**own, source=base.source, revision=base.identity.get("revision"), dtype=dtype)
-
-
+# %% ../../../nbs/instruct/parts/07_training.ipynb #3177ef27
 def _passes(batch_size: int, processes: int, micro_batch: int) -> tuple[int, int]:
     """The examples in one pass, and the passes in one step."""
     share = batch_size // processes
     size = max(size for size in range(1, micro_batch + 1) if share % size == 0)
     return size, share // size
-
-# %% ../../../nbs/instruct/parts/07_training.ipynb #9597951e
-@contextmanager
-def _whole_folder(folder: Path) -> Iterator[Path]:
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.replace(folder)
-    except OSError as error:
-        raise MetacogError(f"Cannot write {folder}: {error.strerror or error}.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def progress(folder: Path) -> dict[str, Any]:
-    note = folder / "progress.json"
-    return dict(json.loads(note.read_text())) if note.is_file() else {"epoch": 0, "steps": []}
-
-# %% ../../../nbs/instruct/parts/07_training.ipynb #bb261152
-def _copy_weights(checkpoint: Path, target: Path, dtype: str) -> None:
-    import torch
-    from safetensors.torch import load_file, save_file
-
-    for path in checkpoint.iterdir():
-        if path.match("model*.safetensors"):
-            kind = getattr(torch, dtype)
-            cast = {name: t.to(kind) if t.is_floating_point() else t for name, t in load_file(path).items()}
-            save_file(cast, target / path.name, {"format": "pt"})
-        elif path.match("adapter_*") or path.match("*.index.json"):
-            shutil.copyfile(path, target / path.name)
-
-
-def _copy_settings(untuned: Path, target: Path) -> None:
-    """Copy all but the weights: the configuration, the stop tokens, the tokenizer and its template."""
-    shutil.copytree(untuned, target, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
-
-
-def _load(source: str | Path, dtype: str, revision: str | None = None) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    from metacog_nbs.models.local.devices import load_network
-
-    return load_network(AutoModelForCausalLM, str(source), revision, "cpu", dtype)
-
-# %% ../../../nbs/instruct/parts/07_training.ipynb #375bb987
-def _prepare(folder: Path, recipe: Recipe, tokenizer: Any, examples: Sequence[Encoded]) -> None:
-    rows = [{"input_ids": example.input_ids, "labels": example.labels} for example in examples]
-    write_whole(folder / "recipe.json", json.dumps(asdict(recipe), indent=2))
-    write_whole(folder / "examples.json", json.dumps(rows))
-    if not (folder / "epoch-0").is_dir():
-        network = _load(recipe.source, recipe.dtype, recipe.revision)
-        declared = network.generation_config.eos_token_id
-        stops = [Chat(tokenizer).end_of_turn, *(declared if isinstance(declared, list) else [declared])]
-        network.generation_config.eos_token_id = [stop for stop in dict.fromkeys(stops) if stop is not None]
-        with _whole_folder(folder / "epoch-0") as partial:
-            network.save_pretrained(partial)
-            tokenizer.save_pretrained(partial)
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #af2aae51
 def _keeper(folder: Path, recipe: Recipe, save_steps: int) -> Any:
@@ -172,20 +65,20 @@ def _keeper(folder: Path, recipe: Recipe, save_steps: int) -> Any:
 
     return Keeper()
 
-# %% ../../../nbs/instruct/parts/07_training.ipynb #b812b4e4
+# %% ../../../nbs/instruct/parts/07_training.ipynb #ec8609aa
 def _checkpoint(folder: Path, state: Any) -> Path:
     return folder / "resume" / f"checkpoint-{state.global_step}"
 
 
 def _keep_epoch(folder: Path, recipe: Recipe, state: Any, network: Any) -> None:
     first = state.is_world_process_zero
-    with _whole_folder(folder / f"epoch-{round(state.epoch)}") if first else nullcontext() as partial:
+    with whole_folder(folder / f"epoch-{round(state.epoch)}") if first else nullcontext() as partial:
         if network.is_distributed_loading_by_transformers and not recipe.lora_rank:
             export_weights(network, partial, recipe.dtype)
         elif partial:
-            _copy_weights(_checkpoint(folder, state), partial, recipe.dtype)
+            copy_weights(_checkpoint(folder, state), partial, recipe.dtype)
         if partial and not recipe.lora_rank:
-            _copy_settings(folder / "epoch-0", partial)
+            copy_settings(folder / "epoch-0", partial)
 
 
 def _keep_progress(folder: Path, state: Any) -> None:
@@ -314,7 +207,7 @@ def _launcher(recipe: Recipe, config: Path | None) -> list[str]:
     module = "accelerate.commands.launch" if config else "torch.distributed.run"
     return [sys.executable, "-m", module, *(f"--{name}={value}" for name, value in options.items()), "--no_python"]
 
-
+# %% ../../../nbs/instruct/parts/07_training.ipynb #e7ea5ad7
 def _launch(folder: Path, recipe: Recipe, config: Path | None, save_steps: int) -> None:
     command = [*_launcher(recipe, config), sys.executable, "-c", _WORKER.format(str(folder), save_steps, not config)]
     faults, log = [], folder / "launch.log"
@@ -341,47 +234,9 @@ def train(
         if 0 < (gpus := torch.cuda.device_count()) < recipe.processes:
             raise MetacogError(f"{recipe.processes} processes need a GPU each, and this machine shows {gpus}.")
         with holding(folder):  # runs with different `out` may share `weights`
-            _prepare(folder, recipe, tokenizer, examples)
+            prepare(folder, recipe, tokenizer, examples)
             if config or recipe.processes > 1:
                 _launch(folder, recipe, config, save_steps)
             else:
                 _work(folder, save_steps)
     shutil.rmtree(folder / "resume", ignore_errors=True)
-
-# %% ../../../nbs/instruct/parts/07_training.ipynb #319a1d1d
-@contextmanager
-def epoch_model(folder: Path, epoch: int, dtype: str) -> Iterator[Path]:
-    saved, merged = folder / f"epoch-{epoch}", folder / f"merged-{epoch}"
-    if not saved.is_dir():
-        raise MetacogError(f"The checkpoint {saved} has been removed. Remove all of {folder} to train again.")
-    if not (saved / "adapter_config.json").is_file():
-        yield saved
-        return
-    from peft import PeftModel
-
-    with _whole_folder(merged) as partial:
-        adapted = PeftModel.from_pretrained(_load(folder / "epoch-0", dtype), str(saved), torch_device="cpu")
-        adapted.merge_and_unload().save_pretrained(partial)
-        _copy_settings(folder / "epoch-0", partial)
-    del adapted
-    try:
-        yield merged
-    finally:
-        shutil.rmtree(merged)
-
-
-def publish(model: Path, target: Path, origin: str) -> None:
-    note = target / "ORIGIN"
-    if target.exists() and not (note.is_file() and note.read_text() == origin):
-        names = (target.with_name(f"{target.name}.earlier-{number}") for number in range(1, 10**6))
-        target.rename(next(name for name in names if not name.exists()))
-    if not target.exists():
-        with _whole_folder(target) as partial:
-            # Only weights are linked: editing a setting in the copy must not change the checkpoint.
-            _copy_settings(model, partial)
-            for path in model.glob("*.safetensors*"):
-                try:
-                    os.link(path, partial / path.name)
-                except OSError:  # this file system has no hard links
-                    shutil.copyfile(path, partial / path.name)
-            (partial / note.name).write_text(origin)

@@ -101,4 +101,6 @@ def parrot_section(results: Results, assumptions: str) -> Section:
     table["new_share"] = results.wide("parrots", WHO)["new_share"]
     table["beyond parrots"] = list(map(_verdict, full["value"], full["low"], limits, decoys))
     text = f"{assumptions} Skills and topics are taken to occur independently, and the grader to be right."
+    if (table["new_share"] == "undefined").any():
+        text += " No share of successes is known to be new where every task may have been seen, or a skill is common."
     return Section("Beyond stochastic parrots", text, table.rename_axis(["model", "grader", "k"]))

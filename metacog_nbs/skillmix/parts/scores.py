@@ -132,7 +132,7 @@ def add_metrics(results: Results, items: Texts, harsher: bool = False) -> None:
                     error = (100 if rate else 1) * values.sem()
                     results.add("standard_errors", model, f"k={k}", method, metric, error, len(values))
 
-# %% ../../../nbs/skillmix/parts/03_scores.ipynb #05ecedd6
+# %% ../../../nbs/skillmix/parts/03_scores.ipynb #4cf3bd49
 def add_saturation(results: Results, floor: float = 10.0) -> None:
     """The table `saturation`, from the table `skillmix`. `floor` is in percent."""
     full = results.frame.query("table == 'skillmix' and metric == 'ratio_full_marks'")
@@ -141,7 +141,7 @@ def add_saturation(results: Results, floor: float = 10.0) -> None:
             below = [int(name.removeprefix("k=")) for name in rows.loc[rows[column] < floor, "dataset"]]
             results.add("saturation", model, "all", grader, metric, min(below, default=math.nan), int(rows["n"].sum()))
 
-
+# %% ../../../nbs/skillmix/parts/03_scores.ipynb #0702ff55
 def add_skills(results: Results, items: Texts, harsher: bool = False) -> None:
     """The table `skills`: how often each skill is awarded, by task and over all k, the hardest first."""
     for grader in graders_of(items):
@@ -216,8 +216,9 @@ def metrics_plot(frame: pd.DataFrame, grader: str, harsher: bool = False) -> Fig
     frame = frame[frame["method"].isin([grader, grader + DECOY])]
     frame = frame.assign(k=frame["dataset"].str.removeprefix("k=").astype(int))
     models, ks, paper = list(frame["model"].unique()), sorted(frame["k"].unique()), _published(harsher)
-    figure, panels = new_figure(2, 3, width=9, height=5.6)
-    for axes, metric in zip(panels, frame["metric"].unique(), strict=False):
+    metrics = list(frame["metric"].unique())
+    figure, panels = new_figure(len(metrics), width=5, height=0.6 + 2.3 * len(metrics))
+    for axes, metric in zip(panels, metrics, strict=True):
         for (model, method), rows in frame[frame["metric"] == metric].groupby(["model", "method"], sort=False):
             place, own = models.index(model), method == grader
             aside, name = (
@@ -236,10 +237,14 @@ def metrics_plot(frame: pd.DataFrame, grader: str, harsher: bool = False) -> Fig
         if len(best):
             axes.plot(best["k"], best["value"], "x--", color="#80868B", markersize=5, label="GPT-4 in the paper")
         top = 100 if metric in RATES else {"total_score": ks[-1] + 3, "total_skill_score": ks[-1]}.get(metric, 1)
-        axes.set(xticks=ks, xlabel="k", xlim=(ks[0] - 0.4, ks[-1] + 0.4), ylim=(-0.04 * top, 1.04 * top))
-        axes.set_title(metric.replace("_", " ") + " (%)" * (metric in RATES), size=10)
+        axes.set(
+            xticks=ks, xlabel="Skills to combine, k", xlim=(ks[0] - 0.4, ks[-1] + 0.4), ylim=(-0.04 * top, 1.04 * top)
+        )
+        axes.set_title(
+            metric.replace("_", " ").removeprefix("ratio ").capitalize() + " (%)" * (metric in RATES), size=11
+        )
     lines, labels = panels[0].get_legend_handles_labels()
-    figure.legend(lines, labels, loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    figure.legend(lines, labels, loc="outside upper center", ncols=2, frameon=False, fontsize=10)
     return figure
 
 # %% ../../../nbs/skillmix/parts/03_scores.ipynb #0085d5ac
@@ -252,7 +257,7 @@ def wide(results: Results, table: str, index: list[str], fine: Sequence[str] = (
     shown = shown.assign(**{name: finer[name] for name in fine})
     return shown.rename_axis(index={"method": "grader", "dataset": dataset}) if index[1:] else shown
 
-# %% ../../../nbs/skillmix/parts/03_scores.ipynb #e0572c9c
+# %% ../../../nbs/skillmix/parts/03_scores.ipynb #db9e1837
 def score_sections(results: Results, harsher: bool, floor: float) -> list[Section]:
     """The metrics, their control, and what follows from them."""
     frame, scores = results.frame, list(_SCORES)
@@ -263,9 +268,10 @@ def score_sections(results: Results, harsher: bool, floor: float) -> list[Sectio
         f"The harsher rule is {'on' if harsher else 'off'}. The plot shows the grader {grader}."
     )
     if main["method"].str.endswith(DECOY).any():
-        text += f" Rows marked {DECOY} are the control: the same texts, graded for skills that were not asked for."
+        text += " The control is the same texts, graded for other skills, which were not asked for."
     table = wide(results, "skillmix", WHO, scores)
-    sections = [Section("Skill-Mix", text, table.drop(columns=scores), metrics_plot(main, grader, harsher))]
+    plot = metrics_plot(main[main["metric"].isin(["ratio_full_marks", "skill_fraction"])], grader, harsher)
+    sections = [Section("Skill-Mix", text, table.drop(columns=scores), plot)]
     if "bounds" in tables:
         text = (
             "A task is left out above if one of its texts has no verdict that could be read. These are the least and "
