@@ -81,7 +81,10 @@ def test_a_question_that_fails_for_one_method_is_left_out_for_all_and_a_rerun_fe
     report = run(how)
     assert figures(report, "accuracy") == [[100, 9]] * 2 and figures(report, "accuracy_gain") == [[0, 9]]
     assert figures(report, "missing") == [[1, 10]] and len(asked) == 20 and not report.record["alarms"]
-    assert "sums.json are missing (q3)" in (report.out / "summary.txt").read_text().splitlines()[0]
+    assert (
+        "sums.json are missing (q3)"
+        in (report.out / "summary.txt").read_text().removeprefix(report.finding).strip().splitlines()[0]
+    )
     before = (report.out / "results.csv").read_text()
     rebuild_run(report.out)
     assert (report.out / "results.csv").read_text() == before
@@ -126,7 +129,7 @@ def test_an_alarm_opens_the_page_and_the_summary(run, stage, spoilt, count, word
     alarm, page = report.record["alarms"][0], (report.out / "report.html").read_text()
     assert len(alarm["examples"]) == 3 and sum(alarm["counts"].values()) / alarm["of"] == count / 10
     assert page.index(f"<code>{words}</code>") < page.index("<table>") and "<cannot>" not in page
-    assert (report.out / "summary.txt").read_text().startswith("ALARM")
+    assert (report.out / "summary.txt").read_text().removeprefix(report.finding).strip().startswith("ALARM")
 
 
 def test_a_fifth_is_borne_and_troubles_add_up(run, tmp_path):

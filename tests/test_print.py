@@ -106,7 +106,7 @@ def test_a_figure_is_saved_at_column_width_with_its_numbers(tmp_path):
     write_report(tmp_path, "", Findings(found, [Section("Main", figure=figure)]), [], {})
     assert re.search(rb"/MediaBox \[ 0 0 234 ", (tmp_path / "figures/main.pdf").read_bytes())
     assert (tmp_path / "figures/main.csv").read_text() == (tmp_path / "results.csv").read_text()
-    assert figure.get_figwidth() == 7 and figure.legends[0].get_visible()
+    assert figure.get_figwidth() == 4.8 and figure.legends[0].get_visible()
     write_report(tmp_path, "", Findings(found, []), [], {})
     assert not list(tmp_path.glob("figures/main.*"))
 

@@ -60,6 +60,7 @@ def _compare(arguments: Namespace) -> None:
     from metacog_nbs.evidence.compare import compare
 
     report = compare(arguments.a, arguments.b, arguments.out)
+    print(f"{report.finding}\n\n" if report.finding else "", end="")
     print(*(f"ALARM. {alarm['text']}\n\n" for alarm in report.record["alarms"]), sep="", end="")
     for section in report.sections[:2]:
         table = "" if section.table is None else section.table.to_string()

@@ -7,6 +7,7 @@ __all__ = ['load_report']
 
 # %% ../../nbs/evidence/04_opening.ipynb #76fac09c
 import warnings
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -17,8 +18,8 @@ from ..core.settings import read_text, user_path
 from .claims import read_run
 from .rebuild import changed_figures, reanalyse, saved_run, stage_lines
 from ..launch.stages import STAGES
-from ..report.page import Section
-from ..report.results import safe_csv
+from ..report.page import Findings, Section
+from ..report.results import Results, safe_csv
 from ..stage.running import Report
 
 # %% ../../nbs/evidence/04_opening.ipynb #44bff651
@@ -28,19 +29,35 @@ class _Opened(Report):
         self.exchanges = partial(stage_lines, "transcribe", self.record, self.items)
 
     @cached_property
-    def sections(self) -> list[Section]:  # type: ignore[override]
+    def _found(self) -> Findings:
         if self.record["stage"] not in STAGES:
             tables = self.results.groupby("table", sort=False)
-            return [Section(str(name), table=rows.drop(columns="table")) for name, rows in tables]
+            return Findings(Results(), [Section(str(name), table=rows.drop(columns="table")) for name, rows in tables])
         found, saved = reanalyse(self.out), read_text(self.out / "results.csv", small=False)
         if changed := changed_figures(saved, safe_csv(found.results.frame)):
             advice = "The sections show the new ones, and `results` the old. `metacog rebuild` renews the folder."
             warnings.warn(
-                f"This release computes {len(changed)} figures of {self.out} otherwise. {advice}", stacklevel=3
+                f"This release computes {len(changed)} figures of {self.out} otherwise. {advice}", stacklevel=5
             )
-        return found.sections
+        return found
 
+    @cached_property
+    def finding(self) -> str:  # type: ignore[override]
+        return str(self.record.get("finding") or self._found.finding)
 
+    @cached_property
+    def sections(self) -> list[Section]:  # type: ignore[override]
+        return self._found.sections
+
+    @cached_property
+    def plot(self) -> str:  # type: ignore[override]
+        return self._found.plot
+
+    @cached_property
+    def terms(self) -> Mapping[str, tuple[str, str]]:  # type: ignore[override]
+        return self._found.terms
+
+# %% ../../nbs/evidence/04_opening.ipynb #b3e9b8a6
 def load_report(folder: str | Path) -> Report:
     """The report of the run in `folder`."""
     if not (path := user_path(folder)).is_dir() and (path.parent / "run.json").is_file() and path.is_file():

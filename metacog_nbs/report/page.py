@@ -29,13 +29,19 @@ from ..core.settings import file_sha256, write_together
 from .latex import paper_tables
 from .plots import png
 from .printing import drawn_data, pdf
-from .results import Results, latex_table, safe_csv, table_cells
+from .results import Results, latex_table, safe_csv
+from .wording import Glossary, Table
 
 # %% ../../nbs/report/02_page.ipynb #b449b189
 _TEMPLATES = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+_TEMPLATES.globals["parts"] = re.compile(r" (?=[\[(])").split  # a figure, its interval and its n
 _SECTION = _TEMPLATES.from_string("""\
+{% macro picture() %}{% if image %}
+<img alt="Plot: {{ section.title }}" width="{{ width }}" src="data:image/png;base64,{{ image }}">
+{% endif %}{% endmacro %}
 <section class="tex2jax_ignore mathjax_ignore">
 <h2>{{ section.title }}</h2>
+{% if leads %}{{ picture() }}{% endif %}
 {% for paragraph in section.text.split("\\n\\n") if paragraph.strip() %}
 <p>{{ paragraph }}</p>
 {% endfor %}
@@ -45,23 +51,26 @@ _SECTION = _TEMPLATES.from_string("""\
 <tbody>
 {% for row in rows[1:] %}
 <tr>{% for cell in row -%}
-<td class="{{ "prose" if cell | length > 48 or "\\n" in cell else kinds[loop.index0] }}">{{ cell }}</td>
+{% if numeric[loop.index0] %}<td class="number">
+{%- for part in parts(cell) %}<span>{{ part }}</span>{{ " " if not loop.last }}{% endfor %}
+{% else %}<td class="{{ "prose" if cell | length > 60 or "\\n" in cell else "name" }}">{{ cell }}{% endif %}</td>
 {%- endfor %}</tr>
 {% endfor %}
 </tbody></table></div>
-{% if section.table | length >= rows | length %}
-<p>These are the first {{ rows | length - 1 }} of {{ section.table | length }} rows. tables.tex has them all.</p>
 {% endif %}
-{% endif %}
-{% if image %}
-<img alt="Plot: {{ section.title }}" width="{{ width }}" src="data:image/png;base64,{{ image }}">
+{% for note in notes if note %}<p class="note">{{ note }}</p>{% endfor %}
+{% if not leads %}{{ picture() }}{% endif %}
+{% if key %}
+<ul class="key" style="font-size: .85em">{% for name, (plain, meaning) in key.items() %}
+<li><b>{{ plain }}</b>{% if plain != name %} (<code>{{ name }}</code>){% endif %}{{ ": " ~ meaning if meaning }}</li>
+{% endfor %}</ul>
 {% endif %}
 {% if section.html %}
 <div class="scroll">{{ section.html | safe }}</div>
 {% endif %}
 </section>""")
 
-# %% ../../nbs/report/02_page.ipynb #f571c2e4
+# %% ../../nbs/report/02_page.ipynb #f205b22a
 _ROWS, _CHARACTERS = 300, 4000  # the most of a table and of a cell that a page shows, however large the run
 
 
@@ -79,17 +88,30 @@ class Section:
         return f"Section({self.title!r})"
 
     def _repr_html_(self) -> str:
-        return self._html(png)
+        return self._html(png, Glossary(), set())
 
-    def _html(self, draw: Callable[[Figure], bytes]) -> str:
-        rows, numeric = ([], []) if self.table is None else table_cells(self.table.head(_ROWS))
-        rows = [[cell[:_CHARACTERS] + "…" * (len(cell) > _CHARACTERS) for cell in row] for row in rows]
-        kinds = ["number" if figures else "name" for figures in numeric]
-        image = base64.b64encode(draw(self.figure)).decode() if self.figure else ""
-        width = round(105 * self.figure.get_figwidth()) if self.figure else 0
-        return _SECTION.render(section=self, rows=rows, numeric=numeric, kinds=kinds, image=image, width=width)
+    def _html(self, draw: Callable[[Figure], bytes], glossary: Glossary, told: set[str], leads: bool = False) -> str:
+        """`told` holds the terms explained so far, and gains this section's. One that `leads` opens with its plot."""
+        whole, notes = self.table, list[str]()
+        rows, numeric, terms, left_out = Table([], [], [], "") if whole is None else glossary.table(whole.head(_ROWS))
+        if whole is not None and len(whole) > _ROWS:
+            notes.append(f"These are the first {_ROWS} of {len(whole)} rows. tables.tex has them all.")
+        figure, drawn = glossary.figure(self.figure) if self.figure else (None, [])
+        key = {name: glossary.terms[name] for name in [*drawn, *terms] if name not in told}
+        told.update(key)
+        return _SECTION.render(
+            section=self,
+            leads=leads,
+            rows=[[cell[:_CHARACTERS] + "…" * (len(cell) > _CHARACTERS) for cell in row] for row in rows],
+            numeric=numeric,
+            kinds=["number" if figures else "name" for figures in numeric],
+            notes=[*notes, left_out],
+            key={name: term for name, term in key.items() if term != (name, "")},
+            image=base64.b64encode(draw(figure)).decode() if figure else "",
+            width=round(115 * figure.get_figwidth()) if figure else 0,
+        )
 
-
+# %% ../../nbs/report/02_page.ipynb #c28a6aff
 @dataclass
 class Findings:
     """What a stage's analysis returns: its figures, and the sections that present them."""
@@ -125,7 +147,10 @@ body { margin: 0 auto; padding: 2.5rem 1.25rem 4rem; max-width: 60rem; color: #2
 h1 { margin: 0 0 .4rem; font-size: 1.9rem; line-height: 1.2; }
 h2 { margin: 2.4rem 0 .6rem; padding-bottom: .3rem; font-size: 1.25rem; border-bottom: 1px solid #dadce0; }
 p { max-width: 46rem; margin: .6rem 0; }
-header p, dt { color: #5f6368; }
+.finding p { font-size: 1.15rem; }
+.note, .key { color: #4d5156; font-size: .85rem; }
+.key { max-width: 46rem; margin: .6rem 0; padding: 0; list-style: none; } .key li { margin: .2rem 0; }
+dt { color: #5f6368; }
 aside { margin: 1.4rem 0; padding: .8rem 1.1rem; background: #fff8e8; border-left: 4px solid #e69f00; }
 aside ul { margin: .3rem 0 0; padding-left: 1.2rem; }
 img { display: block; max-width: 100%; height: auto; margin: 1rem 0; }
@@ -134,7 +159,7 @@ table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabul
 th, td { padding: .35rem .8rem; text-align: left; vertical-align: top; }
 thead th { border-bottom: 1px solid; vertical-align: bottom; }
 tbody tr:nth-child(even) { background: #f5f7f9; }
-td.name, td.number { white-space: nowrap; }
+td.number span { white-space: nowrap; }
 .number { text-align: right; }
 .prose { min-width: 18rem; white-space: pre-wrap; }
 pre { white-space: pre-wrap; }
@@ -142,6 +167,13 @@ summary { padding: .3rem 0; cursor: pointer; font-weight: 600; }
 dl { display: grid; grid-template-columns: fit-content(40%) minmax(0, 1fr); gap: .15rem 1.2rem; margin: 0; }
 dd { margin: 0; white-space: pre-wrap; }
 details > div { margin: .3rem 0 .8rem 1.1rem; font: .85rem/1.5 ui-monospace, monospace; }
+@media (min-width: 40rem) { td.number { white-space: nowrap; } }
+@media (max-width: 40rem) {
+  body { padding: 1.2rem .9rem 3rem; } h1 { font-size: 1.45rem; } h2 { margin-top: 1.8rem; font-size: 1.12rem; }
+  .finding p { font-size: 1.05rem; } table { font-size: .82rem; } th, td { padding: .3rem .4rem; }
+  td.number span + span { display: block; color: #5f6368; font-size: .9em; }
+  details > div { margin-left: 0; } dl { display: block; } dd { margin-left: .8rem; }
+}
 """
 
 # %% ../../nbs/report/02_page.ipynb #67b9b209
@@ -159,7 +191,38 @@ padding: .8rem 1.1rem; overflow-wrap: anywhere">
 def alarm_html(record: Mapping[str, Any]) -> str:
     return _ALARMS.render(alarms=record.get("alarms", []))
 
-# %% ../../nbs/report/02_page.ipynb #886e422e
+# %% ../../nbs/report/02_page.ipynb #e0ce930d
+_BODY = _TEMPLATES.from_string("""\
+{% if finding %}
+<div class="finding tex2jax_ignore mathjax_ignore"
+style="margin: 1rem 0; padding: .3rem 1rem; background: #0072b214; border-left: 4px solid #0072b2">
+{% for paragraph in finding.split("\\n\\n") %}<p style="margin: .5rem 0">{{ paragraph }}</p>{% endfor %}
+</div>
+{% endif %}
+{{ alarms | safe }}
+<p class="note">{{ link | safe }} Square brackets and whiskers give 95% intervals.</p>
+{% for section in sections %}
+{{ section | safe }}
+{% endfor %}
+{% if deviations %}
+<aside class="tex2jax_ignore mathjax_ignore"><strong>How this run differs from the paper</strong>
+<ul>{% for deviation in deviations %}<li>{{ deviation }}</li>{% endfor %}</ul></aside>
+{% endif %}""")
+
+
+def body_html(
+    sections: Sequence[Section], record: Mapping[str, Any], draw: Callable[[Figure], bytes], glossary: Glossary,
+    plot: str = "", link: str = "",
+) -> str:  # fmt: skip
+    drawn, told = [section for section in sections if section.figure], set[str]()
+    lead = next((section for section in drawn if section.title == plot), drawn[0] if drawn else None)
+    notice = sections[0] if record.get("missing") and sections else None
+    ordered = sorted(sections, key=lambda section: (section is not notice, section is not lead))
+    markup = [section._html(draw, glossary, told, section is lead) for section in ordered]
+    finding, deviations = record.get("finding", ""), record.get("deviations", [])
+    return _BODY.render(finding=finding, alarms=alarm_html(record), link=link, sections=markup, deviations=deviations)
+
+# %% ../../nbs/report/02_page.ipynb #8e8fd75e
 _PAGE = _TEMPLATES.from_string("""\
 {% macro show(value) %}
 {% if value is mapping and value %}
@@ -176,16 +239,9 @@ _PAGE = _TEMPLATES.from_string("""\
 <style>{{ style | safe }}</style>
 </head>
 <body>
-<header><h1>{{ title }}</h1><p>Square brackets and whiskers give 95% intervals.</p></header>
-{{ alarms | safe }}
-{% if record.get("deviations") %}
-<aside><strong>How this run differs from the paper</strong>
-<ul>{% for deviation in record["deviations"] %}<li>{{ deviation }}</li>{% endfor %}</ul></aside>
-{% endif %}
+<header><h1>{{ title }}</h1></header>
 <main>
-{% for section in sections %}
-{{ section | safe }}
-{% endfor %}
+{{ body | safe }}
 </main>
 <footer>
 {% for name in ["parameters", "models", "functions", "data", "columns", "versions"] if record.get(name) %}
@@ -199,14 +255,15 @@ _PAGE = _TEMPLATES.from_string("""\
 
 
 def render_page(
-    title: str, sections: Sequence[Section], record: dict[str, Any], draw: Callable[[Figure], bytes] = png
-) -> str:
+    title: str, sections: Sequence[Section], record: dict[str, Any], draw: Callable[[Figure], bytes] = png,
+    glossary: Glossary | None = None, plot: str = "",
+) -> str:  # fmt: skip
     """The page for `sections`. `record` is the content of `run.json`, and `draw` makes a figure's PNG."""
-    markup = [section._html(draw) for section in sections]
-    return _PAGE.render(title=title, style=_STYLE, sections=markup, alarms=alarm_html(record), record=_strict(record))
+    body = body_html(sections, record, draw, glossary or Glossary(), plot)
+    return _PAGE.render(title=title, style=_STYLE, body=body, record=_strict(record))
 
 # %% ../../nbs/report/02_page.ipynb #8534f24c
-def _figure_files(sections: Sequence[Section], draw: Callable[[Figure], bytes]) -> dict[str, bytes]:
+def _figure_files(sections: Sequence[Section], draw: Callable[[Figure], bytes], glossary: Glossary) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for section in sections:
         if section.figure is None:
@@ -216,7 +273,8 @@ def _figure_files(sections: Sequence[Section], draw: Callable[[Figure], bytes]) 
         while f"{name}.png" in files:
             copy += 1
             name = f"{stem}_{copy}"
-        files[f"{name}.png"], files[f"{name}.pdf"] = draw(section.figure), pdf(section.figure)
+        shown, _ = glossary.figure(section.figure)
+        files[f"{name}.png"], files[f"{name}.pdf"] = draw(shown), pdf(shown)
         files[f"{name}.csv"] = safe_csv(drawn_data(section.figure)).encode()
     return files
 
@@ -254,12 +312,15 @@ def write_report(
 ) -> None:  # fmt: skip
     """Write `results.csv`, `items.jsonl`, `tables.tex`, `report.html`, `run.json`, `figures/` and `more` in `out`.
 
-    `ready` is called just before they take their places.
+    `ready` is called just before they take their places. `run.json` is `record` with the finding.
     """
+    record = {name: value for name, value in record.items() if name != "finding"}
+    record |= {"finding": findings.finding} if findings.finding else {}
+    glossary = Glossary(findings.terms, findings.results.frame)
     warning = record.get("caption", "") + " (the run raised an alarm: see its page)" * bool(record.get("alarms"))
     tables = paper_tables(findings.results.frame, warning)
     tables += [latex_table(s.table, s.title + warning) for s in findings.sections if s.table is not None]
-    figures = _figure_files(findings.sections, draw := cache(png))
+    figures = _figure_files(findings.sections, draw := cache(png), glossary)
     files: dict[str, Any] = {**(more or {}), **{f"figures/{name}": data for name, data in figures.items()}}
     if figures or (out / "figures/.written").exists():
         files["figures/.written"] = "".join(
@@ -269,7 +330,7 @@ def write_report(
         "results.csv": safe_csv(findings.results.frame),
         "items.jsonl": (json.dumps(_strict(item), allow_nan=False) + "\n" for item in items),
         "tables.tex": "\n".join(["% Needs \\usepackage{booktabs}\n", *tables]),
-        "report.html": render_page(title, findings.sections, record, draw),
+        "report.html": render_page(title, findings.sections, record, draw, glossary, findings.plot),
         "run.json": json.dumps(_strict(record), indent=2, allow_nan=False) + "\n",
     }
 

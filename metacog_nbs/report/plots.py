@@ -5,16 +5,25 @@
 # %% auto #0
 __all__ = ['COLOURS', 'png', 'new_figure', 'plain', 'interval_plot', 'count_plot']
 
-# %% ../../nbs/report/01_plots.ipynb #657b97ee
+# %% ../../nbs/report/01_plots.ipynb #f71d2504
 import io
 import math
+import textwrap
+from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.category import StrCategoryLocator
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
+from matplotlib.ticker import FixedLocator
 from matplotlib.transforms import Transform, offset_copy
+from PIL import Image
 
 from ..core.errors import MetacogError
 
@@ -24,8 +33,11 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 
 def png(figure: Figure) -> bytes:
     """`figure` as a PNG image."""
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=150, metadata={"Software": None})
+    drawn, file = io.BytesIO(), io.BytesIO()
+    figure.savefig(drawn, format="png", dpi=150, pil_kwargs={"compress_level": 0})
+    image = Image.open(drawn).convert("RGB").quantize(128, Image.Quantize.FASTOCTREE)
+    image.putpalette([255 if level > 252 else level for level in image.getpalette() or []])  # or white turns grey
+    image.save(file, format="png", compress_level=9, dpi=(150, 150))
     return file.getvalue()
 
 
@@ -79,6 +91,28 @@ def plain(text: str, width: int = 40) -> str:
     line = " ".join("".join(character if character.isprintable() else " " for character in str(text)).split())
     return (line if len(line) <= width else line[: width - 1] + "…").replace("$", r"\$")
 
+# %% ../../nbs/report/01_plots.ipynb #975b3148
+NARROW = 4.8
+
+
+def wrapped(text: str, width: int = 24, lines: int = 2) -> str:
+    """`text` as `plain` gives it, in a few short lines. Too long a text gets longer lines before it is cut."""
+    line = plain(text, (width + 10) * lines)
+    while len(parts := textwrap.wrap(line, width, break_long_words=False)) > lines:
+        width += 2
+    return "\n".join(parts)
+
+
+def fitted_legend(figure: Figure, handles: list[Any], labels: list[str], loc: Any, **style: Any) -> Legend:
+    """A legend in as many columns as the figure has room for."""
+    columns = min(len(labels), 4)
+    while True:
+        legend = figure.legend(handles, labels, loc=loc, ncols=columns, frameon=False, columnspacing=1.2, **style)
+        if columns <= 1 or legend.get_window_extent().width <= 0.98 * figure.bbox.width:
+            return legend
+        legend.remove()
+        columns -= 1
+
 # %% ../../nbs/report/01_plots.ipynb #7bf2da98
 def _whisker(axes: Axes, y: float, value: float, low: float, high: float, style: dict[str, Any]) -> None:
     if math.isfinite(value):
@@ -86,7 +120,7 @@ def _whisker(axes: Axes, y: float, value: float, low: float, high: float, style:
         axes.plot([value], [y], **style)
     else:
         where = axes.get_yaxis_transform()
-        axes.text(0.01, y, "undefined", transform=where, va="center", color=style["color"], size=8, style="italic")
+        axes.text(0.01, y, "undefined", transform=where, va="center", color=style["color"], size=9, style="italic")
 
 
 def _style(series: int) -> dict[str, Any]:
@@ -110,7 +144,9 @@ def interval_plot(
     if len(set(zip(labels, groups, strict=True))) < len(frame):
         raise MetacogError(f"Two figures share one {label} in the plot of {xlabel!r}. Select rows, or name a `group`.")
     lines, series = list(dict.fromkeys(labels)), list(dict.fromkeys(groups))
-    figure, (axes,) = new_figure(height=min(0.9 + 0.16 * (len(lines) + len(frame)) + 0.3 * bool(group), 100))
+    figure, (axes,) = new_figure(
+        width=NARROW, height=min(0.9 + 0.2 * len(lines) + 0.15 * len(frame) + 0.3 * bool(group), 100)
+    )
     for name, kind, row in zip(labels, groups, frame.to_dict("records"), strict=True):
         beside = [other for line, other in zip(labels, groups, strict=True) if line == name]
         offset = (sorted(beside, key=series.index).index(kind) + 1) / (len(beside) + 1) - 0.5
@@ -120,22 +156,65 @@ def interval_plot(
             axes.plot(row[ticks], [y] * len(row[ticks]), "|", color=style["color"], markersize=10)
     if reference is not None:
         axes.axvline(reference, color="#5F6368", linestyle="--", linewidth=1, zorder=1)
-    axes.set_yticks(range(len(lines)), [plain(name) for name in lines])
-    axes.set(xlabel=plain(xlabel, 90), ylim=(max(len(lines), 1) - 0.5, -0.5))
+    axes.set_yticks(range(len(lines)), [wrapped(name) for name in lines])
+    axes.set(xlabel=wrapped(xlabel, 36, 3), ylim=(max(len(lines), 1) - 0.5, -0.5))
     axes.grid(False, axis="y")
     if group and series:
         handles = [Line2D([], [], **_style(i)) for i in range(len(series))]
-        names = [plain(name, 28) for name in series]
-        figure.legend(handles, names, loc="outside upper right", ncols=min(len(series), 3), frameon=False, fontsize=9)
+        fitted_legend(figure, handles, [plain(name, 60) for name in series], "outside upper center", fontsize=9)
     return with_data(figure, frame)
 
 # %% ../../nbs/report/01_plots.ipynb #6c978dfb
 def count_plot(counts: dict[str, int], xlabel: str) -> Figure:
     """A bar for each name, the first at the top."""
-    figure, (axes,) = new_figure(height=0.9 + 0.22 * len(counts))
-    axes.bar_label(axes.barh(range(len(counts)), list(counts.values()), color=COLOURS[0]), padding=3, size=8)
+    figure, (axes,) = new_figure(width=NARROW, height=0.9 + 0.22 * len(counts))
+    axes.bar_label(axes.barh(range(len(counts)), list(counts.values()), color=COLOURS[0]), padding=3, size=9)
     axes.set_yticks(range(len(counts)), [plain(name) for name in counts])
-    axes.set(xlabel=xlabel, ylim=(len(counts) - 0.4, -0.6))
+    axes.set(xlabel=textwrap.fill(xlabel, 36), ylim=(len(counts) - 0.4, -0.6))
     axes.locator_params(axis="x", integer=True)
-    axes.margins(x=0.08)
+    axes.margins(x=0.15)
     return with_data(figure, pd.DataFrame(counts.items(), columns=["name", "count"]))
+
+# %% ../../nbs/report/01_plots.ipynb #8c490b58
+def _named_axes(figure: Figure) -> list[Axis]:
+    every: list[Axis] = [axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)]
+    return [axis for axis in every if isinstance(axis.get_major_locator(), FixedLocator | StrCategoryLocator)]
+
+
+def _captions(figure: Figure) -> list[Text]:
+    legends = filter(None, [*figure.legends, *(axes.get_legend() for axes in figure.axes)])
+    labels = [text for axes in figure.axes for text in (axes.title, axes.xaxis.label, axes.yaxis.label)]
+    return [text for legend in legends for text in legend.get_texts()] + labels
+
+
+def _name(text: Text) -> str:
+    return text.get_text().replace("-\n", "-").replace("\n", " ").replace(r"\$", "$")
+
+
+def names_in(figure: Figure) -> list[str]:
+    ticks = [text for axis in _named_axes(figure) for text in axis.get_ticklabels()]
+    return [_name(text) for text in [*ticks, *_captions(figure)] if text.get_text()]
+
+# %% ../../nbs/report/01_plots.ipynb #a4774614
+def for_page(original: Figure, names: Mapping[str, str]) -> Figure:
+    """`original` with these `names` replaced, and narrow if it has one panel. It is copied if anything changes."""
+    wide = len(original.axes) == 1 and original.get_figwidth() > NARROW + 0.7
+    if not (wide or names):
+        return original
+    figure = deepcopy(original)
+    for axis in _named_axes(figure):
+        if any(_name(tick) in names for tick in axis.get_ticklabels()):
+            ticks = [wrapped(names.get(_name(tick), _name(tick))) for tick in axis.get_ticklabels()]
+            axis.set_ticks(axis.get_majorticklocs(), ticks)
+    for text in _captions(figure):
+        if _name(text) in names:
+            text.set_text(wrapped(names[_name(text)], 44 if len(figure.axes) == 1 else 28))
+    if wide:
+        figure.set_figwidth(NARROW)
+        figure.axes[0].xaxis.label.set_text(textwrap.fill(figure.axes[0].get_xlabel(), 44))
+    olds, figure.legends = figure.legends, []
+    for old in olds:
+        labels, before = [text.get_text() for text in old.get_texts()], old.get_window_extent().height
+        new = fitted_legend(figure, list(old.legend_handles), labels, "outside upper center", fontsize=9)
+        figure.set_figheight(figure.get_figheight() + max(new.get_window_extent().height - before, 0) / figure.dpi)
+    return figure

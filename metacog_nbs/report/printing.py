@@ -22,6 +22,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
+from metacog_nbs.report.plots import fitted_legend
+
 # %% ../../nbs/report/06_printing.ipynb #3c2111f0
 COLUMN, PAGE, POINTS = 3.25, 6.75, 7.0
 
@@ -36,20 +38,16 @@ def _legends_above(figure: Figure) -> float:
     for old in olds:
         handles, labels = list[Any](old.legend_handles), [text.get_text() for text in old.get_texts()]
         old.set_visible(False)
-        for columns in range(min(len(labels), 4), 0, -1):
-            style: dict[str, Any] = {"fontsize": POINTS, "frameon": False, "columnspacing": 1.2, "handlelength": 2.6}
-            legend = figure.legend(handles, labels, loc="outside upper center", ncols=columns, **style)
-            if (box := legend.get_window_extent()).width <= 0.98 * figure.bbox.width or columns == 1:
-                height += box.height / figure.dpi
-                break
-            legend.remove()
+        if labels:
+            legend = fitted_legend(figure, handles, labels, "outside upper center", fontsize=POINTS, handlelength=2.6)
+            height += legend.get_window_extent().height / figure.dpi
     return height
 
 
 def for_print(original: Figure) -> Figure:
     """A copy of `original` at its size in a paper."""
     figure = deepcopy(original)
-    names = [text.get_text() for axes in figure.axes for text in axes.get_yticklabels()]
+    names = [line for axes in figure.axes for text in axes.get_yticklabels() for line in text.get_text().splitlines()]
     width = PAGE if len(figure.axes) > 1 or max(map(len, names), default=0) > 30 else COLUMN
     rows = max((len(axes.get_yticks()) for axes in figure.axes), default=0)  # each name needs a line
     figure.set_size_inches(width, max(0.7 * figure.get_figheight(), (0.11 * rows + 1.6) * (rows > 20)))

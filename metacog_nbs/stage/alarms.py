@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/stage/06_alarms.ipynb #4da7bbc0
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..answers.grading import Grade
@@ -95,7 +95,7 @@ def with_gaps(findings: Findings, record: Mapping[str, Any]) -> Findings:
         said.append(f"{gap['count']:,} of the {gap['of']:,} {gap['what']} are {_TROUBLES[gap['kind']][0]} ({names}).")
     caution = "They are in no figure. If the harder questions fail more often, the figures are too high."
     first = [Section("Left out", "\n\n".join([*said, caution]))] if said else []
-    return Findings(findings.results, first + findings.sections)
+    return replace(findings, sections=first + findings.sections)
 
 
 def alarm_text(alarm: Mapping[str, Any]) -> str:

@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -28,9 +28,11 @@ from ..core.settings import file_sha256, settings
 from ..data.tables import listening
 from ..models.interface import Model, restart
 from ..models.records import Missing, Refused
-from ..report.page import Findings, Section, alarm_html, holding, write_report
+from ..report.page import Findings, Section, body_html, holding, write_report
+from ..report.plots import png
 from ..report.results import Results
 from ..report.transcripts import Exchange, chosen_rows, transcript_frame, transcript_section
+from ..report.wording import Glossary
 from .alarms import alarm_text, with_gaps
 from .items import Item, without_text
 from .ledger import Ledger
@@ -82,13 +84,16 @@ def _warn(text: str) -> None:
 def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item], params: StageParams) -> Findings:
     if (every := variants(params)) == [{}]:
         return analyse(items, params)
-    joined = Findings(Results(), [])
+    joined, said = Findings(Results(), []), list[str]()
     for variant in every:
         found = analyse([item for item in items if item.get("variant") == variant], params.model_copy(update=variant))
         names = {name: short_name(value) for name, value in variant.items()}
         joined.results._join(found.results, names)
-        joined.sections += [replace(s, title=f"{', '.join(names.values())}: {s.title}") for s in found.sections]
-    return joined
+        opening = f"{', '.join(names.values())}: "
+        joined.sections += [replace(s, title=opening + s.title) for s in found.sections]
+        joined.plot, joined.terms = joined.plot or found.plot and opening + found.plot, {**joined.terms, **found.terms}
+        said += [opening + found.finding] if found.finding else []
+    return replace(joined, finding="\n\n".join(said))
 
 
 def lines_of(
@@ -132,7 +137,7 @@ def _record(stage: str, ledger: Ledger, seconds: float, functions: dict[str, str
 # %% ../../nbs/stage/05_running.ipynb #febff4ba
 @dataclass
 class Report:
-    """What `run` returns. In a notebook it shows as its sections."""
+    """What `run` returns. In a notebook it shows as its page does."""
 
     results: pd.DataFrame
     items: list[Item]
@@ -140,6 +145,9 @@ class Report:
     record: dict[str, Any]
     out: Path
     exchanges: Callable[[], Iterable[Exchange]] = list
+    finding: str = ""
+    plot: str = ""
+    terms: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     @property
     def items_frame(self) -> pd.DataFrame:
@@ -163,8 +171,8 @@ class Report:
         return f"Report({self.record['stage']!r}, {len(self.items)} items, {len(self.results)} figures)"
 
     def _repr_html_(self) -> str:
-        notes = Section("Deviations from the paper", "\n\n".join(self.record["deviations"]))
-        return alarm_html(self.record) + "\n".join(section._repr_html_() for section in [*self.sections, notes])
+        record, glossary = self.record | {"finding": self.finding}, Glossary(self.terms, self.results)
+        return body_html(self.sections, record, png, glossary, self.plot)
 
 
 def _set_aside(path: Path) -> None:
@@ -206,20 +214,25 @@ def run_stage(
         findings = findings_of(analyse, items, params)
         record = _record(stage, ledger, time.monotonic() - started, functions)
         findings = with_gaps(findings, record)
-        notices = [f"ALARM. {alarm_text(alarm)}" for alarm in record["alarms"]]
+        record |= {"finding": findings.finding} if findings.finding else {}
+        notices = [findings.finding] if findings.finding else []
+        notices += [f"ALARM. {alarm_text(alarm)}" for alarm in record["alarms"]]
         notices += [findings.sections[0].text] if record["missing"] else []
-        summary = "".join(f"{notice}\n\n" for notice in notices) + _summary(findings.sections, params)
+        summary = "".join(f"{notice}\n\n" for notice in notices) + _summary(findings, params)
         more = ledger.outputs | {"summary.txt": summary}
         page = with_transcripts(findings, exchanges := partial(lines_of, transcribe, items, params), params.keep_text)
         write_report(out, title, page, items, record, more, lambda: _keep_earlier(out, ledger))
-    return Report(findings.results.frame, items, findings.sections, record, out, exchanges)
+    told = findings.finding, findings.plot, findings.terms
+    return Report(findings.results.frame, items, findings.sections, record, out, exchanges, *told)
 
 
-def _summary(sections: list[Section], params: StageParams) -> str:
-    """The first two tables of each variant."""
-    text = ""
+def _summary(findings: Findings, params: StageParams) -> str:
+    """The first two tables of each variant, in plain names."""
+    parts, glossary = list[str](), Glossary(findings.terms, findings.results.frame)
     for variant in variants(params):
         opening = f"{', '.join(map(short_name, variant.values()))}: " if variant else ""
-        own = [(s.title, s.table) for s in sections if s.table is not None and s.title.startswith(opening)]
-        text += "".join(f"{title}\n\n{table.to_string()}\n\n" for title, table in own[:2])
-    return text
+        own = [(s.title, s.table) for s in findings.sections if s.table is not None and s.title.startswith(opening)]
+        for title, frame in own[:2]:
+            table = glossary.table(frame)
+            parts += [title, table.text(), table.left_out]
+    return "".join(f"{part}\n\n" for part in parts if part)
