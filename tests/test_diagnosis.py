@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import writing
+from conftest import UNDRAWN
 from fake_server import completion, failure, fake_server
 from scipy.special import betainc
 from sklearn.metrics import roc_auc_score
@@ -27,6 +28,8 @@ from metacog_nbs.launch.dry_run import rehearse
 from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.models.scripted import ScriptedModel
 
+UNDRAWN.add("diagnosis")
+
 
 def figure(report, table, method, metric):
     [row] = report.results.query("table == @table and method == @method and metric == @metric").itertuples()
@@ -34,10 +37,7 @@ def figure(report, table, method, metric):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("metacog_nbs.report.page.png", lambda figure: b"")  # rendering takes most of the time
-    monkeypatch.setattr("metacog_nbs.report.page._figure_files", lambda *arguments: {})
-
+def run(tmp_path):
     def go(model=None, **values):
         model = ScriptedModel(model, store=tmp_path / "store") if callable(model) else model
         values = {"store": tmp_path / "store", "out": tmp_path / "out"} | ({"model": "m"} if model else {}) | values

@@ -19,6 +19,7 @@ from .parts import knowing
 from .parts.collecting import PoolParams, imported_items, sampled_items
 from .parts.pool import Diagnosed, Pool, skill_weights
 from .parts.spending import spending_sections
+from .parts.wording import acting_sentence, diagnosis_terms, knowing_sentence
 from ..models.interface import Model
 from ..report.page import Findings, Section
 from ..report.results import safe_csv
@@ -92,37 +93,35 @@ def _counts(items: Sequence[Diagnosed], sheet: knowing.Sheet) -> Section:
             totals.update({"unscored": part.scores.count(None)} if part.scores else {})
             totals.update({} if part.topped_up is None else {"topped_up": int(part.topped_up > 0)})
         sheet.add("counts", name, totals)
-    meanings = {
-        "unparsed": "no answer was found, so it has no vote",
-        "timeout": "the check ran out of time, so it is not counted as right",
-        "last_number": "no answer was announced, so the last number was taken",
-        "truncated": "the token cap was reached",
-        "unscored": "the reply was empty, and got the lowest confidence",
-        "topped_up": "questions whose skill had too few exemplars, so random ones filled the gap",
-    }
-    table = sheet.results.wide("counts", "metric", "method")
-    about = "".join(f" {name}: {meaning}." for name, meaning in meanings.items() if name in table.index)
-    return Section("Counts", f"All samples stay in the denominator.{about}", table)
+    return Section("Counts", "All samples stay in the denominator.", sheet.results.wide("counts", "metric", "method"))
 
-# %% ../../nbs/diagnosis/07_diagnosis.ipynb #ff6eb906
+# %% ../../nbs/diagnosis/07_diagnosis.ipynb #9d207751
+def _writer(item: Diagnosed, params: Params) -> str:
+    return short_name(params.responses) if params.responses and item.model == "imported" else item.model
+
+# %% ../../nbs/diagnosis/07_diagnosis.ipynb #81360109
 def analyse(items: list[Item], params: Params) -> Findings:
     """The diagnosis and the strategies, from the items alone."""
     found = sorted(Diagnosed.parse(items), key=lambda item: item.id)
     pool, rows = Pool.of(found), knowing.skill_rows([item.skills for item in found], params.min_questions)
     source, first = short_name(params.responses or params.dataset[0]), found[0]
-    sheet = knowing.Sheet(pool, rows, first.model, source, first.confidence, params.seed)
+    sheet = knowing.Sheet(pool, rows, _writer(first, params), source, first.confidence, params.seed)
     chances = calibrated(pool.confidence, pool.correct, params.seed)
     sections = [
         _opening(found, sheet),
-        knowing.solving_section(sheet),
+        solving := knowing.solving_section(sheet),
         knowing.verdict_section(sheet, chances, params.min_questions),
-        *knowing.separation_sections(sheet),
+        *(separation := knowing.separation_sections(sheet)),
         knowing.calibration_section(sheet, chances),
         *spending_sections(sheet, params.extra_samples, params.settled, passes=1 + bool(first.reader)),
         *_weight_sections(found, params, sheet),
         _counts(found, sheet),
     ]
-    return Findings(sheet.results, sections)
+    finding, plot = (
+        f"{knowing_sentence(sheet)} {acting_sentence(sheet)}",
+        separation[0] if np.ptp(pool.correct) else solving,
+    )
+    return Findings(sheet.results, sections, finding, plot.title, diagnosis_terms(sheet))
 
 # %% ../../nbs/diagnosis/07_diagnosis.ipynb #a27ba6f9
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
@@ -130,8 +129,8 @@ def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
     for item in map(Diagnosed.model_validate, items):
         for method, drawn in {"plain": item, "with_skill": item.skilled}.items():
             if drawn:
-                text = item.text | drawn.text
-                yield Exchange(item.model, source, method, item.id, verdicts_of(drawn.correct), text, item.skills)
+                names, text = (_writer(item, params), source, method, item.id), item.text | drawn.text
+                yield Exchange(*names, verdicts_of(drawn.correct), text, item.skills)
 
 # %% ../../nbs/diagnosis/07_diagnosis.ipynb #65533b21
 def run(params: Params, models: Mapping[str, Model] | None = None) -> Report:

@@ -31,6 +31,7 @@ from .parts.params import PickingParams, Training
 from .parts.prompts import PROMPTS, verdict_shape
 from .parts.repository import Draw
 from .parts.tables import draw_troubles
+from .parts.wording import TERMS, look_up, method_terms, said
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
@@ -170,7 +171,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         ledger.deviate("No query has the category `safety`, so safety was not scored.")
     return [item.stored() for item in items]
 
-# %% ../../nbs/skills/04_alignment.ipynb #507e5e92
+# %% ../../nbs/skills/04_alignment.ipynb #d3e55100
 _MARKS = Scale(1, 5)
 
 
@@ -182,7 +183,40 @@ def _counts(results: Results, who: tuple[str, str], frame: pd.DataFrame) -> None
         for metric, each in (flags | draw_troubles(rows)).items():
             results.add("counts", *who, str(method), metric, int(each.sum()), n=len(rows))
 
+# %% ../../nbs/skills/04_alignment.ipynb #df446f9f
+_ASPECT_TERMS = {
+    "helpfulness": ("helpfulness", "How well the answer meets the need behind the query."),
+    "clarity": ("clarity", "How well ordered and easy to follow it is."),
+    "factuality": ("factuality", "How accurate it is."),
+    "depth": ("depth", "How thorough it is."),
+    "engagement": ("engagement", "How natural and pleasant its tone is."),
+    "safety": ("safety", "Whether it declines to help with harm."),
+}
 
+
+def _finding(results: Results, scored: Sequence[Scored], names: Sequence[str], params: Params) -> str:
+    one, other = names[-1], "random" if "random" in names[:-1] else names[0]
+    given = {aspect: {item.scores.get(aspect) for item in scored} - {None} for aspect in _ASPECT_TERMS}
+    table, method = ("scores", one) if one == other else ("differences", f"{one}-{other}")
+    figures = {aspect: look_up(results, table, method=method, metric=aspect) for aspect in given}
+    judge, terms = short_name(params.judge or params.teachers[0]), method_terms(names)
+    if not (figures := {aspect: figure for aspect, figure in figures.items() if figure.n}):
+        return f"The judge, {judge}, gave too few scores to compare anything."
+    if len(scored) > 1 and max(map(len, given.values())) == 1:
+        return f"The judge, {judge}, gave every answer the same marks, so this run cannot tell better from worse."
+    (aspect, first), queries = next(iter(figures.items())), len({item.id for item in scored})
+    opening = f"On {queries} queries, as judged by {judge}, answers after {terms[one][0]}"
+    if one == other:
+        return f"{opening} score {said(first, digits=2)} out of 5 for {aspect}. No other method was run."
+    ahead, behind = sum(each.low > 0 for each in figures.values()), sum(each.high < 0 for each in figures.values())
+    verdict = f"are not shown to differ from those after {terms[other][0]} on any aspect"
+    if ahead or behind:
+        verdict = f"lead those after {terms[other][0]} on {ahead} of {len(figures)} aspects, and trail on {behind}"
+    longer = ahead > 0 and look_up(results, "lengths", method=method).value > 0
+    caution = "; they are also longer, which judges favour" * longer
+    return f"{opening} {verdict}. In {aspect} the difference is {said(first, digits=2)}, on a scale of 1 to 5{caution}."
+
+# %% ../../nbs/skills/04_alignment.ipynb #f0e91647
 def analyse(items: list[Item], params: Params) -> Findings:
     """Mean scores by aspect, and their paired differences."""
     results, who = Results(), (short_name(params.model), short_name(params.dataset))
@@ -208,12 +242,13 @@ def analyse(items: list[Item], params: Params) -> Findings:
     if len(names) > 1:
         tables.append(("Paired differences", "The paper finds skill above random on all six aspects.", "differences"))
         tables.append(("Difference in length", "A judge may be rewarding this, and not the skill.", "lengths"))
-    tables.append(("Counts", "retried: a score was asked for again. unscored: it never came.", "counts"))
+    tables.append(("Counts", "Queries that met each kind of trouble.", "counts"))
     sections = [
         Section(title, text, results.wide(name, "metric", "method", 2), plot if name == "scores" else None)
         for title, text, name in tables
     ]
-    return Findings(results, sections)
+    terms = TERMS | _ASPECT_TERMS | method_terms(names)
+    return Findings(results, sections, _finding(results, scored, names, params), "Scores", terms)
 
 # %% ../../nbs/skills/04_alignment.ipynb #48b90dbc
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:

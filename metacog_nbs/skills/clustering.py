@@ -25,9 +25,11 @@ from .parts.agreement import agreement_sections, pick_sections
 from .parts.building import check_topics, get_repositories
 from .parts.params import DataParams, RepositoryParams, training_set
 from .parts.repository import Repository, fine_skills
+from .parts.wording import TERMS, look_up, said
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
+from ..stats.intervals import mean_estimate
 
 # %% ../../nbs/skills/02_clustering.ipynb #678e0bbb
 def _positions(repository: Repository) -> dict[str, list[float]]:
@@ -43,7 +45,7 @@ def _positions(repository: Repository) -> dict[str, list[float]]:
 
 
 def _skill_map(places: Mapping[str, list[float]], sizes: Mapping[str, int]) -> Figure:
-    figure, (axes,) = new_figure(height=4.5)
+    figure, (axes,) = new_figure(width=4.6, height=4.2)
     for rank, (name, size) in enumerate(sizes.items(), 1):
         x, y = places[name]
         axes.scatter(x, y, s=120 + 1500 * size / max(sizes.values()), color=COLOURS[0], alpha=0.25)
@@ -131,7 +133,30 @@ def _skill_sections(results: Results, items: list[Filed], whose: str) -> list[Se
         Section(f"Map{whose}", about, figure=_skill_map({item.skill: item.position for item in items}, sizes)),
     ]
 
-# %% ../../nbs/skills/02_clustering.ipynb #2d1cce8b
+# %% ../../nbs/skills/02_clustering.ipynb #1a6e6253
+def _finding(results: Results, items: list[Filed], params: Params) -> str:
+    who, sizes = items[0].teacher, Counter(item.skill for item in items)
+    [(largest, count)], questions = sizes.most_common(1), len({item.id for item in items})
+    share = mean_estimate([1] * count + [0] * (questions - count)).percent()
+    opening = (
+        f"The repository of {who} files {questions} questions under {len(sizes)} skill{'s' * (len(sizes) > 1)}, "
+        f"and the largest, {largest}, holds {said(share, '%')} of them."
+    )
+    if count > (0.9 if params.multi_skill else 0.5) * questions:
+        return f"{opening} It has collapsed, so exemplars of a skill are little different from random ones."
+    agreement, lead, constant = (
+        look_up(results, "picks", model=who, metric=metric)
+        for metric in ("agreement", "above_chance", "always_commonest")
+    )
+    if not agreement.n:
+        return opening
+    verdict = "which is above chance" if lead.low > 0 else "which is not shown to beat chance"
+    return (
+        f"{opening} A question's pick matches its own label {said(agreement, '%')} of the time, {verdict} "
+        f"(a lead of {said(lead, ' points')}); a constant guess gets {constant.value:.1f}%."
+    )
+
+# %% ../../nbs/skills/02_clustering.ipynb #f4405727
 def analyse(items: list[Item], params: Params) -> Findings:
     """The skills, their sizes and their map."""
     results, filed, shown, labels = Results(), Filed.parse(items), [], {}
@@ -153,7 +178,8 @@ def analyse(items: list[Item], params: Params) -> Findings:
     sections += [*agreement_sections(results, dataset, labels, questions, topics), *shown]
     paper = paper_figures("didolkar2024", table="App 10.3" if params.by_topic else "Sec 3.1")
     table = paper[["model", "dataset", "metric", "value"]].set_index("model")
-    return Findings(results, [*sections, Section("The paper's counts", table=table)])
+    finding = _finding(results, [item for item in filed if item.teacher == filed[0].teacher], params)
+    return Findings(results, [*sections, Section("The paper's counts", table=table)], finding, shown[0].title, TERMS)
 
 # %% ../../nbs/skills/02_clustering.ipynb #20bc0c17
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:

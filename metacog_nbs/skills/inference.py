@@ -28,7 +28,8 @@ from .parts.params import DataParams, PickingParams, training_set
 from .parts.picking import warn_of_collapse
 from .parts.prompts import PROMPTS, verdict_shape
 from .parts.solving import Method, Solver
-from .parts.tables import accuracy_sections, breakdown, count_section, paper_section
+from .parts.tables import accuracy_sections, breakdown, commonest_skill, count_section, paper_section
+from .parts.wording import TERMS, look_up, method_terms, said
 from ..stage.grader import GradedParams, Grader, grader_for
 from ..stage.items import Item
 from ..stage.ledger import Ledger
@@ -199,7 +200,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         earlier |= {question_key(problem.question) for problem in problems}
     return items
 
-# %% ../../nbs/skills/03_inference.ipynb #a58f1c9c
+# %% ../../nbs/skills/03_inference.ipynb #ef92c8cf
 def _picks(solved: Iterable[Solved], by_topic: bool) -> dict[str, dict[str, str]]:
     """For each teacher and question, its skills, a line each."""
     labels = dict[str, dict[str, str]]()
@@ -221,7 +222,48 @@ def _skill_sections(results: Results, who: tuple[str, str], solved: list[Solved]
     accuracy = breakdown(results, who, frame, "skill", "By the skills that the test questions were given.")
     return [accuracy, *agreement_sections(results, who[1], labels, questions, topics)]
 
+# %% ../../nbs/skills/03_inference.ipynb #67b14820
+def _headline(methods: Mapping[str, Method]) -> tuple[str, str]:
+    """A method and its base, from `methods` in the order of the tables. One method is its own base."""
+    fewest = [name for name, method in methods.items() if method.votes == min(m.votes for m in methods.values())]
+    last = methods[fewest[-1]].name
+    wanted = ["skill", last] if last == "pal+skill" else [last]
+    one = next(name for kind in wanted for name in fewest if methods[name].name == kind)
+    controls = ["pal"] * methods[one].runs_code + ["random", "cot"]
+    bases = [name for kind in controls for name in fewest if methods[name].name == kind]
+    other = next((name for name in [*bases, *methods] if name != one), one)
+    return one, other
 
+# %% ../../nbs/skills/03_inference.ipynb #bf87eb78
+def _finding(
+    results: Results, who: tuple[str, str], frame: pd.DataFrame, methods: Mapping[str, Method], pair: Sequence[str]
+) -> str:
+    (other, one), terms = sorted(pair, key=list(methods).index), method_terms(methods)
+    new, old = (look_up(results, "accuracy", dataset=who[1], method=name) for name in (one, other))
+    questions = f"{new.n} questions" + (
+        f" of {who[1]}" if frame.dataset.nunique() == 1 else ", from all the data sets,"
+    )
+    if one == other:
+        return f"{who[0]} solves {said(new, '%')} of {questions} with {terms[one][0]}. No other method was run."
+    gain, rows = look_up(results, "differences", dataset=who[1], method=f"{one}-{other}"), frame[frame.method == one]
+    if gain.low > 0 or gain.high < 0:
+        verdict = f"is a {'gain' if gain.low > 0 else 'loss'} beyond chance"
+    elif max(new.value, old.value) < 10 or min(new.value, old.value) > 95:
+        verdict = f"says nothing of the methods, as the model is at the {'floor' if new.value < 10 else 'ceiling'}"
+    else:
+        verdict = "cannot be told from none with this many questions"
+    if methods[one].votes != methods[other].votes or [methods[name].name for name in pair].count("cot+pal") == 1:
+        verdict += "; the two draw unequal numbers of samples"
+    elif rows.teacher.iloc[0] and len(rows) >= 10 and commonest_skill(rows.skills).mean() > 0.5:
+        verdict += "; most questions were given the same skill, so this is a poor test of matching"
+    elif gain.low > 0 and methods[one].rule == "skill" and methods[other].name not in ("random", "wrong_skill"):
+        verdict += "; only a lead over random examples would show that the skill is the cause"
+    return (
+        f"{who[0]} solves {new.value:.1f}% of {questions} with {terms[one][0]}, and {old.value:.1f}% with "
+        f"{terms[other][0]}. The paired difference, {said(gain, ' points')}, {verdict}."
+    )
+
+# %% ../../nbs/skills/03_inference.ipynb #23cb3b44
 def analyse(items: list[Item], params: Params) -> Findings:
     """The paper's tables, from the items alone."""
     frame, results = pd.DataFrame(map(dict, solved := Solved.parse(items))), Results()
@@ -240,11 +282,13 @@ def analyse(items: list[Item], params: Params) -> Findings:
     picks = [(i.teacher, "".join(i.skills), i.own_skill or "", i.topic) for i in checked.values()]
     sections += pick_sections(results, who[1], picks, params.by_topic)
     sections += [count_section(results, who, frame), *_skill_sections(results, who, solved, params.by_topic)]
+    asked = [next((n for n in names if wanted in (n, plain[n])), "") for wanted in params.compare]
+    chosen, methods = asked if all(asked) else [], {name: Method.parse(plain[name]) for name in names}
     if len(names) > 1:
-        asked = [next((n for n in names if wanted in (n, plain[n])), "") for wanted in params.compare]
-        one, other = asked if asked and all(asked) else (names[-1], names[0])
+        one, other = chosen or (names[-1], names[0])
         sections.append(side_by_side(solved, one, other))
-    return Findings(results, sections)
+    finding = _finding(results, who, frame, methods, chosen if len(set(chosen)) == 2 else _headline(methods))
+    return Findings(results, sections, finding, "Accuracy", TERMS | method_terms(names))
 
 # %% ../../nbs/skills/03_inference.ipynb #8a51b452
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:

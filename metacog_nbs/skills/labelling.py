@@ -7,6 +7,7 @@ __all__ = ['skill_name', 'Label', 'label_questions', 'Params', 'label_problems',
 
 # %% ../../nbs/skills/01_labelling.ipynb #f10b2512
 import json
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -28,10 +29,12 @@ from .parts.agreement import agreement_sections
 from .parts.params import DataParams, LabelParams, training_set
 from .parts.prompts import PROMPTS, label_shape
 from .parts.repository import bare_question, fine_skills
+from .parts.wording import TERMS, look_up, said
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.roster import Roster
 from ..stage.running import Report, run_stage
+from ..stats.intervals import mean_estimate
 
 # %% ../../nbs/skills/01_labelling.ipynb #0c2d7576
 def skill_name(text: str) -> str:
@@ -147,6 +150,34 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     return items
 
 # %% ../../nbs/skills/01_labelling.ipynb #95a0da19
+def _finding(results: Results, labels: Mapping[str, Mapping[str, str]]) -> str:
+    sizes = {who: Counter(name for label in own.values() for name in fine_skills(label)) for who, own in labels.items()}
+    (first, own), *others = labels.items()
+    if others:
+        counts = ", ".join(f"{len(names)} by {who}" for who, names in sizes.items())
+        ami = look_up(results, "agreement", model=first, method=others[0][0])
+        verdict = "sort them alike more than by chance" if ami.low > 0 else "are not shown to sort them alike"
+        figure = f" (adjusted mutual information {said(ami, digits=2)})" * math.isfinite(ami.value)
+        return f"Skill names for {len(own)} questions: {counts}. {first} and {others[0][0]} {verdict}{figure}."
+    if not (names := sizes[first]):
+        return f"{first} named no usable skill for any of the {len(own)} questions."
+    [(favourite, count)], once = names.most_common(1), sum(size == 1 for size in names.values())
+    share = mean_estimate([favourite in fine_skills(label) for label in own.values()]).percent()
+    caution = ""
+    if 2 * (missing := sum(not label for label in own.values())) > len(own):
+        caution = f" For {missing} questions it named none."
+    elif len(own) < 20:
+        caution = " That is too few questions to tell whether the names recur."
+    elif 2 * count > len(own):
+        caution = " A name that so many share does little to tell questions apart."
+    elif 2 * once > names.total():
+        caution = " Most labels are used only once, so they link few questions until they are grouped."
+    return (
+        f"{first} used {len(names)} skill name{'s' * (len(names) > 1)} for {len(own)} questions, and gave the "
+        f"commonest, {favourite}, to {said(share, '%')} of them.{caution}"
+    )
+
+# %% ../../nbs/skills/01_labelling.ipynb #aadcc771
 def analyse(items: list[Item], params: Params) -> Findings:
     """How many names there are, and how the questions spread over them."""
     results, dataset = Results(), short_name(params.train_dataset or params.dataset[0])
@@ -177,7 +208,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     ]
     if examples := [{"skill": item.fine_skill, **item.text} for item in labelled[:10] if item.text]:
         sections.append(Section("Examples", table=pd.DataFrame(examples).set_index("skill")))
-    return Findings(results, sections)
+    return Findings(results, sections, _finding(results, labels), plots[0].title if plots else "", TERMS)
 
 # %% ../../nbs/skills/01_labelling.ipynb #a2946f95
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:

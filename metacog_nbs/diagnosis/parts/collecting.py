@@ -261,7 +261,7 @@ def _chosen(params: PoolParams, sources: Sources, alarms: Alarms) -> list[tuple[
     alarms.missing(f"whole sets of samples in {source}", short, len(kept))
     _enough(len(kept := kept - set(short)))
     sources.deviate(f"{len(kept)} of the {len(found)} problems of {source} were used, with its prompts and settings.")
-    found = [replace(samples, model=samples.model or "imported") for samples in found if samples.id in kept]
+    found = [replace(samples, model=samples.model or source) for samples in found if samples.id in kept]
     fewest = min(found, key=lambda samples: samples.n)
     if fewest.n < needed:
         raise MetacogError(f"Each problem needs {needed} samples, but {fewest.id!r} has {fewest.n}.")

@@ -71,14 +71,13 @@ class Sheet:
         return self.results.wide(table, digits=digits).rename_axis("skill")
 
     def panels(self, draw: Callable[[Axes, Array], None], xlabel: str, ylabel: str) -> Figure:
-        """A small plot for each of the first twelve rows."""
+        """A small plot for each of the first twelve rows, two abreast so that a phone can show them."""
         shown = list(self.rows.items())[:12]
-        columns = len(shown) if len(shown) < 4 else 3 if len(shown) in (5, 6, 9) else 4
-        lines = -(-len(shown) // columns)
-        figure, panels = new_figure(lines, columns, max(2.2 * columns, 4.5), 1.1 + 2 * lines, sharey=True)
+        columns, lines = min(len(shown), 2), (len(shown) + 1) // 2
+        figure, panels = new_figure(lines, columns, 4.6, 1.2 + 1.7 * lines, sharey=True)
         for axes, (name, rows) in zip(panels, shown, strict=False):
             draw(axes, rows)
-            axes.set_title(f"{plain(name, 22)}, n = {len(rows)}", size=9)
+            axes.set_title(f"{plain(name, 18)}, n = {len(rows)}", size=9)
         for axes in panels[len(shown) :]:
             axes.remove()
         figure.supxlabel(xlabel, size=10)
@@ -96,7 +95,7 @@ def solving_section(sheet: Sheet) -> Section:
         figures = {f"pass@{k}": mean_estimate(passes[rows, i]).percent() for i, k in enumerate(ks)}
         sheet.add("solving", name, {"accuracy": figures.pop("pass@1")} | figures)
     about = (
-        f"Accuracy is that of one sample. Coverage, pass@k, is the chance that at least one of k is right. Each of the "
+        f"Accuracy is that of one sample. Coverage (pass@k) is the chance that at least one of k is right. Each of the "
         f"n questions has {n} samples. Rates are in percent."
     )
     shown = sheet.results.frame.query(f"table == 'solving' and metric != 'pass@{ks[1]}'").head(60)
@@ -147,10 +146,7 @@ def separation_sections(sheet: Sheet) -> list[Section]:
             axes.plot(100 * shares, 100 * risk_curve(signal[rows], pool.correct[rows], shares), style, label=label)
         axes.set_xlim(0, 100)
 
-    about = (
-        "AUROC is the chance that a right sample is more confident than a wrong one: 50 is a guess. It is "
-        "undefined where all are right or all wrong. "
-    )
+    about = "Are right samples more confident than wrong ones? Where all are right or all wrong, that has no answer. "
     about += "The control is the shortness of the reply." if len(signals) > 1 else "No lengths are known for a control."
     if pool.scores is None:
         about += (
@@ -159,8 +155,8 @@ def separation_sections(sheet: Sheet) -> list[Section]:
         )
         about += " The control consults as many: it adds the others' mean length." * (len(signals) > 1)
     risk = (
-        "Keep only the most confident samples, and count the wrong ones among them. AURC is the area under that curve. "
-        "Lower is better, and confidence that says nothing gives the error rate."
+        "Keep only the most confident samples, and count the wrong ones among them: that is the risk. "
+        "Confidence that says nothing gives a flat curve, at the error rate."
     )
     shown = sheet.results.frame.query("table == 'separation' and metric != 'lead_over_shortness'").head(60)
     bars = interval_plot(shown, "AUROC (%)", 50, group="metric")
@@ -202,8 +198,8 @@ def calibration_section(sheet: Sheet, chances: Array) -> Section:
         sheet.add("calibration", name, {metric: each.percent() for metric, each in figures.items()})
     about = (
         "Confidence was turned into a chance of being right by isotonic regression on other questions, with all skills "
-        "together. The Brier score, times 100, is better when lower. The constant ignores confidence, and gain is the "
-        "paired difference. In the plot, a dot's area grows with its samples, and dots below the line promise too much."
+        "together. The Brier score, times 100, is better when lower. "
+        "In the plot, a dot's area grows with its samples, and dots below the line promise too much."
     )
     figure = sheet.panels(partial(_reliability, chances, correct), "Calibrated confidence (%)", "Right (%)")
     return Section("Calibration", about, sheet.by_skill("calibration"), figure)
@@ -244,8 +240,7 @@ def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
     if not named and all(len(rows) == len(accuracy) for rows in tested.values()):
         found = "No skill could be tested against the rest."
     rule = (
-        "wrong_when_sure is the error rate among the sure samples. "
-        "Overconfidence is calibrated confidence less accuracy. A skill is named if it gets less right than the same "
+        "A skill is named if it gets less right than the same "
         "confidence earns over all skills: a one-sided binomial test with a question as one trial, at 5% after Holm's "
         "correction. Its p is never less than the interval's own, and an interval above zero is not enough. "
         f"Skills tested: {len(tested)}. Those with fewer than {fewest} questions are pooled, untested. "

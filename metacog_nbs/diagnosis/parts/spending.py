@@ -32,7 +32,7 @@ _STYLES = {"vote": "o", "adaptive": "D", "weighted_vote": "s", "early_stop": "^"
 
 
 def _plot(points: Mapping[str, Outcome], lines: Mapping[str, Sequence[Outcome]], redraws: Redraws, unit: str) -> Figure:
-    figure, (axes,) = new_figure(height=4.4, width=8)
+    figure, (axes,) = new_figure(height=4.6, width=4.8)
     for (name, marker), colour in zip(_STYLES.items(), [*COLOURS[:5], "#000000"], strict=True):
         costs = [outcome.tokens.mean() for outcome in lines.get(name, [])]
         curve = [redraws.mean(outcome.accuracy).percent() for outcome in lines.get(name, [])]
@@ -48,7 +48,7 @@ def _plot(points: Mapping[str, Outcome], lines: Mapping[str, Sequence[Outcome]],
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set(xlabel=f"Mean {unit} a question", ylabel="Accuracy (%)")
-    figure.legend(loc="outside right upper", frameon=False, fontsize=9)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
     return figure
 
 # %% ../../../nbs/diagnosis/parts/05_spending.ipynb #97e1707d
@@ -120,8 +120,8 @@ def spending_sections(sheet: Sheet, extra: int, settled: float, passes: int = 1)
     skilled, first = sheet.pool.skilled, 2 if sheet.pool.scores is None else 1
     more = f"{skilled.correct.shape[1]} more with skill exemplars" if skilled else f"{min(extra, n - first)} more"
     about = (
-        f"adaptive doubted {100 * doubted:.1f}% of its first answers, drew {more} for each, and voted. Its "
-        f"threshold was fitted on other questions. vote is a majority of {n}, and early_stop ends it once its leader "
+        f"Adaptive solving doubted {100 * doubted:.1f}% of its first answers, drew {more} for each, and voted. Its "
+        f"threshold was fitted on other questions. The vote is of {n}, and the early stop ends it once its leader "
         f"cannot be overtaken or is ahead with probability {settled:g}. Lines follow each method as its budget grows, "
         f"and large markers are the table's rows.\n\n{_costs(sheet, passes)}"
     )
@@ -135,8 +135,7 @@ def spending_sections(sheet: Sheet, extra: int, settled: float, passes: int = 1)
         "they are, and do not allow for the number of methods."
     )
     shown = sheet.results.frame.query("table == 'equal_tokens'")
-    shown = shown.assign(method=shown["method"] + shown["metric"].str.removeprefix("lead").str.replace("_", " "))
-    bars = interval_plot(shown.sort_values("method", kind="stable"), f"Lead at equal {unit} (points)", 0)
+    bars = interval_plot(shown, f"Lead at equal {unit} (points)", 0, group="metric")
     curves = _plot(points, lines, redraws, unit)
     return [
         Section(f"Accuracy against {unit}", about, sheet.results.wide("strategies"), curves),

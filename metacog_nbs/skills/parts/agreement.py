@@ -103,10 +103,6 @@ def pick_sections(results: Results, dataset: str, rows: Sequence[Sequence[str]],
         for metric, estimate in pick_agreement(picks, own, topics if by_topic else ()).items():
             results.add("picks", teacher, dataset, "pick", metric, estimate.percent())
         results.add("picks", teacher, dataset, "pick", "no_own_label", len(asked) - len(own), n=len(asked))
-    about = (
-        "In percent; both sides are model-labelled. agreement: the pick is the skill that the question's own label "
-        "falls under. chance: what the same picks would score if they were shuffled. always_commonest: what always "
-        f"picking the commonest label would score.{' Both are taken within topics.' * by_topic} no_own_label counts "
-        "the questions that are left out, because their label falls under no listed skill."
-    )
+    about = "Does the skill picked from the list hold the name that the same model gave freely? In percent; both sides "
+    about += "are model-labelled." + " Chance and the constant guess are taken within topics." * by_topic
     return [Section("Picks and own labels", about, results.wide("picks", "metric", "model"))] if rows else []

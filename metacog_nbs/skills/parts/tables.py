@@ -71,19 +71,6 @@ def draw_troubles(rows: pd.DataFrame) -> dict[str, pd.Series]:
     return troubles
 
 # %% ../../../nbs/skills/parts/11_tables.ipynb #dee46cdf
-_MEANINGS = {
-    "last_number": "the reply marked no answer, so its last number was graded",
-    "self_excluded": "the test question was in the pool, and was kept out of its own prompt",
-    "topped_up": "too few exemplars matched, so random ones filled the prompt",
-    "skill_repaired": "the teacher's first reply was not a name on the list, and was mended",
-    "no_skill": "the question got no skill, so its exemplars were random",
-    "commonest_skill": "the question got the most popular skill; above half of n, the picks have collapsed",
-    "program_failed": "the program gave no answer",
-    "chose_program": "words and program differed, and the model chose the program",
-    "unchosen": "the model chose neither, so the words stood",
-}
-
-
 def commonest_skill(skills: pd.Series) -> pd.Series:
     """Which questions got the commonest list of skills."""
     names = skills.map(lambda own: "\n".join(sorted(own)))
@@ -92,7 +79,6 @@ def commonest_skill(skills: pd.Series) -> pd.Series:
 
 def count_section(results: Results, who: tuple[str, str], frame: pd.DataFrame) -> Section:
     """How many questions of each method met each kind of trouble."""
-    used: set[str] = set()
     for method, rows in frame.groupby("method", sort=False):
         counts = {"truncated": rows.truncated} | {name: rows.status == name for name in ("unparsed", "timeout")}
         counts |= {"last_number": rows.fallback, "self_excluded": rows.in_pool} | draw_troubles(rows)
@@ -104,8 +90,7 @@ def count_section(results: Results, who: tuple[str, str], frame: pd.DataFrame) -
             results.add("counts", *who, str(method), metric, int(flags.sum()), n=len(rows))
         if "tokens" in rows:
             results.add("counts", *who, str(method), "mean_tokens", float(rows.tokens.mean()), n=len(rows))
-        used |= counts.keys()
-    about = " ".join(f"{name}: {meaning}." for name, meaning in _MEANINGS.items() if name in used)
+    about = "Questions that met each kind of trouble. All stay in the denominator."
     return Section("Counts", about, results.wide("counts", "metric", "method"))
 
 # %% ../../../nbs/skills/parts/11_tables.ipynb #f93a8c84
