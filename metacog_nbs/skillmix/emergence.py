@@ -239,9 +239,10 @@ def _finding(frame: pd.DataFrame, params: Params) -> str:
     gains = frame[frame["metric"] == "gain_at_ten_times"].set_index("method")["value"]
     return (
         f"If a model fails {100 * theta:g}% of texts with k = {k} skills each, the theorem guarantees {promise} on "
-        f"{100 * (1 - alpha):g}% of skills; in simulation, aimed failures leave the rest at {worded(rows['adversarial'])}. "
-        f"By the scaling law, ten times both parameters and tokens makes the tuples {gains['parameters_and_tokens']:.2f} "
-        f"times as large, and ten times the compute {gains['compute']:.2f} times."
+        f"{100 * (1 - alpha):g}% of skills; in simulation, failures aimed at the rest leave even those at "
+        f"{worded(rows['adversarial'])}. By the scaling law, ten times both parameters and tokens lets "
+        f"{gains['parameters_and_tokens']:.2f} times as many skills be combined, and ten times the compute "
+        f"{gains['compute']:.2f} times."
     )
 
 

@@ -38,9 +38,9 @@ def synthesis_finding(frame: pd.DataFrame) -> str:
         return f"{teacher} wrote no usable training example of {tried:,} attempted: {lost}."
     share, covered = mean_estimate([1] * kept + [0] * (tried - kept)).percent(), train["skill_coverage"]
     return (
-        f"Of {tried:,} attempted by {teacher}, {kept:,} could be kept as training data, or {_worded(share)}, asking for "
-        f"{covered.value:.0f}% of the {covered.n:,} skills listed. Nothing here checks that an example is right, or "
-        "that it uses its skills."
+        f"Of {tried:,} attempted by {teacher}, {kept:,} could be kept as training data, or {_worded(share)}, "
+        f"asking for {covered.value:.0f}% of the {covered.n:,} skills listed. Nothing here checks that "
+        "an example is right, or that it uses its skills."
     )
 
 

@@ -20,14 +20,14 @@ from scipy.special import entr, rel_entr
 from ...core.errors import MetacogError, unknown
 from ...core.records import seeded
 
-# %% ../../../nbs/skillmix/parts/08_bound.ipynb #5da9103d
+# %% ../../../nbs/skillmix/parts/08_bound.ipynb #617f34ea
 def _slack(k: int, theta: float, alpha: float, beta: float) -> float:
     """The left side of the condition, less the right."""
     crowded = min(beta * alpha, 1.0)
     divergence = rel_entr(crowded, alpha) + rel_entr(1 - crowded, 1 - alpha)
     return float(k * theta * divergence - entr(theta) - entr(1 - theta))
 
-
+# %% ../../../nbs/skillmix/parts/08_bound.ipynb #f3957c01
 def check_domain(counts: dict[str, Any], shares: dict[str, Any]) -> None:
     """Raise an error unless all `counts` are whole and positive, and all `shares` lie strictly between 0 and 1."""
     for name, value in counts.items():

@@ -53,7 +53,8 @@ def _lead(row: Any) -> str:
     first, gap = row.dataset.removeprefix("against "), worded(row, " points")
     if row.n < 10 or not (row.low > 0 or row.high < 0):
         return f"there are too few tasks to tell {first} from {row.model} (a lead of {gap})"
-    return f"on the same {row.n} tasks {first} {'leads' if row.value > 0 else 'trails'} {row.model} (a difference of {gap})"
+    side = "leads" if row.value > 0 else "trails"
+    return f"on the same {row.n} tasks {first} {side} {row.model}, by {gap}"
 
 
 def skillmix_finding(frame: pd.DataFrame) -> str:
