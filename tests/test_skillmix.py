@@ -357,7 +357,10 @@ def test_a_damaged_item_is_refused():
 
 def found(**values):
     """The analysis of a scripted run, with nothing written."""
-    scripts = SCRIPTS | {"none": student(0), "mute": lambda text, seed: "I would rather not."}
+    scripts = SCRIPTS | {
+        "none": lambda text, seed: "Answer: Plain words.",
+        "mute": lambda text, seed: "I would rather not.",
+    }
     usual = {"model": "two", "judge": "fair", "k": "2,3", "limit": 10, "generations": 1, "gradings": 1}
     params = skillmix.Params(**usual | values)
     models = {name: ScriptedModel(script, name) for name, script in scripts.items()}

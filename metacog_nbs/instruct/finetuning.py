@@ -203,7 +203,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         Section("Every epoch", "Epoch 0 is the untuned model.", results.wide("epochs", digits=2)),
         Section("Training", long, results.wide("training")),
     ]
-    terms = FINETUNING_TERMS | {f"epoch_{epoch}": (f"Epoch {epoch}", "") for epoch in epochs}
+    terms = FINETUNING_TERMS | {f"epoch_{epoch}": (f"epoch {epoch}", "") for epoch in epochs}
     return Findings(results, sections, finetuning_finding(results.frame), "Loss curves", terms)
 
 # %% ../../nbs/instruct/10_finetuning.ipynb #8a600f2f

@@ -26,7 +26,7 @@ from .parts.lists import refuses
 from .parts.prompts import SYNTHESIS_PROMPTS
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
-from ..report.plots import count_plot, new_figure, with_data
+from ..report.plots import NARROW, count_plot, new_figure, with_data
 from ..report.results import Results
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
@@ -243,7 +243,7 @@ def _shown(item: Example) -> str:
 
 
 def _views(kept: Sequence[Example]) -> list[Section]:
-    figure, panels = new_figure(2, width=5, height=4.2)
+    figure, panels = new_figure(2, width=NARROW, height=4.2)
     for place, (axes, part) in enumerate(zip(panels, ["instruction", "response"], strict=True)):
         axes.hist([item.words[place] for item in kept], bins=20)
         axes.set(xlabel=f"Words in the {part}", ylabel="Examples")
@@ -277,7 +277,6 @@ def analyse(items: list[Item], params: Params) -> Findings:
     fates = "Each example attempted is kept, a duplicate, cut off or unreadable. The plot is of the training examples."
     counts = Counter[str](item.status for item in examples if item.split == "train")
     plot = count_plot({SYNTHESIS_TERMS[fate][0]: counts[fate] for fate in FATES}, "Training examples")
-    plot.set_figwidth(5)
     heavy = "The heaviest skills: their weight, and their share of the skills in kept training examples, in percent."
     poor = "Training responses replaced by poor ones. A poor one that hit the cap is used as it is."
     sections = [

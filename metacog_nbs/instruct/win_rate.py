@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
-import pandas as pd
-from matplotlib.figure import Figure
 from pydantic import Field, PositiveInt
 
 from ..core.errors import MetacogError
@@ -26,7 +24,7 @@ from .parts.prompts import JUDGE_PROMPTS
 from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
-from ..report.plots import interval_plot, plain
+from ..report.plots import interval_plot
 from ..report.results import Results
 from ..report.transcripts import Exchange, Mark
 from ..stage.alarms import Alarms
@@ -273,19 +271,6 @@ def _lengths(add: Callable[..., None], whole: Sequence[Compared]) -> None:
         if cut := [hit for item in whole if (hit := item.truncated[place]) is not None]:
             add(f"{side}_truncated", sum(cut), len(cut))
 
-# %% ../../nbs/instruct/12_win_rate.ipynb #b6586d87
-def _plot(rates: pd.DataFrame) -> Figure:
-    several = rates["method"].nunique() > 1
-    contests = [f"{model} {method}" if several else model for model, method in rates[["model", "method"]].values]
-    named = rates.assign(contest=contests, figure=[WIN_RATE_TERMS[metric][0] for metric in rates["metric"]])
-    figure = interval_plot(named, "Win rate (%)", 50, "contest", "figure")
-    axes, names = figure.axes[0], list(dict.fromkeys(contests))
-    for place, name in enumerate(names):
-        axes.text(0.01, place - 0.35, plain(name, 60), transform=axes.get_yaxis_transform(), va="center", size=10)
-    axes.set(yticks=[], xlim=(0, 100))
-    figure.set_size_inches(5, 1.2 + 0.9 * len(names))
-    return figure
-
 # %% ../../nbs/instruct/12_win_rate.ipynb #3fa95b7e
 def analyse(items: list[Item], params: Params) -> Findings:
     """Win rates, the checks on the judge, and the answers' lengths."""
@@ -302,6 +287,8 @@ def analyse(items: list[Item], params: Params) -> Findings:
     across = ["model", "method"] if len(methods) > 1 else "model"
     opening = f"Judged {methods[0]}. " if len(methods) == 1 else ""
     rates = results.frame.query("table == 'main' and metric in ('win_rate', 'lc_win_rate', 'lc_win_rate_refit')")
+    rates = rates.assign(contest=[f"{n} {m}" if len(methods) > 1 else n for n, m in rates[["model", "method"]].values])
+    plot = interval_plot(rates, "win rate (%)", 50, "contest", "metric")
     about = f"{opening}In percent; n counts the judged pairs."
     if rates.query("metric != 'win_rate'")["value"].isna().any():
         about += " The control for length needs 20 judged pairs whose wins are not all alike."
@@ -309,7 +296,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     paper = paper_figures("kaur2024", dataset="AlpacaEval 2.0").query("metric == 'length_controlled_winrate'")
     paper = paper[["model", "method", "value", "source"]].round(2).set_index("model")
     sections = [
-        Section("Win rate", about, results.wide("main", "metric", across, digits=3), _plot(rates)),
+        Section("Win rate", about, results.wide("main", "metric", across, digits=3), plot),
         Section("Verdicts", checks, results.wide("verdicts", "metric", across)),
         Section(
             "Lengths",

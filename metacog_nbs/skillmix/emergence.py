@@ -18,7 +18,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from ..models.interface import Model
 from ..report.page import Findings, Section
-from ..report.plots import dash, new_figure
+from ..report.plots import NARROW, dash, new_figure
 from ..report.results import Results
 from .parts import bound as theory
 from .parts.findings import worded
@@ -108,24 +108,24 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
 
 # %% ../../nbs/skillmix/14_emergence.ipynb #f7182bc9
 _TERMS = {
-    "competence": ("Competence", "The share of a skill's pieces of text that the model does not fail."),
-    "bound": ("Guarantee", "What the theorem promises, whichever pieces are failed."),
-    "random": ("Random failures", ""),
-    "adversarial": ("Aimed failures", "Those pieces are failed that have most to do with a chosen few skills."),
-    "adversarial-bound": ("Margin", "Competence under aimed failures, less the guarantee."),
-    "below_bound": ("Below the guarantee", "The number of simulated values that break it."),
-    "count": ("Count", ""),
+    "competence": ("competence", "The share of a skill's pieces of text that the model does not fail."),
+    "bound": ("guarantee", "What the theorem promises, whichever pieces are failed."),
+    "random": ("random failures", ""),
+    "adversarial": ("aimed failures", "Those pieces are failed that have most to do with a chosen few skills."),
+    "adversarial-bound": ("margin", "Competence under aimed failures, less the guarantee."),
+    "below_bound": ("below the guarantee", "The number of simulated values that break it."),
+    "count": ("count", ""),
     "chinchilla": ("Chinchilla law", "A published fit of loss to parameters and tokens."),
-    "excess_loss": ("Excess loss", "The part of the loss that scale removes, in nats a token."),
-    "theta": ("Pieces failed, θ", ""),
-    "tuple_reach": ("Tuple size, unrounded", ""),
-    "tuple_size": ("Tuple size, k′", "The number of skills that are used together."),
-    "parameters_and_tokens": ("Parameters and tokens", "Both grow by the factor, so compute grows by its square."),
-    "compute": ("Compute", ""),
-    "parameters_only": ("Parameters only", ""),
-    "tokens_only": ("Tokens only", ""),
-    "gain_at_ten_times": ("Growth in k′ at ten times", ""),
-    "factor_to_double": ("Growth that doubles k′", ""),
+    "excess_loss": ("excess loss", "The part of the loss that scale removes, in nats a token."),
+    "theta": ("pieces failed, θ", ""),
+    "tuple_reach": ("tuple size, unrounded", ""),
+    "tuple_size": ("tuple size, k′", "The number of skills that are used together."),
+    "parameters_and_tokens": ("parameters and tokens", "Both grow by the factor, so compute grows by its square."),
+    "compute": ("compute", ""),
+    "parameters_only": ("parameters only", ""),
+    "tokens_only": ("tokens only", ""),
+    "gain_at_ten_times": ("growth in k′ at ten times", ""),
+    "factor_to_double": ("growth that doubles k′", ""),
 }
 
 # %% ../../nbs/skillmix/14_emergence.ipynb #cfeee398
@@ -139,7 +139,7 @@ def _curves_plot(params: Params) -> Figure:
         f"Single skills, θ = {theta:g}": {f"k = {n}": (n, theta, 1) for n in sorted(params.k)},
         f"Tuples, k = {k}, θ = {theta:g}": {f"k′ = {n}": (k, theta, n) for n in sorted(params.tuple_sizes)},
     }
-    figure, panels = new_figure(3, width=5, height=7.5, ylabel="Competence (%)", xlim=(0, 100), ylim=(0, 100))
+    figure, panels = new_figure(3, width=NARROW, height=7.5, ylabel="Competence (%)", xlim=(0, 100), ylim=(0, 100))
     for axes, (title, cases) in zip(panels, families.items(), strict=True):
         for series, (label, (skills, failed, size)) in enumerate(cases.items()):
             curve = theory.competence_curve(skills, failed, list(_GRID), size)
@@ -178,10 +178,10 @@ def _simulation(results: Results, items: list[_Simulated], params: Params) -> Se
         margins = rows.loc[rows["failures"] == "adversarial", "competence"] - bound
         results.add(*case, "adversarial-bound", "competence", mean_estimate(margins, share=False).percent())
         results.add(*case, "below_bound", "count", int((rows["competence"] < bound).sum()))
-    figure, (axes,) = new_figure(width=5, xlabel="Skills covered, 1 − α (%)", xlim=(0, 100), ylim=(0, 100))
-    axes.plot(100 * (1 - _GRID), 100 * theory.competence_curve(k, theta, list(_GRID)), color="black", label="Guarantee")
+    figure, (axes,) = new_figure(width=NARROW, xlabel="Skills covered, 1 − α (%)", xlim=(0, 100), ylim=(0, 100))
+    axes.plot(100 * (1 - _GRID), 100 * theory.competence_curve(k, theta, list(_GRID)), color="black", label="bound")
     for (failures, own), marker in zip(frame.groupby("failures"), "ox", strict=False):
-        axes.plot(100 * (1 - own["alpha"]), 100 * own["competence"], marker, ms=4, label=_TERMS[str(failures)][0])
+        axes.plot(100 * (1 - own["alpha"]), 100 * own["competence"], marker, ms=4, label=failures)
     axes.set_ylabel("Competence of the weakest α (%)")
     axes.legend(frameon=False, fontsize=10, loc="lower left")
     text = (
@@ -213,13 +213,15 @@ def _scales(results: Results, items: list[_Scale], params: Params) -> Section:
 # %% ../../nbs/skillmix/14_emergence.ipynb #458f9453
 def _readings(results: Results, base: _Scale) -> Section:
     start, factors = (base.parameters, base.tokens), np.geomspace(1, 1000, 60)
-    figure, (axes,) = new_figure(width=5, xscale="log", xlabel="Growth in scale", ylabel="Growth in tuple size, k′")
+    figure, (axes,) = new_figure(
+        width=NARROW, xscale="log", xlabel="Growth in scale", ylabel="Growth in tuple size, k′"
+    )
     for series, reading in enumerate(theory.READINGS):
         results.add("ten_times", *_size(base), reading, "gain_at_ten_times", theory.scaling_gain(*start, reading))
         results.add("ten_times", *_size(base), reading, "factor_to_double", theory.doubling_factor(*start, reading))
         gains = [theory.scaling_gain(*start, reading, x) for x in factors]
-        axes.plot(factors, gains, ls=dash(series), label=_TERMS[reading][0])
-    axes.plot([10], [2], "s", color="black", label="The paper's claim")
+        axes.plot(factors, gains, ls=dash(series), label=reading)
+    axes.plot([10], [2], "s", color="black", label="the paper's claim")
     axes.legend(frameon=False, fontsize=10)
     text = (
         f"The paper says that ten times the scale doubles k′. Here is each reading of that, from {start[0]:g} "
@@ -253,7 +255,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     sections = [_bounds(results, _Bound.parse(bounds), params), _simulation(results, _Simulated.parse(graphs), params)]
     sections += [_scales(results, scales, params), _readings(results, scales[0])]
     tuples = {
-        f"tuple_size={n}": ("Single skills" if n == 1 else f"Tuples of {n}", "") for n in [1, *params.tuple_sizes]
+        f"tuple_size={n}": ("single skills" if n == 1 else f"tuples of {n}", "") for n in [1, *params.tuple_sizes]
     }
     return Findings(results, sections, _finding(results.frame, params), "Random graphs", _TERMS | tuples)
 

@@ -17,7 +17,7 @@ from . import judging
 from .checkpoints import Recipe, epoch_model, publish
 from ...models.interface import Model, phase
 from ...report.page import Section
-from ...report.plots import COLOURS, new_figure
+from ...report.plots import COLOURS, NARROW, new_figure
 from ...stats.intervals import ANY, Estimate, bootstrap, mean_estimate
 
 # %% ../../../nbs/instruct/parts/09_epochs.ipynb #9634de87
@@ -113,7 +113,7 @@ def epoch_figures(own: Sequence[Measured]) -> dict[str, Estimate | float]:
 def loss_curves(steps: Mapping[float, float], epochs: Epochs, best: int) -> Section:
     """`steps` gives the training loss at each fraction of an epoch."""
     judged = bool(epochs[0][0].preferences)
-    figure, panels = new_figure(1 + judged, width=5, height=3.2 + 2.2 * judged)
+    figure, panels = new_figure(1 + judged, width=NARROW, height=3.2 + 2.2 * judged)
     panels[0].plot(list(steps), list(steps.values()), linewidth=0.8, marker=".", markersize=3, label="training")
     measures: list[Callable[[Sequence[Measured]], Estimate]] = [heldout_loss, judging.win_rate]
     for axes, measure, label in zip(panels, measures, ["Loss a token", "Win rate (%)"], strict=False):

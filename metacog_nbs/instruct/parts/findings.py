@@ -11,15 +11,11 @@ from typing import Any
 
 import pandas as pd
 
+from metacog_nbs.skillmix.parts.findings import worded
 from metacog_nbs.stats.intervals import mean_estimate
 
 # %% ../../../nbs/instruct/parts/14_findings.ipynb #515e03a1
 _Figures = dict[str, Any]
-
-
-def _worded(row: Any, unit: str = "%", digits: int = 1) -> str:
-    ends = "" if math.isnan(row.low) else f" [{row.low:z.{digits}f}, {row.high:z.{digits}f}]"
-    return f"{row.value:z.{digits}f}{unit}{ends}".replace("-", "−")
 
 
 def _figures(frame: pd.DataFrame, method: str) -> _Figures:
@@ -27,18 +23,18 @@ def _figures(frame: pd.DataFrame, method: str) -> _Figures:
 
 
 def _plain(*names: str) -> dict[str, tuple[str, str]]:
-    return {name: (name.replace("_", " ").capitalize(), "") for name in names}
+    return {name: (name.replace("_", " "), "") for name in names}
 
 # %% ../../../nbs/instruct/parts/14_findings.ipynb #a8f5272e
 def synthesis_finding(frame: pd.DataFrame) -> str:
     train = _figures(frame, "train")
     kept, tried, teacher = int(train["kept"].value), int(train["kept"].n), train["kept"].model
     if not kept:
-        lost = ", ".join(f"{train[fate].value:.0f} {SYNTHESIS_TERMS[fate][0].lower()}" for fate in FATES[1:])
+        lost = ", ".join(f"{train[fate].value:.0f} {SYNTHESIS_TERMS[fate][0]}" for fate in FATES[1:])
         return f"{teacher} wrote no usable training example of {tried:,} attempted: {lost}."
     share, covered = mean_estimate([1] * kept + [0] * (tried - kept)).percent(), train["skill_coverage"]
     return (
-        f"Of {tried:,} attempted by {teacher}, {kept:,} could be kept as training data, or {_worded(share)}, "
+        f"Of {tried:,} attempted by {teacher}, {kept:,} could be kept as training data, or {worded(share)}, "
         f"asking for {covered.value:.0f}% of the {covered.n:,} skills listed. Nothing here checks that "
         "an example is right, or that it uses its skills."
     )
@@ -48,23 +44,23 @@ FATES = "kept", "duplicate", "truncated", "unparsed"
 SYNTHESIS_TERMS = {
     **_plain("kept", "duplicate", "topics", "skills", "weight", "share", "replaced", "labelled", "unlabelled"),
     **_plain("failed_lists", "words_before", "words_after", "extraction"),
-    "train": ("Training", ""),
-    "heldout": ("Held out", "Examples set aside to choose an epoch with."),
-    "agnostic": ("No seed data", "The teacher named the skills with no instructions to go on."),
-    "truncated": ("Cut off", "The response hit the token cap."),
-    "unparsed": ("Unreadable", "No instruction and response could be found in the reply."),
-    "overlaps": ("Overlapping", "It shares its wording with an evaluation prompt, and was kept."),
-    "redone": ("Asked again", "Its last turn was repeated."),
-    "headless": ("No headings", "Its last repair had no headings, and was taken whole as the response."),
-    "skill_coverage": ("Skills covered (%)", "The listed skills that some kept example was asked to use."),
-    "skill_combinations": ("Different sets of skills", ""),
-    "instruction_words": ("Words in an instruction", ""),
-    "response_words": ("Words in a response", ""),
-    "cut_turns": ("Turns cut off", "Among all turns of all examples, kept or not."),
-    "query_types": ("Query types", "Kinds of request, such as planning or feedback."),
-    "fine_skills": ("Skills before merging", ""),
-    "brevity": ("Brevity", "Responses replaced by a single paragraph."),
-    "junk": ("Junk", "Responses replaced by long, empty ones."),
+    "train": ("training", ""),
+    "heldout": ("held out", "Examples set aside to choose an epoch with."),
+    "agnostic": ("no seed data", "The teacher named the skills with no instructions to go on."),
+    "truncated": ("cut off", "The response hit the token cap."),
+    "unparsed": ("unreadable", "No instruction and response could be found in the reply."),
+    "overlaps": ("overlapping", "It shares its wording with an evaluation prompt, and was kept."),
+    "redone": ("asked again", "Its last turn was repeated."),
+    "headless": ("no headings", "Its last repair had no headings, and was taken whole as the response."),
+    "skill_coverage": ("skills covered (%)", "The listed skills that some kept example was asked to use."),
+    "skill_combinations": ("different sets of skills", ""),
+    "instruction_words": ("words in an instruction", ""),
+    "response_words": ("words in a response", ""),
+    "cut_turns": ("turns cut off", "Among all turns of all examples, kept or not."),
+    "query_types": ("query types", "Kinds of request, such as planning or feedback."),
+    "fine_skills": ("skills before merging", ""),
+    "brevity": ("brevity", "Responses replaced by a single paragraph."),
+    "junk": ("junk", "Responses replaced by long, empty ones."),
 }
 
 # %% ../../../nbs/instruct/parts/14_findings.ipynb #2a306a6c
@@ -73,7 +69,7 @@ def _doubt(own: _Figures) -> str:
     if own["win_rate"].n < 10:
         return f"there are too few judged pairs to tell (n = {own['win_rate'].n})"
     if (same := own.get("position_consistency")) and same.n and not same.low > 50:
-        return f"the judge failed its check, picking the same answer in both orders for {_worded(same)} of pairs"
+        return f"the judge failed its check, picking the same answer in both orders for {worded(same)} of pairs"
     if any((cut := own.get(f"{side}_truncated")) and 2 * cut.value >= cut.n for side in ("model", "baseline")):
         return "half or more of one side's answers were cut off, so the judge saw only their openings"
     if "if_unjudged_lost" in own and own["if_unjudged_lost"].value < 50 < own["if_unjudged_won"].value:
@@ -96,11 +92,11 @@ def win_rate_finding(frame: pd.DataFrame) -> str:
             doubts.append(doubt + f" for {model}" * (len(contests) > 1))
         side = "beats" if rate.low > 50 else "loses to" if rate.high < 50 else "cannot be told from"
         opening = f"against {baseline} has" if doubt else f"{side} {baseline}, with"
-        clauses.append(f"{model} {opening} a win rate of {_worded(rate)}")
+        clauses.append(f"{model} {opening} a win rate of {worded(rate)}")
     said = "; ".join(clauses + [f"the tables have {len(contests) - 3} more"] * (len(contests) > 3)) + "."
     if doubts:
         return f"{said} That is no evidence either way: {'; '.join(doubts)}."
-    if not frame.loc[frame["metric"] == "win_rate", "value"].notna().any():
+    if not frame.query("table == 'main' and metric == 'win_rate'")["value"].notna().any():
         return said
     official = frame.loc[frame["metric"] == "comparable", "value"].all()
     return f"{said} This is before any control for length" + ", and not a leaderboard figure" * (not official) + "."
@@ -108,24 +104,24 @@ def win_rate_finding(frame: pd.DataFrame) -> str:
 # %% ../../../nbs/instruct/parts/14_findings.ipynb #9a89cb71
 WIN_RATE_TERMS = {
     **_plain("wins", "losses", "draws", "unjudged", "standard_error", "if_unjudged_lost", "if_unjudged_won"),
-    "win_rate": ("Win rate", "The judge's mean probability for the candidate's answer; 50 is a tie."),
-    "lc_win_rate": ("At equal length", "The win rate that a fit predicts if both answers were as long."),
-    "lc_win_rate_refit": ("At equal length, refitted", "A fit without AlpacaEval's gamed rows: no leaderboard figure."),
-    "lc_win_rate_published": ("At equal length, official weights", "Worked out from AlpacaEval's published weights."),
-    "lc_win_rate_listed": ("At equal length, as listed", "The leaderboard's own figure."),
-    "first_model_leads_by": ("First model's lead", "In points of win rate, before any control for length."),
-    "leaderboard": ("Leaderboard", ""),
-    "comparable": ("Leaderboard's terms", "1 only with the leaderboard's own judge, baseline and instructions."),
-    "discrete_win_rate": ("Whole wins", "The win rate when each pair counts wholly for its winner."),
-    "discrete_verdicts": ("Verdicts without probabilities", "These enter the win rate unweighted."),
-    "longer_answer": ("Weight on the longer answer", "Far from 50, the win rate may reflect length alone."),
-    "first_position": ("Weight on the first answer", "Near 50 for a fair judge."),
-    "position_consistency": ("Same winner in both orders", "A coin would score 50."),
-    "seeded_win_rate": ("Win rate in one order", "From one order drawn at random, as AlpacaEval has it."),
-    "model_characters": ("Candidate's characters", ""),
-    "baseline_characters": ("Baseline's characters", ""),
-    "model_truncated": ("Candidate's answers cut off", ""),
-    "baseline_truncated": ("Baseline's answers cut off", ""),
+    "win_rate": ("win rate", "The judge's mean probability for the candidate's answer; 50 is a tie."),
+    "lc_win_rate": ("at equal length", "The win rate that a fit predicts if both answers were as long."),
+    "lc_win_rate_refit": ("at equal length, refitted", "A fit without AlpacaEval's gamed rows: no leaderboard figure."),
+    "lc_win_rate_published": ("at equal length, official weights", "Worked out from AlpacaEval's published weights."),
+    "lc_win_rate_listed": ("at equal length, as listed", "The leaderboard's own figure."),
+    "first_model_leads_by": ("first model's lead", "In points of win rate, before any control for length."),
+    "leaderboard": ("leaderboard", ""),
+    "comparable": ("leaderboard's terms", "1 only with the leaderboard's own judge, baseline and instructions."),
+    "discrete_win_rate": ("whole wins", "The win rate when each pair counts wholly for its winner."),
+    "discrete_verdicts": ("verdicts without probabilities", "These enter the win rate unweighted."),
+    "longer_answer": ("weight on the longer answer", "Far from 50, the win rate may reflect length alone."),
+    "first_position": ("weight on the first answer", "Near 50 for a fair judge."),
+    "position_consistency": ("same winner in both orders", "A coin would score 50."),
+    "seeded_win_rate": ("win rate in one order", "From one order drawn at random, as AlpacaEval has it."),
+    "model_characters": ("candidate's characters", ""),
+    "baseline_characters": ("baseline's characters", ""),
+    "model_truncated": ("candidate's answers cut off", ""),
+    "baseline_truncated": ("baseline's answers cut off", ""),
 }
 
 # %% ../../../nbs/instruct/parts/14_findings.ipynb #a6a240f1
@@ -139,26 +135,26 @@ def finetuning_finding(frame: pd.DataFrame) -> str:
         verdict += ", which also chose the epoch" * (epochs > 1)
     said = (
         f"Fine-tuning takes the held-out loss from {before['heldout_loss'].value:.2f} to "
-        f"{after['heldout_loss'].value:.2f} nats a token, a change of {_worded(change, '', 2)}: {verdict}."
+        f"{after['heldout_loss'].value:.2f} nats a token, a change of {worded(change, '', 2)}: {verdict}."
     )
     if "win_rate" not in after:
         return f"{said} No judge compared the answers, so this does not show that they are better."
     if doubt := _doubt(after) or _doubt(before):
         return f"{said} The win rates are no evidence: {doubt}."
-    rates = f"{_worded(before['win_rate'])} before, and {_worded(after['win_rate'])} after"
+    rates = f"{worded(before['win_rate'])} before, and {worded(after['win_rate'])} after"
     return f"{said} Its win rate against the held-out responses is {rates}."
 
 
 FINETUNING_TERMS = WIN_RATE_TERMS | {
     **_plain("examples", "whole", "dropped", "steps", "chosen_epoch"),
-    "untuned": ("Before", "The base model, with the same template."),
-    "tuned": ("After", "The chosen epoch."),
-    "tuned-untuned": ("Change", ""),
-    "heldout_loss": ("Held-out loss", "Nats a token on responses that were not trained on; lower is better."),
-    "stop_rate": ("Replies that end (%)", "Those that stop before the token cap."),
-    "reply_tokens": ("Tokens in a reply", ""),
-    "empty": ("Empty replies", ""),
-    "truncated": ("Cut short", ""),
-    "full": ("All weights", ""),
+    "untuned": ("before", "The base model, with the same template."),
+    "tuned": ("after", "The chosen epoch."),
+    "tuned-untuned": ("change", ""),
+    "heldout_loss": ("held-out loss", "Nats a token on responses that were not trained on; lower is better."),
+    "stop_rate": ("replies that end (%)", "Those that stop before the token cap."),
+    "reply_tokens": ("tokens in a reply", ""),
+    "empty": ("empty replies", ""),
+    "truncated": ("cut short", ""),
+    "full": ("all weights", ""),
     "lora": ("LoRA", "Only a small adapter is trained."),
 }

@@ -16,9 +16,9 @@ import pandas as pd
 from metacog_nbs.skillmix.parts.scores import DECOY
 
 # %% ../../../nbs/skillmix/parts/07_findings.ipynb #c96dd89b
-def worded(row: Any, unit: str = "%") -> str:
-    ends = "" if math.isnan(row.low) else f" [{row.low:z.1f}, {row.high:z.1f}]"
-    return f"{row.value:z.1f}{unit}{ends}".replace("-", "−")
+def worded(row: Any, unit: str = "%", digits: int = 1) -> str:
+    ends = "" if math.isnan(row.low) else f" [{row.low:z.{digits}f}, {row.high:z.{digits}f}]"
+    return f"{row.value:z.{digits}f}{unit}{ends}".replace("-", "−")
 
 # %% ../../../nbs/skillmix/parts/07_findings.ipynb #a488ca6c
 def _doubt(rows: pd.DataFrame) -> str:
@@ -78,43 +78,43 @@ _SCORE_TERMS = {
         "Full marks",
         "Tasks with a text that has every skill, the topic, sense and the right length.",
     ),
-    "ratio_all_skills": ("All skills", "Tasks with a text that has every skill, and misses one other point at most."),
+    "ratio_all_skills": ("all skills", "Tasks with a text that has every skill, and misses one other point at most."),
     "skill_fraction": (
         "Skill fraction",
         "The share of skills shown, or 0 if the text fails on topic, sense or length.",
     ),
-    "total_score": ("Total score", "Points out of k + 3."),
-    "total_skill_score": ("Skill score", "Points for skills, out of k."),
-    "rescaled_score": ("Rescaled score", "The share of points to the power k + 3, so that each miss costs more."),
-    "if_unjudged_lost": ("If unjudged texts failed", ""),
-    "if_unjudged_won": ("If unjudged texts succeeded", ""),
-    "own_skills": ("Own skills", "Awards of the skills that a text was written for."),
-    "other_skills": ("Other skills", "Awards of skills that nobody asked for."),
-    "difference": ("Difference", ""),
-    "change": ("Change with k", ""),
-    "first_model_leads_by": ("First model's lead", ""),
-    "saturation_k": ("Saturates at k", ""),
-    "earliest_k": ("At the earliest", ""),
-    "latest_k": ("At the latest", ""),
-    "awarded": ("Awarded", ""),
-    "seen_share_bound": ("Tasks seen, at most", "The share of tasks that training can have held."),
-    "threshold": ("Threshold", "The full marks needed to rule out memory."),
-    "new_share": ("New successes", "The least share of successes that training cannot have held."),
-    "frequency": ("Frequency", ""),
+    "total_score": ("total score", "Points out of k + 3."),
+    "total_skill_score": ("skill score", "Points for skills, out of k."),
+    "rescaled_score": ("rescaled score", "The share of points to the power k + 3, so that each miss costs more."),
+    "if_unjudged_lost": ("if unjudged texts failed", ""),
+    "if_unjudged_won": ("if unjudged texts succeeded", ""),
+    "own_skills": ("own skills", "Awards of the skills that a text was written for."),
+    "other_skills": ("other skills", "Awards of skills that nobody asked for."),
+    "difference": ("difference", ""),
+    "change": ("change with k", ""),
+    "first_model_leads_by": ("first model's lead", ""),
+    "saturation_k": ("saturates at k", ""),
+    "earliest_k": ("at the earliest", ""),
+    "latest_k": ("at the latest", ""),
+    "awarded": ("awarded", ""),
+    "seen_share_bound": ("tasks seen, at most", "The share of tasks that training can have held."),
+    "threshold": ("threshold", "The full marks needed to rule out memory."),
+    "new_share": ("new successes", "The least share of successes that training cannot have held."),
+    "frequency": ("frequency", ""),
 }
 _GRADER_TERMS = {
-    "recorded": ("Recorded grader", "Whichever model wrote the gradings in the records, which do not name it."),
-    "same": ("Same verdict", ""),
-    "kappa": ("Kappa", "Agreement beyond chance: 0 for none, and 1 for full."),
-    "wrongly_awarded": ("Wrongly awarded", ""),
-    "wrongly_withheld": ("Wrongly withheld", ""),
-    "unlabelled": ("No answer label", ""),
-    "truncated": ("Cut off", "The token cap fell inside the text."),
-    "too_long": ("Too long", "Over k − 1 sentences, or over one at k = 1."),
-    "names_a_skill": ("Names a skill", ""),
-    "unparsed": ("Unreadable", ""),
-    "unjudged_tasks": ("Unjudged tasks", ""),
-    **{name: (name.capitalize(), "") for name in ("texts", "empty", "ungraded", "gradings", "repaired", "padded")},
+    "recorded": ("recorded grader", "Whichever model wrote the gradings in the records, which do not name it."),
+    "same": ("same verdict", ""),
+    "kappa": ("kappa", "Agreement beyond chance: 0 for none, and 1 for full."),
+    "wrongly_awarded": ("wrongly awarded", ""),
+    "wrongly_withheld": ("wrongly withheld", ""),
+    "unlabelled": ("no answer label", ""),
+    "truncated": ("cut off", "The token cap fell inside the text."),
+    "too_long": ("too long", "Over k − 1 sentences, or over one at k = 1."),
+    "names_a_skill": ("names a skill", ""),
+    "unparsed": ("unreadable", ""),
+    "unjudged_tasks": ("unjudged tasks", ""),
+    **{name: (name, "") for name in ("texts", "empty", "ungraded", "gradings", "repaired", "padded")},
 }
 
 # %% ../../../nbs/skillmix/parts/07_findings.ipynb #3ea08bd5

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from ...report.page import Section
 from ...report.papers import paper_figures
-from ...report.plots import look, new_figure, nudged, plain
+from ...report.plots import NARROW, look, new_figure, nudged, plain
 from ...report.results import Results
 from .graders import final_points, task_metrics, vote
 from ...stage.items import Item, StageItem
@@ -217,7 +217,7 @@ def metrics_plot(frame: pd.DataFrame, grader: str, harsher: bool = False) -> Fig
     frame = frame.assign(k=frame["dataset"].str.removeprefix("k=").astype(int))
     models, ks, paper = list(frame["model"].unique()), sorted(frame["k"].unique()), _published(harsher)
     metrics = list(frame["metric"].unique())
-    figure, panels = new_figure(len(metrics), width=5, height=0.6 + 2.3 * len(metrics))
+    figure, panels = new_figure(len(metrics), width=NARROW, height=0.6 + 2.3 * len(metrics))
     for axes, metric in zip(panels, metrics, strict=True):
         for (model, method), rows in frame[frame["metric"] == metric].groupby(["model", "method"], sort=False):
             place, own = models.index(model), method == grader
