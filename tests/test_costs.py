@@ -185,12 +185,13 @@ def test_a_very_large_call_is_counted_exactly_and_what_rests_on_it_is_flagged(tm
     assert "too low" not in bill(whole) and bill(short).endswith(" read.")
 
 
-@pytest.mark.parametrize("refusal", [{"code": "context_length_exceeded"}, {"code": "content_filter"}])
-def test_refused_prompts_are_named_by_question_and_can_be_skipped(refusal, skills):
+def test_refused_prompts_are_named_by_question_and_can_be_skipped(skills):
     bad = load_problems("bundled", "test")[3:30:20]
 
     def handler(call):
-        return failure(400, **refusal) if any(p.question in call.text for p in bad) else teacher(call)
+        return (
+            failure(400, code="context_length_exceeded") if any(p.question in call.text for p in bad) else teacher(call)
+        )
 
     with fake_server(handler) as server:
         with pytest.raises(MetacogError, match=f"`-p skip {bad[0].id},{bad[1].id}`"):

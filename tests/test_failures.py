@@ -15,7 +15,7 @@ from metacog_nbs.launch.dry_run import Step
 from metacog_nbs.launch.shards import Shard
 from metacog_nbs.models import progress
 from metacog_nbs.models.interface import scheduled_by
-from metacog_nbs.models.records import Choice, Refused
+from metacog_nbs.models.records import Choice, Missing, Refused
 from metacog_nbs.models.remote import transport
 from metacog_nbs.models.upkeep import merge_stores, take_stock
 from metacog_nbs.skills import inference
@@ -221,6 +221,16 @@ def test_openrouters_403_for_one_prompt_lets_the_others_finish_and_another_403_d
         with pytest.raises(MetacogError, match="Key limit"):
             model_at(server, concurrency=1).generate(["a", "c", "b"])
     assert [call.text for call in server.calls] == list("bac")
+
+
+@either_way
+def test_a_content_filters_400_is_a_failure_of_that_prompt_alone(batch):
+    filtered = failure(400, "The response was filtered.", code="content_filter", param="prompt")
+    with serving(lambda call: filtered if call.text == "b" else "4", batch) as server:
+        model = model_at(server, batch=batch, concurrency=1)
+        with pytest.raises(Missing, match=r"prompt\(s\) 1\..*others are stored"):
+            model.generate(["b", "a"])
+        assert texts(model_at(server, offline=True).generate(["a"])) == ["4"]
 
 
 def test_a_prompt_that_ollama_cuts_is_refused_and_one_that_fills_its_context_is_noted():

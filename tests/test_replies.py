@@ -536,3 +536,35 @@ def test_lists_keep_their_order():
     sort, solve = (Problem("p", question, "2, 5, 9") for question in ("Sort 5, 9, 2.", "Give the roots in any order."))
     assert maths(sort, "Sorted: 2, 5, 9") and not maths(sort, "Sorted: 9, 5, 2") and maths(solve, "9, 5, 2")
     assert not Grader()([sort], ["9, 5, 2"], extracted=True)[0]
+
+
+def test_labelled_lines_after_an_unmarked_answer():
+    endings = [
+        "\nSteps used: 3", "\n\n**Number of steps:** 3", "\nProbability: 0.3", "\n- Tokens: 3\n- Method: algebra",
+        "\nDifficulty: 3/5\nLikelihood: 3%", "\n\n---\nTotal steps: 3", " (steps: 3)", " Attempts: 3.",
+    ]  # fmt: skip
+    for opening in ("Result: 47", "47", "50 - 3 = 47. He keeps 47 stamps.", "Sold: 3\nKept: 47."):
+        replies = [opening + ending for ending in endings if "." in opening or ending[:2] != " A"]
+        assert {reply: extract_answer(reply, "1") for reply in replies} == dict.fromkeys(replies, "47")
+    check(["**Result:** 47\nAlbums: 3", "Output: 47 stamps, Time: 3 s", "47\nScore: 3"], "47", "3")
+    check(["The gas is argon.\nProbability: 0.95"], "argon", "neon")
+    check(["It is 3:4.\nSteps used: 2"], "3:4", "2")
+
+
+def test_a_labelled_last_line_may_be_the_answer():
+    replies = ["Red: 3\nBeads: 12\nProbability: 0.25", "Each of 2 tosses has an even chance.\nProbability: 0.25"]
+    check([*replies, "Probability: 0.25", "There are 2 coins.\nProbability: 1/4"], "0.25", "2")
+    replies = ["Each of 3 flights has 4 steps.\nSteps: 12", "Result: 4\nTotal: 12", "Result: 4\nTripled: 4 * 3 = 12"]
+    check([*replies, "He rides 48 km at 4 km/h.\nTime taken: 12 hours", "I counted.\nSteps: 12"], "12", "4")
+
+
+def test_thinking_in_a_fenced_block():
+    thought = "The answer is 5.\n```python\nprint(5)\n```\nOr not."
+    for fence, name in [("```", "thinking"), ("````", "Thinking"), ("```", " reasoning")]:
+        text = f"{fence}{name}\n{thought}\n{fence}\nAdd them.\n```\n8\n```"
+        assert split_thinking(text) == (thought, "Add them.\n```\n8\n```")
+        assert grade(text, "8").correct and split_steps(text).texts[0] == "Add them."
+        assert grade(f"{fence}{name}\n{thought}", "5").status == "unparsed"
+        assert find_stop(text, ["Or"]) is None
+    assert split_thinking("It is 8.\n```thinking\nOr 5.```") == ("Or 5.", "It is 8.")
+    assert split_thinking(text := "Open with ```thinking, as in\n```text\n8\n```") == ("", text)

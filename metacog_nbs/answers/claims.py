@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, permutations
 from typing import Literal, NamedTuple
 
 from .notation import read_letter, read_quantity
@@ -76,6 +76,49 @@ def without_confidence(reply: str) -> str:
         return reply
     both = rf"(?im)answer and confidence[^:\n]{{0,20}}:(.{{1,200}}?)(?:[,;] {_SHARE}\W{{0,3}})?$"
     return _CONFIDENCE.sub("", re.sub(both, r"Answer:\1", reply))
+
+# %% ../../nbs/answers/04_claims.ipynb #a1ef9967
+_EFFORT = re.compile(r"(?i)\b(?:step|token|attempt|iteration|operation|word(?= count))s?\b|difficulty|latency|elapsed")
+_CHANCE = re.compile(r"(?i)probab(?!ly)|chance|likelihood|\b(?:odds|outcomes?|random\w*|favou?rable|dice)\b|\bP\(")
+
+
+def _about_itself(label: str, value: str, earlier: str) -> bool:
+    if effort := _EFFORT.search(label):
+        return not re.search(rf"(?i)\d (?:[a-z]+ )?{effort[0]}", earlier)
+    share = re.fullmatch(r"([01]?\.\d+|[01])\W*|(\d{1,3}(?:\.\d+)?) ?%\W*", value)
+    if not (share and re.fullmatch(rf"(?i)(?:\w+ )?(?:{_LIKELY}|prob|p)", label)) or _CHANCE.search(earlier):
+        return False
+    chance = float(share[1] or float(share[2]) / 100)
+    numbers = [float(number) for number in re.findall(r"\d+(?:\.\d+)?", earlier)[-3:]]
+    return not any(abs(part - chance * whole) < 0.005 * whole for part, whole in permutations(numbers, 2))
+
+# %% ../../nbs/answers/04_claims.ipynb #9b575e35
+_LABELLED = re.compile(
+    r"(?:(?<=\n)|(?<=[.,;|] )|(?<= )(?=\())[-*_•( ]{0,6}"
+    r"([A-Za-z]+(?:[ _-][A-Za-z]+){0,3})[*_]{0,2}:[*_ ]{0,4}([^\n:=]{1,30})\Z"
+)
+_RESULT = re.compile(
+    r"(?i)(?:\A|(?:\A|\n|\. )[-*#_ ]{0,6}(?:final )?(?:result|solution|output|conclusion|final(?: value)?)[*_]{0,2}:)"
+    r"[\s*_]{0,4}[-$€£]{0,2}\d[\d.,/]{0,20}%?(?: [a-z]+){0,2}[*_.]{0,3}\Z"
+)
+_CLOSES = re.compile(r"(?i)\b(?:total|final|result|answer|so|therefore|thus|is|are)\b")
+
+
+def without_footer(reply: str, numeric: bool = False) -> str:
+    """`reply` without the labelled lines that follow its answer. `numeric` if a number is sought."""
+    rest, kept = reply.rstrip(), ""
+    for _ in range(8):
+        line = _LABELLED.search(rest, max(0, len(rest) - 100))
+        earlier = rest[: line.start()].rstrip(" \r\n,;|-") if line else ""
+        if not line or not re.search(r"\d" if numeric else r"\w", earlier):
+            break
+        if not _about_itself(line[1], line[2], earlier[-4 * WINDOW :]):
+            if _CLOSES.search(line[1]):
+                break
+            kept = rest[len(earlier) :] + kept
+        if _RESULT.search(rest := earlier, max(0, len(earlier) - 100)):
+            return rest
+    return rest + kept
 
 # %% ../../nbs/answers/04_claims.ipynb #ef8d32ae
 _VIEW = "say|said|think|thought|believed?|guess(?:ed)?|claim|argue|answer|expect|assumed?|conclude|choose|pick|suggest"

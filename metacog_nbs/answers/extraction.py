@@ -21,6 +21,7 @@ from metacog_nbs.answers.claims import (
     sentences,
     withdrawal,
     without_confidence,
+    without_footer,
     without_rejected,
 )
 from .kinds import Choice, Unknown, kind_of
@@ -92,7 +93,8 @@ def _telling_line(reply: str, kind: Kind) -> str:
 
 
 def _guessed(reply: str, kind: Kind) -> tuple[str | None, bool]:
-    if (numeric := isinstance(kind, Number | Unknown)) and (digit := re.search(r"\d", reply[::-1])):
+    reply = without_footer(reply, numeric := isinstance(kind, Number | Unknown))
+    if numeric and (digit := re.search(r"\d", reply[::-1])):
         reply = reply[: len(reply) - digit.start() + WINDOW]
     reply = asserted(reply if len(reply) < 4 * WINDOW else f"{reply[:WINDOW]}\n{reply[-3 * WINDOW :]}", numeric).strip()
     bold = _BOLD.findall(_telling_line(reply, kind))

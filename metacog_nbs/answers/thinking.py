@@ -38,15 +38,29 @@ _PAIRS = [
     (r'\A\s*<details(?: type="reasoning"[^<>]*>|>\s*<summary>\W*(?:Think|Thought|Reasoning))', r"</details>"),
     (rf"^ ?<{_ASKED}>", rf"</{_ASKED}>"),
 ]
+_FENCED = re.compile(rf"^ {{0,3}}`{{3,}} ?(?:{_THINK}|{_ASKED})[ \t]*\r?$", re.MULTILINE)
+_FENCE = re.compile(rf"{_FENCED.pattern}|(?P<closing>```(?<!````)`*[ \t]*\r?$)|^ {{0,3}}`{{3,}}\w", re.MULTILINE)
 _MARKS = [re.compile(f"{opening}|(?P<closing>{closing})", re.MULTILINE) for opening, closing in _PAIRS]
 _TAG = re.compile(r"[<\[◁][/|]?[\w:]{5,24}[|>\]▷]")
-_CUES = "assistant", "Here is my", "Here are my", "FINAL RESPONSE", "hinking."
+_CUES = "assistant", "Here is my", "Here are my", "FINAL RESPONSE", "hinking.", "```"
+
+# %% ../../nbs/answers/00_thinking.ipynb #d631ab1b
+def _fences(text: str) -> list[re.Match[str]]:
+    marks, depth = list[re.Match[str]](), 0
+    for fence in _FENCE.finditer(text):
+        if depth:
+            width = fence[0].count("`")
+            depth += 0 if width < marks[-1][0].count("`") else -1 if fence["closing"] else 1
+            marks += [] if depth else [fence]
+        elif _FENCED.match(fence[0]):
+            marks, depth = [*marks, fence], 1
+    return marks
 
 
 def _marks(text: str) -> list[re.Match[str]]:
     if not (_TAG.search(text) or any(cue in text for cue in _CUES) or text.startswith(("analysis", "final"))):
         return []  # most replies, at a small part of the cost
-    return next(filter(None, (list(pair.finditer(text)) for pair in _MARKS)), [])
+    return next(filter(None, (list(pair.finditer(text)) for pair in _MARKS)), None) or _fences(text)
 
 # %% ../../nbs/answers/00_thinking.ipynb #18dc1577
 _HEADER = r"<\|(?:im_)?start\|>assistant|<\|start_header_id\|>assistant<\|end_header_id\|>|<\|message\|>"
@@ -92,13 +106,22 @@ class Thinking(NamedTuple):
     reply: str
 
 
+def _unmarked(text: str, marks: Sequence[re.Match[str]], start: int, end: int) -> str:
+    pieces = []
+    for mark in marks:
+        if start <= mark.start() < end:
+            pieces += [text[start : mark.start()], "\n" * bool(mark["closing"])]
+            start = mark.end()
+    return "".join(pieces) + text[start:end]
+
+
 def split_thinking(text: str) -> Thinking:
     """Cut `text` at its marks of thinking. Without any, all of it is the reply, up to an end token."""
     start, end = reply_span(text)
     if not (marks := _marks(text)):
         return Thinking("", text[start:end])
     later = next((mark.start() for mark in marks if mark.start() >= end), len(text))
-    parts = [marks[0].re.sub(lambda mark: "\n" * bool(mark["closing"]), part) for part in (text[:start], text[later:])]
+    parts = [_unmarked(text, marks, 0, start), _unmarked(text, marks, later, len(text))]
     parts = [re.sub(f"{_HEADER}|{_END}|{_WRAPPER}|{_WRAPPER_END}", "", part).strip() for part in parts]
     return Thinking("\n".join(filter(None, parts)), text[start:end].strip())
 

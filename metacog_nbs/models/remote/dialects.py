@@ -283,6 +283,10 @@ class _Asker:
 _FILTERED = {"content_filter", "content_policy_violation", "invalid_prompt"}
 
 
+def _filtered(error: ServerError) -> bool:
+    return "moderated" in error.labels or (error.status == 400 and not _FILTERED.isdisjoint(error.labels))
+
+
 class Caller(_Asker):
     """How one call's jobs are put to a server. `fields` go into every body."""
 
@@ -304,12 +308,12 @@ class Caller(_Asker):
             usage = {"completion_tokens": cap, "completion_tokens_details": {"reasoning_tokens": cap}}
             answer = {"choices": [{"text": "", "finish_reason": "length"}], "usage": usage}
             return self.finish(job, self.parse(job, answer), notes)
-        lost = "moderated" in error.labels or (last and error.status == 200 and error.transient)
+        lost = _filtered(error) or (last and error.status == 200 and error.transient)
         return {"failed": str(error)} if lost else None
 
     def excuses(self, job: Job, error: ServerError) -> bool:
         """Whether the fault lies in this one prompt, which is then set aside."""
-        if not (too_long(error) or error.status == 400 and _FILTERED.intersection(error.labels)):
+        if not (too_long(error) or _filtered(error)):
             return False
         cause = "is too long for the model's context" if too_long(error) else "was turned away by a content filter"
         self.refused[job.item] = job, f"(ending {request_text(job.request)[-60:]!r}) {cause}. {error}"
