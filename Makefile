@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench-scale demo reports check test test-long test-vllm lint notebooks export docs lab lock
+.PHONY: bench-scale demo reports check test test-browser test-long test-vllm lint notebooks export docs lab lock
 
 demo: .venv/installed
 	$(BIN)/metacog run inference --preset demo
@@ -21,10 +21,14 @@ check: lint
 # The longest files have a target of their own, which keeps `make test` under 25 minutes on two slow cores.
 LONG := $(patsubst %,tests/test_%.py,bench faults finetuning paper_presets plug_ins reproduce)
 test: lint notebooks
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(LONG))
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(LONG) tests/test_browser.py)
 
 test-long: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(LONG)
+
+# The pages and JupyterLab in Chromium, which must be on the PATH or named by CHROMIUM.
+test-browser: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_browser.py
 
 # The `vllm:` back end against a real server. With a vLLM of your own: make test-vllm VLLM=/path/to/vllm
 test-vllm: .venv/installed $(if $(VLLM),,.vllm-env/installed)

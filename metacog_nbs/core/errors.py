@@ -8,10 +8,15 @@ __all__ = ['MetacogError', 'CapabilityError', 'unknown']
 # %% ../../nbs/core/00_errors.ipynb #19f8fce3
 from collections.abc import Iterable
 from difflib import get_close_matches
+from traceback import format_exception
 
-# %% ../../nbs/core/00_errors.ipynb #4e715f27
+# %% ../../nbs/core/00_errors.ipynb #ac162a2e
 class MetacogError(ValueError):
     """A fault in the input, the settings or the surroundings, with a message that says how to mend it."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of the traceback. `%debug` still has it all."""
+        return [*(format_exception(self.__cause__) if self.__cause__ else []), f"{type(self).__name__}: {self}"]
 
 
 class CapabilityError(MetacogError):

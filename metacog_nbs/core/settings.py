@@ -25,11 +25,17 @@ def resource(name: str) -> Path:
     package = Path(str(files("metacog_nbs")))
     return (package if (package / "nbs").is_dir() else package.parent) / name
 
-# %% ../../nbs/core/03_settings.ipynb #55643eb6
+# %% ../../nbs/core/03_settings.ipynb #9a59fa54
 def user_path(path: str | os.PathLike[str]) -> Path:
     """The absolute form of a path that a user gave."""
     here, notebooks = Path.cwd().resolve(), resource("nbs").resolve()
-    return (notebooks.parent if here.is_relative_to(notebooks) else here) / Path(path).expanduser()
+    beside = here / Path(path).expanduser()
+    usual = notebooks.parent / Path(path).expanduser() if here.is_relative_to(notebooks) else beside
+    if usual == beside or not os.path.isfile(beside):
+        return usual
+    if os.path.exists(usual) and not usual.samefile(beside):
+        raise MetacogError(f"{path} could be {beside} or {usual}. Give the whole path, or rename one.")
+    return beside
 
 # %% ../../nbs/core/03_settings.ipynb #bd420fc6
 def settings() -> dict[str, dict[str, str]]:

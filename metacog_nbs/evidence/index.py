@@ -17,6 +17,7 @@ from jinja2 import Environment, StrictUndefined
 from ..core.records import short_name
 from ..core.settings import write_whole
 from .claims import VERDICTS, Claim, Run, judge_claims, load_claims, read_runs, shown, standing
+from ..report.links import with_lab_links
 from ..report.page import Section, render_page
 from ..report.results import safe_csv
 
@@ -26,94 +27,78 @@ _TEMPLATES.globals |= {"shown": shown, "missing": pd.isna}
 _BADGE = '{% macro badge(word) %}<span class="verdict {{ word | replace(" ", "-") }}">{{ word }}</span>{% endmacro %}'
 _TEMPLATES.filters["badge"] = vars(_TEMPLATES.from_string(_BADGE).module)["badge"]
 
-_OVERVIEW = _TEMPLATES.from_string("""\
+_TALLY = _TEMPLATES.from_string("""\
 <style>
-table { width: 100%; } h3 { margin: 2rem 0 .3rem; font-size: 1.02rem; } ul { margin: .2rem 0 .6rem; }
-small { display: block; color: #5f6368; } a { color: #0b57a4; } td { overflow-wrap: anywhere; }
-.figures { table-layout: fixed; min-width: 46rem; } .overview a { text-decoration: none; }
-.overview td + td { width: 12rem; }
+a { color: #0b57a4; } small { color: #5f6368; } ul { margin: .2rem 0 .6rem; padding-left: 1.2rem; }
+.claim { border-bottom: 1px solid #e8eaed; } .claim summary { padding: .5rem 0; font-weight: 400; }
+.claim[open] summary { font-weight: 600; } .claim > p, .claim > ul { font-size: .92rem; }
+.entry { margin: .5rem 0; padding: .4rem .7rem; background: #f5f7f9; font-size: .92rem; overflow-wrap: anywhere; }
+.entry small { display: block; }
 .count { white-space: nowrap; margin-right: .8rem; }
 .verdict { display: inline-block; padding: 0 .45rem; border-radius: .3rem; white-space: nowrap; background: #fdefc8; }
 .supported { background: #cdeadf; } .contradicted, .ruled-out, .failed { background: #f9d5c0; }
 .mixed { background: #e6dcf3; } .checked { background: #d9e8f7; } .not-run { background: #e8eaed; }
 .alarm { background: #9c2a00; color: #fff; }
 </style>
-<table class="overview">
-{% for paper, title in papers.items() %}
-<tr><th colspan="2">{{ title }}</th></tr>
-{% for name, claim in claims.items() if claim.paper == paper %}
-<tr><td><a href="#{{ name }}">{{ claim.says }}</a></td>
-<td>{{ standings[name] | badge }} {{ "alarm" | badge if name in alarmed }}</td></tr>
-{% endfor %}
-{% endfor %}
-</table>""")
-
-_TALLY = _TEMPLATES.from_string("""\
-<table>{% for title, counts in groups.items() if counts %}
-<tr><td><b>{{ counts.total() }}</b> {{ title }}</td>
-<td>{% for verdict, count in counts.items() %}
+{% for title, counts in groups.items() if counts %}
+<p><b>{{ counts.total() }}</b> {{ title }}:<br>
+{% for verdict, count in counts.items() %}
 <span class="count">{{ count }} {{ verdict | badge }}</span>
-{% endfor %}</td></tr>
-{% endfor %}</table>""")
+{% endfor %}</p>
+{% endfor %}""")
 
-# %% ../../nbs/evidence/01_index.ipynb #ff25668b
+# %% ../../nbs/evidence/01_index.ipynb #3a324b4f
 _RUNS = _TEMPLATES.from_string("""\
-<table><thead><tr><th>Run</th><th>Basis</th><th>Models called</th></tr></thead>
 {% for run, models in runs %}
+<p class="entry">
 {% if run.failure %}
-<tr><td class="name">{{ run.name }}</td>
-<td colspan="2">{{ "failed" | badge }} {{ run.failure }}</td></tr>
+{{ run.name }} {{ "failed" | badge }} {{ run.failure }}
 {% else %}
-<tr><td class="name"><a href="{{ run.name | urlencode }}/report.html">{{ run.name }}</a></td>
-<td class="name">{{ run.basis }}</td><td>{{ models | join(", ") }}</td></tr>
-{% for alarm in run.alarms %}<tr><td></td><td colspan="2">{{ "alarm" | badge }} {{ alarm }}</td></tr>{% endfor %}
+<a href="{{ run.name | urlencode }}/report.html">{{ run.name }}</a> {{ run.record.get("finding", "") }}
+<small>{{ run.basis }}{{ ": " if models }}{{ models | join(", ") }}</small>
+{% for alarm in run.alarms %}<small>{{ "alarm" | badge }} {{ alarm }}</small>{% endfor %}
 {% endif %}
-{% endfor %}
-</table>""")
+</p>
+{% endfor %}""")
 
-# %% ../../nbs/evidence/01_index.ipynb #a90b36d3
+
+def _runs_html(runs: Sequence[Run]) -> str:
+    called = [[spec for spec in run.record.get("models", {}) if not spec.startswith("epoch-")] for run in runs]
+    return _RUNS.render(runs=[(run, [*map(short_name, specs)]) for run, specs in zip(runs, called, strict=True)])
+
+# %% ../../nbs/evidence/01_index.ipynb #da4e6a18
 _CLAIM = _TEMPLATES.from_string("""\
-<h3 id="{{ name }}">{{ claim.says }}</h3>
+<details class="claim" id="{{ name }}">
+<summary>{{ claim.says }} {{ verdict | badge }} {{ "alarm" | badge if rows | selectattr("alarms") | list }}</summary>
 <p><b>The paper:</b>{{ " we hold no figure for this claim." if not rows[0].published }}</p>
 {% if rows[0].published %}
 <ul>{% for line in rows[0].published.split(" | ") %}<li>{{ line }}</li>{% endfor %}</ul>
 {% endif %}
 <p><b>Ours:</b> {{ claim.ours }}. The claim needs it {{ claim.rule }}. {{ claim.note }}</p>
-{% if not rows[0].run %}
-<p>{{ "not run" | badge }} {{ rows[0].reason }}</p>
-{% else %}
-<table class="figures"><thead><tr><th style="width: 22%">Run</th><th style="width: 18%">Model and data</th>
-<th class="number" style="width: 17%">Ours</th><th>Verdict</th></tr></thead>
 {% for row in rows %}
-<tr>
+<p class="entry">{{ row.verdict | badge }}
 {% if row.verdict == "not run" %}
-<td>{{ row.run }}</td><td></td><td></td>
+{{ row.run }} <small>{{ row.reason }} {{ row.beside if row.run }}</small>
 {% else %}
-<td><a href="{{ row.run | urlencode }}/report.html">{{ row.run }}</a><small>{{ row.basis }}</small></td>
-<td>{{ row.model }}
-<small>{{ row.dataset }}{% for column in varying %}, {{ row[column] }}{% endfor %}</small></td>
-<td class="number">{{ shown(row.value, row.low, row.high) }}
-<small>{{ "exact" if claim.exact else "" if missing(row.n) else "n = %d" % row.n }}</small></td>
-{% endif %}
-<td>{{ row.verdict | badge }}
+<b>{{ shown(row.value, row.low, row.high) }}</b>
+{{- ", exact" if claim.exact else "" if missing(row.n) else ", n = %d" % row.n }}<br>
+{{ row.model }} on {{ row.dataset }}{% for column in varying %}, {{ row[column] }}{% endfor %}, in
+<a href="{{ row.run | urlencode }}/report.html">{{ row.run }}</a> ({{ row.basis }})
 <small>{{ row.reason }} {{ row.beside }}</small>
-{% if row.alarms %}<small>{{ "alarm" | badge }} {{ row.alarms }}</small>{% endif %}</td></tr>
+{% endif %}
+{% if row.run and row.alarms %}<small>{{ "alarm" | badge }} {{ row.alarms }}</small>{% endif %}</p>
 {% endfor %}
-</table>
-{% endif %}""")
+</details>""")
 
 
 def _claim_html(name: str, claim: Claim, rows: pd.DataFrame) -> str:
     figures = rows[rows.verdict != "not run"]
     varying = [column for column in ("method", "metric") if figures[column].nunique() > 1]
-    return _CLAIM.render(name=name, claim=claim, rows=rows.to_dict("records"), varying=varying)
+    return _CLAIM.render(
+        name=name, claim=claim, rows=rows.to_dict("records"), varying=varying, verdict=standing(rows.verdict)
+    )
 
-
-def _runs_html(runs: Sequence[Run]) -> str:
-    called = [[spec for spec in run.record.get("models", {}) if not spec.startswith("epoch-")] for run in runs]
-    return _RUNS.render(runs=[(run, map(short_name, specs)) for run, specs in zip(runs, called, strict=True)])
-
-# %% ../../nbs/evidence/01_index.ipynb #2b78cb77
+# %% ../../nbs/evidence/01_index.ipynb #f1d0ce9f
 _READING = """\
 Supported: the whole 95% interval lies where the claim says. Contradicted: all of it lies elsewhere. Ruled out: it \
 excludes an effect of the paper's size, though not a smaller one. Undecided: the run is too small to tell, or decides \
@@ -135,16 +120,18 @@ def _tally_html(claims: Mapping[str, Claim], standings: Mapping[str, str]) -> st
 
 def _sections(papers: Mapping[str, str], claims: Mapping[str, Claim], judged: pd.DataFrame) -> list[Section]:
     rows: dict[Any, pd.DataFrame] = dict(list(judged.groupby("claim")))
-    standings, alarmed = {name: standing(own.verdict) for name, own in rows.items()}, judged[judged.alarms != ""]
-    overview = _OVERVIEW.render(papers=papers, claims=claims, standings=standings, alarmed=set(alarmed.claim))
+    standings = {name: standing(own.verdict) for name, own in rows.items()}
     sections = [
-        Section("At a glance", html=_tally_html(claims, standings)),
-        Section("The claims", _READING, html=overview),
+        Section(
+            "At a glance",
+            "A verdict on a small model is no verdict on the paper. Open a claim for its figures.",
+            html=_tally_html(claims, standings),
+        )
     ]
     for paper, title in papers.items():
         parts = [_claim_html(name, claim, rows[name]) for name, claim in claims.items() if claim.paper == paper]
         sections.append(Section(title, html="\n".join(parts)))
-    return sections
+    return [*sections, Section("What the verdicts mean", _READING)]
 
 
 def write_index(folder: Path) -> pd.DataFrame:
@@ -155,5 +142,6 @@ def write_index(folder: Path) -> pd.DataFrame:
     sections[1:1] = [Section("Runs that failed or raised an alarm", html=_runs_html(failed))] * bool(failed)
     sections.append(Section("Runs", "Each page lists how its run differs from the paper.", html=_runs_html(runs)))
     write_whole(folder / "claims.csv", safe_csv(judged))
-    write_whole(folder / "index.html", render_page("The papers' claims, and what these runs show", sections, {}))
+    page = render_page("The papers' claims, and what these runs show", sections, {})
+    write_whole(folder / "index.html", with_lab_links(page, folder / "index.html"))
     return judged

@@ -9,10 +9,12 @@ __all__ = ['watching', 'expect_tokens', 'count_tokens', 'count_job']
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -41,14 +43,25 @@ class _Work:
         left = [f"about {tqdm.format_interval(seconds * (1 / share - 1))} left"] if (share := self.share()) else []
         return ", ".join([f"{self.finished}/{self.jobs} done", *rates, *left])
 
-# %% ../../nbs/models/02_progress.ipynb #2110b361
+# %% ../../nbs/models/02_progress.ipynb #9d3051b5
+def in_open_notebook() -> bool:
+    """Whether this code runs in a notebook that somebody has open."""
+    kernel = getattr(sys.modules["IPython"].get_ipython(), "kernel", None) if "IPython" in sys.modules else None
+    return bool(kernel and kernel.get_parent().get("content", {}).get("allow_stdin"))
+
+# %% ../../nbs/models/02_progress.ipynb #bf7d93a2
+warnings.filterwarnings("ignore", "IProgress not found")
+
+
+def bar_stream() -> TextIO:
+    return sys.stdout if in_open_notebook() else sys.stderr
+
+# %% ../../nbs/models/02_progress.ipynb #8b0d4d07
 _LOG_SECONDS = 15
 
 
 def _style() -> str:
-    kernel = getattr(sys.modules["IPython"].get_ipython(), "kernel", None) if "IPython" in sys.modules else None
-    watched = kernel.get_parent().get("content", {}).get("allow_stdin") if kernel else sys.stderr.isatty()
-    return os.environ.get("METACOG_PROGRESS") or ("bar" if watched else "lines")
+    return os.environ.get("METACOG_PROGRESS") or ("bar" if in_open_notebook() or sys.stderr.isatty() else "lines")
 
 
 class _Display:
@@ -57,7 +70,14 @@ class _Display:
         self.started = self.logged = time.monotonic()
         layout = title + " {percentage:3.0f}%|{bar:12}| {desc}"
         self.bar = tqdm(
-            total=1, bar_format=layout, delay=2, mininterval=1, miniters=0, leave=False, disable=self.style != "bar"
+            total=1,
+            file=bar_stream(),
+            bar_format=layout,
+            delay=2,
+            mininterval=1,
+            miniters=0,
+            leave=False,
+            disable=self.style != "bar",
         )
 
     def show(self) -> None:

@@ -27,6 +27,7 @@ from matplotlib.figure import Figure
 from ..core.errors import MetacogError
 from ..core.settings import file_sha256, write_together
 from .latex import paper_tables
+from .links import with_lab_links
 from .plots import png
 from .printing import drawn_data, pdf
 from .results import Results, latex_table, safe_csv
@@ -326,11 +327,12 @@ def write_report(
         files["figures/.written"] = "".join(
             f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in figures.items()
         )
+    page = render_page(title, findings.sections, record, draw, glossary, findings.plot)
     files |= {
         "results.csv": safe_csv(findings.results.frame),
         "items.jsonl": (json.dumps(_strict(item), allow_nan=False) + "\n" for item in items),
         "tables.tex": "\n".join(["% Needs \\usepackage{booktabs}\n", *tables]),
-        "report.html": render_page(title, findings.sections, record, draw, glossary, findings.plot),
+        "report.html": with_lab_links(page, out / "report.html"),
         "run.json": json.dumps(_strict(record), indent=2, allow_nan=False) + "\n",
     }
 

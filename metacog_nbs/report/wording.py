@@ -48,7 +48,8 @@ def _worded(name: str, terms: Mapping[str, tuple[str, str]]) -> Worded:
     if at := re.fullmatch(r"(.+)@(\d+)", name):
         if f"{at[1]}@k" in terms:
             return Worded(re.sub(r"\bk\b", at[2], terms[f"{at[1]}@k"][0]), (f"{at[1]}@k",))
-        return Worded(f"{(stem := _worded(at[1], terms)).text}, k = {at[2]}", stem.terms)
+        if at[1] in terms:
+            return Worded(f"{terms[at[1]][0]}, k = {at[2]}", (at[1],))
     if (part := re.fullmatch(r"(\w+):(.+)", name)) and part[1] in terms:
         return Worded(f"{terms[part[1]][0]}: {part[2]}", (part[1],))
     for sign, word, enough in [(" / ", " / ", any), (", ", ", ", any), ("-", " minus ", all), ("+", " + ", any)]:

@@ -13,6 +13,7 @@ import types
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Self, Union, get_args, get_origin
@@ -110,14 +111,16 @@ def assigned_names(source: str) -> list[str]:
 
 def _in_cells(history: Sequence[str], fields: Collection[str]) -> tuple[list[str], list[str]]:
     """The names that count as parameters, and those of them that papermill passed."""
-    passed = list[str]()
+    passed, slips = list[str](), None
     for source in reversed(history):
         assigned = assigned_names(source)
+        if slips is None and "preset" in assigned:
+            slips = [name for name in assigned if get_close_matches(name.lower(), fields, 1, 0.8)]
         if source.startswith("# Parameters\n"):
             passed += assigned
         if 2 * len(set(assigned) & set(fields)) > len(fields):
-            return [*fields, *assigned, *passed], passed
-    return [*fields, *passed], passed
+            return [*fields, *assigned, *passed, *(slips or [])], passed
+    return [*fields, *passed, *(slips or [])], passed
 
 # %% ../../nbs/stage/00_params.ipynb #f820a548
 @contextmanager

@@ -27,7 +27,9 @@ from ..core.registry import lending, noting
 from ..core.settings import file_sha256, settings
 from ..data.tables import listening
 from ..models.interface import Model, restart
+from ..models.progress import in_open_notebook
 from ..models.records import Missing, Refused
+from ..report.links import page_link
 from ..report.page import Findings, Section, body_html, holding, write_report
 from ..report.plots import png
 from ..report.results import Results
@@ -171,8 +173,9 @@ class Report:
         return f"Report({self.record['stage']!r}, {len(self.items)} items, {len(self.results)} figures)"
 
     def _repr_html_(self) -> str:
-        record, glossary = self.record | {"finding": self.finding}, Glossary(self.terms, self.results)
-        return body_html(self.sections, record, png, glossary, self.plot)
+        record = self.record | ({"finding": self.finding} if self.finding else {})
+        link = page_link(self.out / "report.html", clickable=in_open_notebook())
+        return body_html(self.sections, record, png, Glossary(self.terms, self.results), self.plot, link)
 
 
 def _set_aside(path: Path) -> None:
