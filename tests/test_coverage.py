@@ -15,9 +15,10 @@ from metacog_nbs import MetacogError, load_problems
 from metacog_nbs.answers.checkers import check_code
 from metacog_nbs.answers.sandbox import Limits, sandbox_fault
 from metacog_nbs.answers.selecting import SELECTORS
-from metacog_nbs.core.records import Problem
+from metacog_nbs.core.records import Problem, short_name
 from metacog_nbs.data.catalogue import locate
 from metacog_nbs.data.responses import read_responses
+from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.sampling.coverage import Params, analyse, collect, run
 from metacog_nbs.sampling.parts.estimator import pass_at_k
@@ -29,7 +30,7 @@ sandboxed = pytest.mark.skipif(bool(sandbox_fault()), reason=f"no sandbox: {sand
 
 def figures(params, models=None, check=None):
     items = collect(params, Ledger(params, models), check)
-    frame = analyse(items, params).results.frame
+    frame = analyse(items, params).results.frame.replace(short_name(params.responses), "file")
     return {(row.table, row.model, row.method, row.metric): row.value for row in frame.itertuples()}
 
 
@@ -76,9 +77,9 @@ def test_k_above_n_is_refused(tmp_path):
 @pytest.mark.parametrize("right", [0, 8])
 def test_flat_counts_get_no_fit(tmp_path, right):
     found = figures(Params(responses=saved(tmp_path, [{"n": 8, "c": right}] * 5)))
-    assert found["coverage", "imported", "oracle", "pass@8"] == 100 * right / 8
+    assert found["coverage", "file", "oracle", "pass@8"] == 100 * right / 8
     assert {table for table, *_ in found} == {"coverage", "growth", "counts"}
-    assert found["growth", "imported", "oracle", "gain"] == 0
+    assert found["growth", "file", "oracle", "gain"] == 0
 
 
 @pytest.mark.slow
@@ -133,7 +134,7 @@ def test_own_checker(tmp_path):
     (tmp_path / "mine.py").write_text("def short(problem, reply):\n    return len(reply) < 3\n")
     responses = saved(tmp_path, [{"id": "a", "responses": ["hi", "hello"]}])
     found = figures(Params(responses=responses, checker=f"{tmp_path}/mine.py:short"))
-    assert found["coverage", "imported", "oracle", "pass@1"] == 50
+    assert found["coverage", "file", "oracle", "pass@1"] == 50
     for check, message in [
         (lambda problem, reply: 1 / 0, "ZeroDivisionError"),
         (lambda problem, reply: "no", "True or"),
@@ -155,9 +156,7 @@ def test_reward_model_outvotes_the_majority(tmp_path):
         tmp_path, [{"question": "3 x 3?", "gold": 9, "responses": ["It is 7.", "So 7.0", "It is 9.", ""]}]
     )
     found = figures(Params(responses=responses, reward_model="judge"), {"judge": Judge(str)})
-    picked = [
-        found["selectors", "imported", name, "accuracy@4"] for name in ("majority", "best_reward", "weighted_vote")
-    ]
+    picked = [found["selectors", "file", name, "accuracy@4"] for name in ("majority", "best_reward", "weighted_vote")]
     assert picked == [0, 100, 100]
 
 
@@ -174,9 +173,9 @@ def test_a_million_answers_in_a_minute(tmp_path):
 
 def test_boinf_by_exact_match(public_data):
     found = figures(Params(responses="samples_boinf", checker="exact", ks="1,80"))
-    assert found["coverage", "imported", "oracle", "pass@1"] == pytest.approx(93.8175)
-    assert found["selectors", "imported", "majority", "accuracy@80"] == pytest.approx(100 * 478 / 500)
-    assert found["counts", "imported", "samples", "unparsed"] == 8
+    assert found["coverage", "Nemotron-Nano-9B-v2", "oracle", "pass@1"] == pytest.approx(93.8175)
+    assert found["selectors", "Nemotron-Nano-9B-v2", "majority", "accuracy@80"] == pytest.approx(100 * 478 / 500)
+    assert found["counts", "Nemotron-Nano-9B-v2", "samples", "unparsed"] == 8
     golds = Counter(samples.gold for samples in read_responses(locate("samples_boinf")))
     assert found["coverage", "control", "commonest_golds", "pass@1"] == pytest.approx(max(golds.values()) / 5)
 
@@ -196,9 +195,7 @@ def test_bad_code_is_a_failed_sample_and_the_run_goes_on(public_data, tmp_path):
         tmp_path, [{"task_id": problem.id, "completion": c} for c in [*bad, f"```python\n{problem.solution}\n```"]]
     )
     found = figures(Params(responses=responses, dataset="mbpp", test_seconds=1, test_memory_mb=128))
-    assert [found["counts", "imported", "samples", name] for name in ("correct", "timeout", "memory", "exited")] == [
-        1
-    ] * 4
+    assert [found["counts", "file", "samples", name] for name in ("correct", "timeout", "memory", "exited")] == [1] * 4
 
 
 @pytest.mark.slow
@@ -248,3 +245,70 @@ def test_the_papers_values_are_listed_only_where_they_apply():
 def test_a_damaged_item_is_refused():
     with pytest.raises(MetacogError, match="Item 1, c:"):
         analyse([{"id": "a", "model": "m", "n": 4, "checker": "given"}], Params())
+
+
+def tried(groups, count=20, model="m", **more):
+    """Items in which group 0 is the right answer."""
+    right = [int(group == 0) for group in groups]
+    shared = {"model": model, "checker": "maths", "n": len(groups), "c": sum(right), "correct": right, "groups": groups}
+    return [shared | {"id": str(i)} | more for i in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("items", "said"),
+    [
+        (tried([0, 0, 1, 2]), ["from 50.0% solved with one sample to 100.0% with any of 4", "vote of 4 beats one"]),
+        (tried([0, 0], gold_rank=1), ["not shown to beat blind guessing", "not shown to beat one sample"]),
+        (tried([1, 1], count=1), ["1 problem, too few", "at the floor"]),
+        (tried([0]), ["100.0% with its one sample"]),
+        (
+            tried([0, 1], tokens=[9], price=(0, 1)) + tried([1], model="big", tokens=[9], price=(0, 2)),
+            ["price of one sample of big, m with 2 and a perfect checker solves more: 100.0"],
+        ),
+    ],
+)
+def test_the_finding(items, said):
+    found = analyse(items, Params())
+    assert [part for part in said if part not in found.finding] == []
+    assert next(section for section in found.sections if section.title == found.plot).figure
+
+
+def test_files_are_compared_by_id_and_named_after_themselves(tmp_path):
+    def file(name, gold, answers, **more):
+        row = {"id": "p", "gold": gold, "answers": answers, "tokens": [9] * len(answers)} | more
+        (tmp_path / name).write_text(json.dumps(row))
+        return str(tmp_path / name)
+
+    small, large = file("small.jsonl", "4", ["4", "5"]), file("large.jsonl", "4", ["4"])
+    found = figures(Params(responses=small, against=large, prices={"imported": "0:1", short_name(large): "0:2"}))
+    assert found["equal_dollars", "file", "oracle", "k"] == 2
+    assert found["coverage", short_name(large), "oracle", "pass@1"] == 100
+    with pytest.raises(MetacogError, match="ids must agree"):
+        figures(Params(responses=small, against=file("other.jsonl", "5", ["5"])))
+    with pytest.raises(MetacogError, match="Two files hold samples of 'm'"):
+        figures(
+            Params(responses=file("a.jsonl", "4", ["4"], model="m"), against=file("b.jsonl", "4", ["4"], model="m"))
+        )
+    old = analyse(tried([0], model="imported"), Params(responses="samples_boinf"))
+    assert set(old.results.frame.model) == {"Nemotron-Nano-9B-v2"}
+
+
+def test_items_without_text_are_shorter_and_give_the_same_figures(tmp_path):
+    rows = [{"id": i, "gold": "4", "answers": own} for i, own in enumerate([["4", "4.0"], ["4", "5"], ["5", "5"]])]
+    whole, bare = (Params(responses=saved(tmp_path, rows), keep_text=keep) for keep in (True, False))
+    assert ["groups" in item for item in collect(bare, Ledger(bare))] == [False, True, True]
+    assert figures(whole) == figures(bare)
+
+
+def test_the_four_boinf_models_at_equal_flops(public_data):
+    params = stage_params("coverage", "published:boinf", {"checker": "exact", "limit": 12})
+    found, items = figures(params), collect(params, Ledger(params))
+    names = ["samples_boinf", *params.against]
+    for name, (model, size) in zip(names, params.sizes.items(), strict=True):
+        rows = [json.loads(line) for line in locate(name)[0].read_text().splitlines()]
+        rows = [row for row in rows if str(row["problem_num"]) in {item["id"] for item in items}]
+        right = [answer == row["gold_answer"] for row in rows for answer, _ in row["all_answers"]]
+        assert found["coverage", model, "oracle", "pass@1"] == pytest.approx(100 * np.mean(right))
+        weights, layers, width = map(float, size.split(":"))
+        costs = [2 * weights * t + 2 * layers * width * t * (t + 1) for row in rows for _, t in row["all_answers"]]
+        assert found["costs", model, "sample", "flops"] == pytest.approx(np.mean(costs))

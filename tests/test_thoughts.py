@@ -7,6 +7,8 @@ import pytest
 from conftest import ROOT
 
 from metacog_nbs.core.errors import CapabilityError, MetacogError
+from metacog_nbs.core.registry import lending
+from metacog_nbs.data.catalogue import locate
 from metacog_nbs.models.loading import load_model
 from metacog_nbs.models.remote.loopback import completion, scripted_server
 from metacog_nbs.models.scripted import ScriptedModel
@@ -25,6 +27,7 @@ from metacog_nbs.thoughts.parts.phases import (
     split_by_cues,
     words,
 )
+from metacog_nbs.thoughts.parts.summary import finding
 from metacog_nbs.thoughts.parts.traces import EXAMPLE, Trace, enforce_budget, read_traces, sentences
 from metacog_nbs.thoughts.thoughtology import Params, analyse, collect, run
 
@@ -181,6 +184,11 @@ def test_budget_in_the_stage(write, stage):
     ]
     assert figure(results, "budget", "accuracy_change", "budget_3") == -50
     assert [figure(results, "budget", "forced", method) for method in ("budget_3", "budget_50")] == [100, 0]
+    assert [figure(results, "half_budget", name) for name in ("budget", "budget_share", "accuracy_change")] == [
+        3,
+        25,
+        -50,
+    ]
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
@@ -320,3 +328,102 @@ def test_repetition_is_compared_at_equal_length(planted):
 def test_traces_of_no_common_length_cannot_be_compared():
     found = repeating([(100 + i, True, 0.01) for i in range(6)] + [(9000 + i, False, 0.3) for i in range(6)])
     assert math.isnan(found.value["wrong-right_equal_length"]) and found.n["wrong-right_equal_length"] == 0
+
+
+@pytest.mark.parametrize("golds", [["", ""], ["7", ""]])
+def test_budgets_are_refused_before_any_call_for_problems_with_no_gold(write, golds):
+    data, model = write("d.jsonl", [{"question": f"q{i}", "answer": gold} for i, gold in enumerate(golds)]), Thinker()
+    with pytest.raises(MetacogError, match="answer"):
+        collected({"m": model}, model="m", dataset=data, budgets="3", judge_limit=0)
+    assert not model.requests
+
+
+def test_budgets_need_no_gold_with_a_checker_of_ones_own(write):
+    values = {"dataset": write("d.jsonl", [{"question": "q"}]), "checker": lambda problem, reply: "7" in reply}
+    params = Params(model="m", budgets="3,50", judge_limit=0, n_samples=1, **values)
+    with lending(params._objects):
+        [item] = collect(params, Ledger(params, {"m": Thinker()}))
+    assert [row["correct"] for row in item["budgets"]] == [[False], [True]]
+
+
+def forced(branches, **more):
+    return {"gold_answer": "7", "probe_freq": 100, "each_branch": branches} | more
+
+
+def test_forced_answers_are_lined_up_by_place_and_not_by_tokens(write):
+    branches = [[["1", "1", "14/2", "7"], 520, "7"], [["7", "7", "ERR"], 300, "ERR"], [["7"], 180, "9"], [[], 80, "7"]]
+    results = measured(responses=write("f.jsonl", [forced(branches)] * 2))
+    assert [figure(results, "budget", "accuracy", f"budget_{b}") for b in (100, 200, 400)] == [75, 50, 50]
+    assert [figure(results, "budget", "forced", f"budget_{b}") for b in (100, 200, 400)] == [75, 50, 0]
+    assert figure(results, "budget", "tokens", "budget_100") == (130 + 100 + 90 + 80) / 4
+    assert [figure(results, "half_budget", name) for name in ("budget", "accuracy_change")] == [100, 25]
+    changes = [
+        figure(results, "changes", name) for name in ("ever_right", "lost", "lost_after_two", "lost_to_no_answer")
+    ]
+    assert changes == [100, 50, 25, 25] and set(results.model) == set(results.dataset)
+
+
+def test_forced_answers_with_no_gold_give_no_budgets(write):
+    params = Params(responses=write("f.jsonl", [forced([[["1", "7"], 200, "7"]], gold_answer="")]))
+    found = analyse(collect(params, ledger := Ledger(params)), params)
+    assert "budget" not in set(found.results.frame.table) and "no text" in found.finding
+    assert any("no gold answer" in note for note in ledger.deviations)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([forced([["7", 100, "7"]])], "each branch must be"),
+        ([forced([[["7"], -1, "7"]])], "each branch must be"),
+        ([forced([])], "need a list"),
+        ([forced([[["7"], 100, "7"]], probe_freq=None)], "probe_freq"),
+        ([forced([[["7"], 900, "7"]])], "Check probe_freq"),
+        ([forced([[["7"], 100, "7"]], id="a")] * 2, "comes twice"),
+        ([forced([[["7"], 100, "7"]], probe_freq=step) for step in (100, 90)], "was 100 before"),
+        ([{"data": [{"text": "Hm.", "gt-class-1": "Check", "gt-class-2": "Read"}]}], "General, Verify or Explore"),
+        ([{"data": [{"text": "Hm.", "gt-class-1": "Verify"}]}], "needs a list data"),
+    ],
+)
+def test_bad_forced_answers_and_labels(write, rows, message):
+    with pytest.raises(MetacogError, match=message):
+        collected(responses=write("f.jsonl", rows))
+
+
+def test_the_published_forced_answers(public_data):
+    results = measured(responses="forced_answers", checker="exact")
+    assert results.query("table == 'overview' and metric == 'accuracy'").value.round(2).tolist() == [
+        16.77,
+        35.36,
+        64.84,
+        67.06,
+    ]
+    rows = json.loads((public_data / "forced_answers/Qwen3-8B/aime25.json").read_text())
+    right = [along[:16][-1] == row["gold_answer"] for row in rows for along, _, _ in row["each_branch"]]
+    assert figure(results[results.model == "Qwen3-8B"], "budget", "accuracy", "budget_8000") == pytest.approx(
+        100 * sum(right) / 3840
+    )
+
+
+def test_the_episodes_are_scored_on_traces_that_were_not_tuned_on(public_data):
+    tuned, scored = (sorted(int(path.stem) for path in locate("episodes", split)) for split in ("train", "test"))
+    assert sorted(tuned + scored)[1::2] == scored and len(scored) == 13
+    items = collected(responses="episodes")
+    assert [int(item["id"]) for item in items] == scored
+    for [trace] in (item["traces"] for item in items):
+        assert sum(map(sum, trace["people"]["confusion"])) == trace["split"][3]
+        assert "</think>" not in "".join(trace["text"]["pieces"])
+
+
+@pytest.mark.parametrize(
+    ("row", "count", "said"),
+    [
+        (forced([[["1", "1", "1", "7"], 400, "7"]]), 12, "of 50% of the mean length changes accuracy by −100.0 points"),
+        (forced([[["1", "1"], 200, "1"]]), 2, "too few problems to tell, but accuracy is at the floor"),
+        ({"gold": "7", "answers": ["7", "7"], "tokens": [5, 9]}, 2, "no wrong sample"),
+        ({"gold": "7", "answers": ["7", "1"], "tokens": [5, 5]}, 12, "not shown to be longer"),
+        ({"gold": "7", "response": "It is 7."}, 3, "3 of the 3 replies had no thinking"),
+        ({"gold": "25", "response": f"{EXAMPLE}</think>25"}, 12, "spent going back over its work is 6"),
+    ],
+)
+def test_the_finding(write, row, count, said):
+    assert said in finding(measured(responses=write("r.jsonl", [row | {"id": i} for i in range(count)])))[0]

@@ -6,9 +6,11 @@
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #57987835
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -16,6 +18,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ..core.errors import MetacogError
 from ..core.prompts import fill
 from ..core.records import short_name, subset
+from ..core.settings import file_sha256
 from ..data.responses import Samples, drawn_ids, match_problems, read_responses
 from ..models.interface import Model, phase
 from ..report.page import Findings
@@ -25,7 +28,9 @@ from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.params import Paper
 from ..stage.running import Report, run_stage
-from .parts import traces
+from ..stage.sources import Sources
+from .parts import summary, traces
+from .parts.budgets import Forced, probed, read_forced
 from .parts.findings import sections, tabulate
 from metacog_nbs.thoughts.parts.items import (
     Case,
@@ -39,6 +44,7 @@ from metacog_nbs.thoughts.parts.items import (
     imported_cases,
     thought_of,
 )
+from .parts.people import Labelled, against_people, read_labelled
 from .parts.phases import split_by_model
 from .parts.traces import PROMPTS, Tagless
 
@@ -136,10 +142,8 @@ def _sampled(params: Params, ledger: Ledger, grader: Grader) -> list[ProblemItem
         _enforce(params, ledger, grader, cases, asked, items)
     return items
 
-# %% ../../nbs/thoughts/10_thoughtology.ipynb #7e449e30
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #1a50a5a8
 _TWINS = {"r1_math_mip": "r1_math"}
-_WRITERS = dict.fromkeys(["r1_gsm8k", "r1_math", "r1_math_mip"], "DeepSeek-R1")
-_WRITERS["samples_boinf"] = "Nemotron-Nano-9B-v2"
 
 
 def _pair(removed: list[ProblemItem], ordinary: list[ProblemItem]) -> int:
@@ -150,10 +154,36 @@ def _pair(removed: list[ProblemItem], ordinary: list[ProblemItem]) -> int:
             item.twin = Twin(dataset=twin.dataset, **equal_length(item, twin))
     return sum(item.twin is not None for item in removed)
 
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #139c1c45
+_WRITERS = dict.fromkeys(["r1_gsm8k", "r1_math", "r1_math_mip", "episodes"], "DeepSeek-R1") | {
+    "samples_boinf": "Nemotron-Nano-9B-v2",
+    "samples_boinf_phi4": "Phi-4-reasoning",
+    "samples_boinf_qwen3": "Qwen3-14B",
+    "samples_boinf_gpt_oss": "gpt-oss-20b",
+}
 
+
+def _has_field(path: Path, name: bytes) -> bool:
+    with path.open("rb") as file:
+        return bool(re.search(rb'"%s"\s*:' % name, file.read(2**20)))
+
+
+def _samples(params: Params, sources: Sources, name: str) -> list[Samples]:
+    paths = sources.files(name)
+    if _has_field(paths[0], b"gt-class-1"):
+        return [read_labelled(path, params.encoding) for path in paths]
+    if not _has_field(paths[0], b"each_branch"):
+        return read_responses(paths, params.columns, params.encoding)
+    if name != "forced_answers":
+        return [samples for path in paths for samples in read_forced(path, params.encoding)]
+    del sources.data[paths[0].name]  # the catalogue's files have one name, in a folder for each model
+    sources.data |= {short_name(str(path)): file_sha256(path) for path in paths}
+    return [replace(samples, model=path.parent.name) for path in paths for samples in read_forced(path)]
+
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #c0de2f4d
 def _read(params: Params, ledger: Ledger, name: str, grader: Grader | None) -> Iterator[ProblemItem]:
     sources = ledger.sources
-    found = read_responses(sources.files(name), params.columns, params.encoding)
+    found = _samples(params, sources, name)
     pairs = [(samples.problem, samples) for samples in found]
     if grader and params.dataset != "bundled":
         problems, bare = sources.originals(params.dataset), not all(s.gold or s.correct for s in found)
@@ -166,9 +196,17 @@ def _read(params: Params, ledger: Ledger, name: str, grader: Grader | None) -> I
     pairs = [(problem, samples) for problem, samples in pairs if samples.id not in gone]
     for writer in dict.fromkeys(samples.model for _, samples in pairs):
         cases = imported_cases([pair for pair in pairs if pair[1].model == writer], params.tagless)
-        model = writer or _WRITERS.get(name, "imported")
-        for item in case_items(cases, grader, ledger.alarms, f"{model} in {short_name(name)}"):
-            yield ProblemItem(model=model, dataset=short_name(name), **item)
+        model = writer or _WRITERS.get(name, short_name(name))
+        who = " in ".join(dict.fromkeys([model, short_name(name)]))
+        for case, made in zip(cases, case_items(cases, grader, ledger.alarms, who), strict=True):
+            item = ProblemItem(model=model, dataset=short_name(name), **made)
+            if isinstance(case.samples, Labelled):
+                item.traces[0].people = against_people(item.traces[0], case.samples)
+            elif isinstance(case.samples, Forced) and grader and item.correct:
+                item.probed = probed(grader, case.problem, case.samples)
+            elif isinstance(case.samples, Forced):
+                sources.deviate(f"Problems of {short_name(name)} that have no gold answer are in no figure on budgets.")
+            yield item
 
 
 def _imported(params: Params, ledger: Ledger, grader: Grader) -> list[ProblemItem]:
@@ -182,12 +220,21 @@ def _imported(params: Params, ledger: Ledger, grader: Grader) -> list[ProblemIte
             f"The problems of {short_name(name)} lack a premise, so are not graded; {paired} of {len(files[name])} "
             "were paired with an ordinary twin. This comparison is not in the paper."
         )
-    sources.deviate(
-        "The samples were made elsewhere, with their makers' prompts and settings, so no budget was enforced."
+    items, made = (
+        [item for own in files.values() for item in own],
+        "The samples were made elsewhere, with their makers'",
     )
-    return [item for items in files.values() for item in items]
+    if steps := [(i.probed.step * (sum(i.probed.cut) + len(i.lengths)), sum(i.lengths)) for i in items if i.probed]:
+        listed, total = map(sum, zip(*steps, strict=True))
+        sources.deviate(
+            f"{made} prompts and settings. Budgets are places in each trace's list of forced answers, not fresh "
+            f"samples. The traces' token totals come to {total / listed:.0%} of what those lists imply."
+        )
+    else:
+        sources.deviate(f"{made} prompts and settings, so no budget was enforced.")
+    return items
 
-# %% ../../nbs/thoughts/10_thoughtology.ipynb #a08860c6
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #875aa9b3
 def _judge(params: Params, name: str, splitter: Model, ledger: Ledger, items: list[ProblemItem]) -> None:
     sources = ledger.sources
     every = [(item, trace) for item in items for trace in item.traces if trace.words]
@@ -206,7 +253,7 @@ def _judge(params: Params, name: str, splitter: Model, ledger: Ledger, items: li
     ledger.alarms.missing("splits asked for", failed, len(drawn), "unjudged")
     sources.deviate(f"{short_name(name)} was asked to split {len(drawn)} of the {len(every)} traces, with no examples.")
 
-
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #0a5e9152
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each problem, model and data set."""
     if stray := {*params.premise_removed, *params.premise_removed.values()} - {"", *params.responses}:
@@ -233,15 +280,23 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     return [item.stored() for item in items]
 
 
+def _named(item: Item) -> Item:
+    """Release 0.1 had one name for every model that its file did not name."""
+    return item | {"model": item["dataset"]} if item.get("model") == "imported" else item
+
+
 def analyse(items: list[Item], params: Params) -> Findings:
     """Phases, cycles, repetition, and accuracy against length and budget, as far as the items allow."""
-    problems = ProblemItem.parse(items)
+    problems = ProblemItem.parse(map(_named, items))
     results = tabulate(problems, params.bins, params.long_cycle, params.novelty)
-    return Findings(results, sections(results, problems, params.show, params.long_cycle, params.novelty))
+    page = sections(results, problems, params.show, params.long_cycle, params.novelty)
+    finding, plot = summary.finding(results.frame)
+    plot = plot if any(section.title == plot for section in page) else ""
+    return Findings(results, page, finding, plot, summary.terms(results.frame))
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #4bfa4b44
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
-    for item in map(ProblemItem.model_validate, items):
+    for item in map(ProblemItem.model_validate, map(_named, items)):
         said = [("".join(trace.text["pieces"]), trace.text["reply"]) for trace in item.traces if trace.text]
         ways: dict[str, Any] = {"all": (item.correct, said)}
         ways |= {f"budget_{under.budget}": (under.correct, under.text) for under in item.budgets}

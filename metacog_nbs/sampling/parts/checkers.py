@@ -13,7 +13,7 @@ from ...answers.extraction import find_answer
 from ...answers.grading import grade_answer
 from ...data.responses import Samples
 
-# %% ../../../nbs/sampling/parts/04_checkers.ipynb #67650536
+# %% ../../../nbs/sampling/parts/04_checkers.ipynb #d90b585e
 def final_answers(samples: Samples, options: Sequence[str] = ()) -> tuple[list[str] | None, int]:
     """Each sample's answer, if there is text to find it in, and how many were an unannounced last number."""
     if samples.answers is not None or samples.texts is None:
@@ -21,7 +21,7 @@ def final_answers(samples: Samples, options: Sequence[str] = ()) -> tuple[list[s
     found = {text: find_answer(text, samples.gold or None, options) for text in set(samples.texts)}
     return [found[text].answer or "" for text in samples.texts], sum(found[text].fallback for text in samples.texts)
 
-
+# %% ../../../nbs/sampling/parts/04_checkers.ipynb #795b17ff
 def check_answers(answers: Sequence[str], gold: str, exact: bool = False, options: Sequence[str] = ()) -> list[str]:
     """`correct`, `wrong`, `unparsed` or `timeout` for each answer."""
     if exact:

@@ -20,7 +20,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 from numpy.typing import NDArray
 
 from ...report.page import Section
-from ...report.plots import look, new_figure, plain
+from ...report.plots import NARROW, fitted_legend, look, new_figure, plain
 from ...report.results import Results
 from .costs import Cost, mean_cost
 from .estimator import pass_table
@@ -63,7 +63,7 @@ class Curve:
             results.add(table, self.model, self.dataset, method, f"{metric}@{k}", estimate)
         return estimates
 
-# %% ../../../nbs/sampling/parts/05_curves.ipynb #31e8e820
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #9ad38e91
 def _draw(axes: Axes, xs: Sequence[float], estimates: Sequence[Estimate], label: str, **style: Any) -> None:
     values, lows, highs, _ = zip(*estimates, strict=True)
     axes.plot(xs, values, markersize=5, label=plain(label, 50), **style)
@@ -83,13 +83,13 @@ def _finish(figure: Figure, ylabel: str, ks: Sequence[int] = ()) -> Figure:
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:.0e}", minor_locator=NullLocator())
     lines = zip(*axes.get_legend_handles_labels(), strict=True)
     named = {re.sub(".*: (?=fit to)", "", label): line for line, label in lines}  # a fit is known by its points
-    figure.legend(named.values(), list(named), loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    fitted_legend(figure, list(named.values()), list(named), "outside lower center", fontsize=9)
     return figure
 
-# %% ../../../nbs/sampling/parts/05_curves.ipynb #d433ac94
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #e29995a6
 def coverage_section(results: Results, curves: Sequence[Curve], asked: Sequence[int]) -> Section:
     """pass@k for each model, beside the control."""
-    figure, (axes,) = new_figure(height=4)
+    figure, (axes,) = new_figure(width=NARROW, height=4.2)
     about = "The share of problems with a right answer among k samples, in percent."
     for series, curve in enumerate(curves):
         ks = curve.ks(asked)
@@ -105,7 +105,7 @@ def coverage_section(results: Results, curves: Sequence[Curve], asked: Sequence[
     table = results.wide("coverage", "metric", "model", 2)
     return Section("Coverage", about, table, _finish(figure, "coverage (%)", ks))
 
-# %% ../../../nbs/sampling/parts/05_curves.ipynb #233c884f
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #4ca1f799
 def growth_section(results: Results, curves: Sequence[Curve], seed: int) -> Section | None:
     """What all the samples add to coverage, and how much of it the selectors miss."""
     for curve in (curve for curve in curves if curve.n > 1):
@@ -120,19 +120,18 @@ def growth_section(results: Results, curves: Sequence[Curve], seed: int) -> Sect
             results.add("growth", curve.model, curve.dataset, method, metric, figure.percent())
     about = (
         "In points, paired by problem. The gain is pass@n minus pass@1, and the lead is over the control at n. "
-        "gap_growth is how much further a selector falls behind coverage from √n samples to n, "
-        "as the paper compares 100 with 10,000."
+        "A selector's gap is compared at √n samples and at n, as the paper compares 100 with 10,000."
     )
     if "growth" not in set(results.frame.table):
         return None
     return Section("What more samples add", about, results.wide("growth", ["method", "metric"], "model"))
 
-# %% ../../../nbs/sampling/parts/05_curves.ipynb #1e9c72bf
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #2c4921a0
 def selector_section(results: Results, curve: Curve, asked: Sequence[int], seed: int) -> Section | None:
     """Each selector against k, if the items allow any."""
     if curve.n < 2 or not (tables := selector_tables(curve.items, ks := curve.ks(asked), seed, curve.selectors)):
         return None
-    figure, (axes,) = new_figure(height=4)
+    figure, (axes,) = new_figure(width=NARROW, height=4.2)
     own, lines = Results(), [("oracle", pass_table(curve.counts, ks)), *((n, pair[0]) for n, pair in tables.items())]
     for series, (name, values) in enumerate(lines):
         estimates = curve.record(results, "selectors", name, "accuracy", ks, values)
@@ -159,7 +158,7 @@ def selector_section(results: Results, curve: Curve, asked: Sequence[int], seed:
 # %% ../../../nbs/sampling/parts/05_curves.ipynb #a461e998
 def law_sections(results: Results, curves: Sequence[Curve], seed: int) -> list[Section]:
     """The fit over all k, and the forecast of a fit that saw only small k."""
-    figure, (axes,) = new_figure(height=4)
+    figure, (axes,) = new_figure(width=NARROW, height=4.2)
     declined, forecasts = [], 0
     for series, curve in enumerate(curves):
         if not (fit := fit_coverage(curve.counts, curve.n, seed=seed)):
@@ -219,7 +218,7 @@ def _at_equal(results: Results, curves: Sequence[Curve], unit: str, seed: int) -
         about = f"Unknown: {word} need token counts and the parameter {remedy!r}, and are not known for {lacking}."
         return Section(f"At equal {word}", about)
     rival = max(curves, key=lambda curve: costs[curve.model].of(1))
-    budget, (figure, (axes,)) = costs[rival.model].of(1), new_figure(height=4)
+    budget, (figure, (axes,)) = costs[rival.model].of(1), new_figure(width=NARROW, height=4.2)
     about = f"The budget is one sample of {rival.model}: {budget:.3g} {word} a problem."
     about += " The gain is over that sample, in points. A prompt is charged once, however many samples follow it."
     for series, curve in enumerate(curves):

@@ -14,11 +14,11 @@ from html import escape
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, NullLocator
 
 from ...core.errors import unknown
 from ...report.page import Section
-from ...report.plots import look, new_figure, nudged, plain, with_data
+from ...report.plots import NARROW, fitted_legend, look, new_figure, nudged, plain, with_data, wrapped
 from ...report.results import Results
 from ...stats.intervals import SHARE, Estimate, Scale, mean_estimate
 from .items import ProblemItem, TraceItem
@@ -157,9 +157,8 @@ def views(items: Sequence[ProblemItem], by: list[str], show: str, long_cycle: in
         yield Section(f"One trace: {group}", about, html=trace_view(names, trace.pieces, trace.text.get("pieces")))
 
 # %% ../../../nbs/thoughts/parts/03_anatomy.ipynb #7de318ae
-def _with_legend(figure: Figure, columns: int = 3) -> Figure:
-    lines, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(lines, labels, loc="outside upper right", ncols=columns, frameon=False, fontsize=9)
+def _with_legend(figure: Figure) -> Figure:
+    fitted_legend(figure, *figure.axes[0].get_legend_handles_labels(), "outside upper center", fontsize=9)
     return figure
 
 
@@ -167,7 +166,7 @@ def phase_plot(frame: pd.DataFrame) -> Figure:
     """A stacked bar for each group, from rows whose metrics are the phases."""
     groups = list(dict.fromkeys(frame["group"]))
     shares = frame.pivot(index="group", columns="metric", values="value").loc[groups].fillna(0)
-    figure, (axes,) = new_figure(height=1.2 + 0.4 * len(groups))
+    figure, (axes,) = new_figure(width=NARROW, height=1.4 + 0.4 * len(groups))
     for i, name in enumerate(PHASES):
         left = shares[list(PHASES[:i])].sum(axis=1)
         axes.barh(
@@ -179,14 +178,14 @@ def phase_plot(frame: pd.DataFrame) -> Figure:
             hatch=["", "///", "..", ""][i],
             edgecolor="white",
         )
-    axes.set_yticks(range(len(groups)), [plain(group) for group in groups])
+    axes.set_yticks(range(len(groups)), [wrapped(group, 16) for group in groups])
     axes.set(xlabel="share of a trace's words (%)", xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5))
-    return with_data(_with_legend(figure, 4), frame)
+    return with_data(_with_legend(figure), frame)
 
-# %% ../../../nbs/thoughts/parts/03_anatomy.ipynb #34a19b51
+# %% ../../../nbs/thoughts/parts/03_anatomy.ipynb #b443830b
 def curve_plot(panels: Mapping[str, pd.DataFrame], xlabel: str) -> Figure:
     """A panel for each y label, with a line and whiskers for each group against the column `x`."""
-    figure, all_axes = new_figure(1, len(panels), width=5.5 + 1.5 * len(panels))
+    figure, all_axes = new_figure(len(panels), width=NARROW, height=1.1 + 2.4 * len(panels))
     for axes, (ylabel, frame) in zip(all_axes, panels.items(), strict=True):
         groups = frame.groupby("group", sort=False)
         for i, (group, rows) in enumerate(groups):
@@ -196,15 +195,18 @@ def curve_plot(panels: Mapping[str, pd.DataFrame], xlabel: str) -> Figure:
             axes.update_datalim(rows[["x", "low"]].dropna().to_numpy(float))
             axes.update_datalim(rows[["x", "high"]].dropna().to_numpy(float))
         axes.set(xlabel=xlabel, ylabel=ylabel)
+        if frame["x"].max() > 12 * frame["x"].min():
+            axes.set_xscale("log")
+            axes.xaxis.set(major_formatter="{x:,g}", minor_locator=NullLocator())
         if frame["x"].nunique() <= 12:
-            axes.set_xticks(sorted(set(frame["x"])))
+            axes.set_xticks(sorted(set(frame["x"].dropna())))
     return _with_legend(figure)
 
-
+# %% ../../../nbs/thoughts/parts/03_anatomy.ipynb #1bb85b04
 def repetition_plot(traces: pd.DataFrame) -> Figure:
     """A point for each trace: its `repetition` and `entropy` against its `words`, coloured by `group`."""
-    figure, (left, right) = new_figure(1, 2, width=8.5, xscale="log", xlabel="words in the trace")
-    for axes, name, label in [(left, "repetition", "repeated 5-grams"), (right, "entropy", "lexical entropy")]:
+    figure, (upper, lower) = new_figure(2, width=NARROW, height=5.6, xscale="log", xlabel="words in the trace")
+    for axes, name, label in [(upper, "repetition", "repeated 5-grams"), (lower, "entropy", "lexical entropy")]:
         for i, (group, rows) in enumerate(traces.groupby("group", sort=False)):
             axes.plot(
                 rows["words"],
@@ -226,7 +228,7 @@ def anatomy_sections(
 ) -> Iterator[Section]:
     text = (
         "In percent, apart from words. Repetition is the share of 5-grams that repeat an earlier one. It rises with "
-        "length alone, and entropy falls, so repetition_200_words measures it within windows of 200 words."
+        "length alone, and entropy falls, so it is also measured within windows of 200 words."
     )
     traces = [dict(t, group=", ".join(getattr(item, key) for key in by)) for item in items for t in item.traces]
     plot = repetition_plot(pd.DataFrame(traces).astype({"repetition": float, "entropy": float}))
@@ -234,7 +236,7 @@ def anatomy_sections(
     if "twins" in set(frame["table"]):
         text = (
             "The same problems with and without a premise, paired by id. Repetition and entropy are in percent. "
-            "repetition_equal_length cuts both traces of a pair to the length of the shorter. A difference that "
+            "At equal length, both traces of a pair are cut to the shorter. A difference that "
             "remains there, or within windows of 200 words, is not due to length."
         )
         yield Section("With a premise removed", text, results.wide("twins", [*by, "metric"], "method"))

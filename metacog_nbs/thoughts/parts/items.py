@@ -33,6 +33,12 @@ class Judged(StageItem):
     split: Annotated[Split, PlainSerializer(list)] | None
 
 
+class People(StageItem):
+    confusion: list[list[int]]  # sentences by people's class and by ours: definition, working, reconstruction
+    starts: int  # of the stretches that people labelled as verifying or exploring
+    shared: int  # those at which one of our cycles starts
+
+
 class TraceItem(StageItem):
     words: int
     split: Annotated[Split, PlainSerializer(list)]  # by cue words
@@ -43,6 +49,19 @@ class TraceItem(StageItem):
     window: float | None  # repetition within windows of 200 words
     text: dict[str, Any] = {}
     judged: Judged | None = None
+    people: People | None = None
+
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #00e0f960
+class Probed(StageItem):
+    """Totals over a problem's traces. A list has an entry for each budget of `step`, 2 `step`, ... tokens."""
+
+    step: int
+    right: list[int]
+    lost: list[int]  # right at that budget, and wrong in the end
+    cut: list[int]  # still thinking
+    unparsed: list[int]
+    tokens: list[int]
+    changes: dict[str, int]  # traces by what became of a right answer
 
 
 class UnderBudget(StageItem):
@@ -73,6 +92,7 @@ class ProblemItem(StageItem):
     text: dict[str, Any] = {}
     budgets: list[UnderBudget] = []
     twin: Twin | None = None
+    probed: Probed | None = None
 
 # %% ../../../nbs/thoughts/parts/02_items.ipynb #2e166227
 def _stored(value: float) -> float | None:

@@ -46,16 +46,19 @@ class Split(NamedTuple):
 
 # %% ../../../nbs/thoughts/parts/01_phases.ipynb #c4ab07be
 _SOLVING = re.compile(
-    r"(?i)\W*(first\b|step \d|to (solve|find|start)|let(['’]s| me| us) (start|begin|break|calculate|compute))"
+    r"(?i)\W*((so|hmm+|okay),? )?(first\b|step \d|to (solve|find|start)|I (remember|recall)"
+    r"|let(['’]s| me| us) (start|begin|break|calculate|compute|recall|remember|think through|write))"
 )
 _DOUBT = re.compile(
     r"(?i)\W*((but|oh|hmm+|no|now|okay),? )?(wait\b|hold on|hang on|alternatively|actually,|on second thought|what if"
-    r"|(is there )?another (way|approach|method|thought)|just to (be sure|make sure|double|confirm|check|verify)"
+    r"|(is there )?another (way|approach|method|thought)"
+    r"|just to (be sure|be thorough|make sure|double|confirm|check|verify)|maybe I( should (double|check|verify)| made a mistake)"
+    r"|is there (a chance|any possibility|anything else)"
     r"|let(['’]s| me| us) (just |also )?"
-    r"(double|check|verify|confirm|re-?(check|consider|think|read|examine)|make sure|try another))"
+    r"(double|check|verify|confirm|re-?(check|consider|think|read|examine)|make sure|try another|think again))"
 )
 _CONCLUSION = re.compile(
-    r"(?i)\W*(so|thus|therefore|hence|yes|yep|that (gives|makes|means|is))\b.*[\d=\\]|.*\b(answer|boxed)\b"
+    r"(?i)\W*(so|thus|therefore|hence|yes|yep|that (gives|makes|means|is))\b.*([\d=\\]|(?-i:\b[A-E]\b))|.*\b(answer|boxed)\b"
 )
 _COMMITMENT = re.compile(r"(?i)\b(final answer|answer (is|should be|must be)|confident|I['’]ll go with|boxed)\b")
 
@@ -64,7 +67,7 @@ def concludes(parts: Sequence[str]) -> bool:
     """Whether one of the last three sentences states a result."""
     return any(_CONCLUSION.match(part) for part in parts[-3:])
 
-
+# %% ../../../nbs/thoughts/parts/01_phases.ipynb #17ad4380
 def _cycle_starts(parts: Sequence[str], bloom: int, end: int) -> list[int]:
     starts: list[int] = []
     words = 0
@@ -109,7 +112,7 @@ def parse_split(reply: str, size: int) -> tuple[Split | None, str]:
     sound = cycles == given and re.fullmatch(r"\[[\d,\s]*\]", listed)
     return Split(bloom, cycles, final, size), "ok" if sound else "repaired"
 
-
+# %% ../../../nbs/thoughts/parts/01_phases.ipynb #cb9271d4
 def _whole(reply: Reply) -> str:
     return reply.text.rstrip("0123456789") if reply.truncated else reply.text  # the cap may have cut 120 to 12
 
