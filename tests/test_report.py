@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from metacog_nbs.core.errors import MetacogError
+from metacog_nbs.core.settings import user_path
 from metacog_nbs.report.page import Findings, Section, render_page, write_report
 from metacog_nbs.report.papers import paper_figures
-from metacog_nbs.report.plots import interval_plot, new_figure, plain, png
+from metacog_nbs.report.plots import interval_plot, names_in, new_figure, plain, png
 from metacog_nbs.report.results import Results, latex_table, safe_csv
+from metacog_nbs.report.wording import Glossary
+from metacog_nbs.stage.params import StageParams
 from metacog_nbs.stats.intervals import Estimate
 
 
@@ -151,3 +156,101 @@ def test_misspelt_papers_and_columns_are_errors():
         paper_figures("ma2024")
     with pytest.raises(MetacogError, match="Did you mean 'dataset'"):
         paper_figures("ma2025", data_set="GSM8K")
+
+
+TERMS = {"skill": ("skill examples", "Of the <same> skill."), "cot": ("no examples", ""), "mira": ("MIRA", "")}
+
+
+def words(markup):
+    return " ".join(re.sub(r"<style.*?</style>|<.*?>", " ", markup, flags=re.S).split())
+
+
+def test_a_page_leads_with_its_finding_alarm_and_one_plot(tmp_path, results):
+    sections = [Section("Table", table=results.wide("main")), plotted("Minor"), plotted("Major")]
+    record = {"alarms": [{"text": "Cut off.", "examples": []}], "deviations": ["Fewer shots."], "finding": "Stale."}
+    write_report(tmp_path, "Title", Findings(results, sections, "It <helps>.", "Major"), [], record)
+    page = (tmp_path / "report.html").read_text()
+    places = [page.index(part) for part in ["It &lt;helps", "Cut off.", "Plot: Major", "<table>", "Minor", "Fewer"]]
+    assert places == sorted(places) and page.count("<img") == 2 and "Stale" not in page
+    assert json.loads((tmp_path / "run.json").read_text())["finding"] == "It <helps>."
+    write_report(tmp_path, "Title", Findings(results, sections), [], record)
+    assert "finding" not in json.loads((tmp_path / "run.json").read_text())
+
+
+def test_a_term_is_explained_once_and_the_files_keep_its_name(tmp_path, results):
+    figure = interval_plot(results.frame.query("metric == 'accuracy'"), "Accuracy")
+    sections = [
+        Section("First", table=results.wide("main"), figure=figure),
+        Section("Then", table=results.wide("main")),
+    ]
+    write_report(tmp_path, "Title", Findings(results, sections, terms=TERMS), [], {})
+    first, then = words((tmp_path / "report.html").read_text()).split("Then")
+    assert "skill examples ( skill ): Of the &lt;same&gt; skill." in first and "cut off ( truncated )" in first
+    assert "skill examples 12.0" in then and "same" not in then
+    assert all("examples" not in (tmp_path / name).read_text() for name in ("results.csv", "figures/first.csv"))
+
+
+@pytest.mark.parametrize(
+    "name, shown",
+    [
+        ("skill-cot", "skill examples minus no examples"),
+        ("auroc +mira", "AUROC + MIRA"),
+        ("accuracy@8", "accuracy, k = 8"),
+        ("accuracy:long_division", "accuracy: long_division"),
+        ("used_once", "used once"),
+        ("skill-based", "skill-based"),
+        ("maj@5", "maj@5"),
+        ("mine.py:my_pick", "mine.py:my_pick"),
+    ],
+)
+def test_names_are_translated_piece_by_piece(name, shown):
+    assert Glossary(TERMS).word(name).text == shown
+
+
+def test_data_is_never_translated(results):
+    results.add("main", "my_model", "my_set", "skill", "accuracy", 1.0)
+    frame = pd.DataFrame({"answer": ["cot", "undefined"], "my_model": ["1.0", ""]})
+    rows = Glossary(TERMS, results.frame).table(frame.set_axis(pd.Index(["oracle", "a_b"], name="skill"))).rows
+    assert rows == [["skill", "answer", "my_model"], ["oracle", "cot", "1.0"], ["a_b", "undefined", ""]]
+
+
+def test_only_what_is_wholly_undefined_is_left_out():
+    cells = {"auroc": ["70.0", "undefined", "undefined"], "gain": ["", "1.0", "undefined (n = 3)"], "ece": "undefined"}
+    frame = pd.DataFrame(cells | {"n": 9}, index=pd.Index(["a", "b", "cot"], name="method"))
+    table = Glossary(TERMS).table(frame)
+    assert table.rows == [["method", "AUROC", "gain", "n"], ["a", "70.0", "", "9"], ["b", "undefined", "1.0", "9"]]
+    assert table.left_out.endswith(": no examples; calibration error.")
+    page = Section("Empty", table=frame[["ece", "n"]])._repr_html_()
+    assert "<table>" not in page and "undefined: a; b; cot." in page
+
+
+def test_a_plot_for_the_page_is_narrow_and_keeps_its_numbers_and_white():
+    original, (axes,) = new_figure()
+    axes.plot(["cot", "other"], [3, 4], label="skill")
+    original.legend()
+    figure, terms = Glossary(TERMS).figure(original)
+    assert names_in(figure) == ["no examples", "other", "skill examples"] and terms == ["cot", "skill"]
+    assert figure.get_figwidth() < 5 and list(figure.axes[0].lines[0].get_ydata()) == [3, 4]
+    assert names_in(original) == ["cot", "other", "skill"]
+    image = Image.open(io.BytesIO(png(figure)))
+    assert image.mode == "P" and image.convert("RGB").getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_a_file_beside_a_notebook_is_found_unless_the_root_has_another(tmp_path, monkeypatch):
+    (here := tmp_path / "nbs/study").mkdir(parents=True)
+    monkeypatch.setattr("metacog_nbs.core.settings.resource", lambda name: tmp_path / name)
+    monkeypatch.chdir(here)
+    assert user_path("mine.csv") == tmp_path / "mine.csv" and user_path("") == tmp_path
+    (here / "mine.csv").touch()
+    assert user_path("mine.csv") == here / "mine.csv"
+    (tmp_path / "mine.csv").touch()
+    with pytest.raises(MetacogError, match="mine.csv could be .*study/mine.csv or "):
+        user_path("mine.csv")
+
+
+def test_a_slip_in_a_shortened_parameters_cell_is_refused_but_other_cells_are_free():
+    values = {"preset": "", "seeed": 1, "seed": 2, "notes": "", "stores": []}
+    with pytest.raises(MetacogError, match="'seeed'. Did you mean 'seed'"):
+        StageParams.from_notebook(values | {"In": ["preset = ''\nseeed = 1"]}, {})
+    history = ["preset = ''\nseed = 2\nnotes = ''", "stores = []"]
+    assert StageParams.from_notebook(values | {"In": history}, {}) == StageParams(seed=2)

@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.set_defaults(command=_bench)
     return parser
 
-
+# %% ../../nbs/cli/02_command.ipynb #69722a5c
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = _parser().parse_args(argv)

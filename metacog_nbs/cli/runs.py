@@ -16,7 +16,7 @@ from ..evidence.rebuild import rebuild
 from ..evidence.reproduce import forecast, planned_runs, quote, reproduce
 from ..launch.stages import STAGES, run_notebook, stage_params
 
-# %% ../../nbs/cli/00_runs.ipynb #93d68a31
+# %% ../../nbs/cli/00_runs.ipynb #11a3af93
 def _executor(shards: int) -> Any:
     from metacog_nbs.launch.jobs import run_locally
 
@@ -42,7 +42,7 @@ def _run(arguments: Namespace) -> None:
         out = execute(stage, params)
         print(f"\n{(out / 'summary.txt').read_text(encoding='utf-8')}Report: {out / 'report.html'}")
 
-
+# %% ../../nbs/cli/00_runs.ipynb #0f710a91
 def _reproduce(arguments: Namespace) -> None:
     stages = [name.strip() for name in arguments.stages.split(",") if name.strip()]
     asked, home = (arguments.preset, arguments.out, stages, dict(arguments.parameters)), user_path(arguments.out)
@@ -55,7 +55,7 @@ def _reproduce(arguments: Namespace) -> None:
     if failures:
         raise MetacogError(f"These runs failed, and the index says why: {', '.join(failures)}.")
 
-
+# %% ../../nbs/cli/00_runs.ipynb #7e57b37b
 def _compare(arguments: Namespace) -> None:
     from metacog_nbs.evidence.compare import compare
 

@@ -13,7 +13,7 @@ from typing import Any
 from ..core.errors import MetacogError
 from ..core.settings import store_folder, user_path
 
-# %% ../../nbs/cli/01_store.ipynb #200fefc9
+# %% ../../nbs/cli/01_store.ipynb #a2be2e59
 def _stock_table(stocks: Sequence[Any]) -> str:
     import pandas as pd
 
@@ -28,7 +28,7 @@ def _stock_table(stocks: Sequence[Any]) -> str:
     table = f"{pd.DataFrame(rows).to_string(index=False)}\n\n" if rows else ""
     return f"{table}In all {size / 1e6:,.1f} MB, and ${spend:,.4f} for the models that have a price in the settings."
 
-
+# %% ../../nbs/cli/01_store.ipynb #d32c32fa
 def _store(arguments: Namespace) -> None:
     from metacog_nbs.models.upkeep import merge_stores, take_stock
 

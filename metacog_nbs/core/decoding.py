@@ -29,7 +29,7 @@ MAX_SMALL = 2**20  # bytes in a file of settings or prompts
 MAX_LINE = 2**26  # bytes in a line; characters in a cell or a JSON string
 MAX_DEPTH = 100  # lists and objects inside one another
 
-# %% ../../nbs/core/02_decoding.ipynb #280a3c0f
+# %% ../../nbs/core/02_decoding.ipynb #a797fa7e
 def check_size(size: int, where: str | Path, small: bool = False) -> None:
     """Refuse a file of `size` bytes if that is too many."""
     if size > (limit := MAX_SMALL if small else MAX_BYTES):
@@ -48,7 +48,7 @@ def check_depth(depth: float, where: str | Path) -> None:
     if depth > MAX_DEPTH:
         raise MetacogError(f"{where}: nested deeper than the limit of {MAX_DEPTH} levels.") from None
 
-
+# %% ../../nbs/core/02_decoding.ipynb #6f992991
 def check_value(value: Any, where: str | Path) -> None:
     """Refuse a parsed value that is nested too deeply or holds too long a text."""
     level, depth = [value], 0
@@ -146,7 +146,7 @@ def _number(text: str) -> float:
     number.text = text
     return number
 
-
+# %% ../../nbs/core/02_decoding.ipynb #361119c6
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs) and (twice := [key for key, value in pairs if fields[key] != value]):

@@ -26,7 +26,7 @@ def fill(template: str, **fields: object) -> str:
     """`template` with each `{field}` replaced."""
     return _FIELD.sub(lambda found: str(fields.get(found[1], found[0])), template)
 
-# %% ../../nbs/core/04_prompts.ipynb #e29342ec
+# %% ../../nbs/core/04_prompts.ipynb #b4f7c3f9
 _DOTTED_KEY = re.compile(
     rf"""(?:^|[{{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}""", re.M
 )
@@ -45,7 +45,7 @@ def _parse(path: Path) -> Any:
     check_value(content, path)
     return content
 
-
+# %% ../../nbs/core/04_prompts.ipynb #7a36b3ff
 def _check(path: Path, name: str, text: Any, defaults: Mapping[str, str]) -> None:
     if name not in defaults:
         raise MetacogError(f"{path}: {unknown('prompt', name, defaults)}")
@@ -62,7 +62,7 @@ def _check(path: Path, name: str, text: Any, defaults: Mapping[str, str]) -> Non
     if loose:
         raise MetacogError(f"{path}: the prompt {name!r} has no field {{{min(loose)}}}.")
 
-
+# %% ../../nbs/core/04_prompts.ipynb #6c66c747
 def load_prompts(defaults: Mapping[str, str], file: str = "", dataset: str = "") -> dict[str, str]:
     """A study's templates, with the overrides in `file` that apply to `dataset`."""
     if not file:

@@ -52,7 +52,7 @@ def settings() -> dict[str, dict[str, str]]:
             raise MetacogError(f"Cannot read the settings: {error}") from None
     return {name: dict(parser[name]) for name in parser.sections()}
 
-
+# %% ../../nbs/core/03_settings.ipynb #cedf59c3
 def read_text(path: Path, small: bool = True) -> str:
     """A text file in any form of Unicode. A `small` file has the lower limit."""
     return decode(read_bytes(path, small, lines=False), str(path), "utf-8")
@@ -101,7 +101,7 @@ def write_whole(path: Path, content: str | bytes) -> None:
     """Replace `path` with `content` in one step."""
     write_together({path: content})
 
-
+# %% ../../nbs/core/03_settings.ipynb #821553ae
 def file_sha256(path: Path) -> str:
     """The checksum by which a run records a file."""
     with path.open("rb") as file:

@@ -41,7 +41,7 @@ a { color: #0b57a4; } small { color: #5f6368; } ul { margin: .2rem 0 .6rem; padd
 .alarm { background: #9c2a00; color: #fff; }
 </style>
 {% for title, counts in groups.items() if counts %}
-<p><b>{{ counts.total() }}</b> {{ title }}:<br>
+<p><b>{{ counts.total() }}</b> {{ title }}<br>
 {% for verdict, count in counts.items() %}
 <span class="count">{{ count }} {{ verdict | badge }}</span>
 {% endfor %}</p>

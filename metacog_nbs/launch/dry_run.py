@@ -214,7 +214,7 @@ def rehearse(
             rehearsal._plan(Step("the rest", None, once=False))
     return rehearsal
 
-# %% ../../nbs/launch/02_dry_run.ipynb #ae7315df
+# %% ../../nbs/launch/02_dry_run.ipynb #c2e4f222
 def _money(amount: float | None) -> str:
     return "unknown" if amount is None else f"{amount:,.{4 if 0 < amount < 0.1 else 2}f}"
 
@@ -234,7 +234,7 @@ def _row(phase: str, model: str, lines: list[Line]) -> dict[str, str]:
         row[title] = row[title] if None not in amounts else f">{known:,.2f}" if known >= 0.01 else "unknown"
     return row
 
-
+# %% ../../nbs/launch/02_dry_run.ipynb #318b6c15
 def _limits(rehearsal: Rehearsal) -> Iterator[str]:
     """What the hours and gigabytes rest on, and the prompts that are too long."""
 

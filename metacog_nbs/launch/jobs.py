@@ -31,7 +31,7 @@ def launch_folder(out: Path) -> Path:
     write_whole(out / "launches/.gitignore", "*\n")
     return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=out / "launches"))
 
-# %% ../../nbs/launch/04_jobs.ipynb #1756a6a7
+# %% ../../nbs/launch/04_jobs.ipynb #63b9ec33
 def new_launch(stage: str, params: Any) -> Path:
     """Make a launch's folder."""
     refuse_objects(params)
@@ -39,7 +39,7 @@ def new_launch(stage: str, params: Any) -> Path:
     write_whole(folder / "launch.json", json.dumps({"stage": stage, "parameters": params.model_dump()}, indent=2))
     return folder
 
-
+# %% ../../nbs/launch/04_jobs.ipynb #e9863260
 @contextmanager
 def shared_account(folder: Path) -> Iterator[None]:
     """Within the block, `max_cost` holds for all processes together. An account that is already named stays."""
@@ -124,7 +124,7 @@ def _run_shards(folder: Path, step: Step, count: int) -> None:
         killed = "Every shard was killed, perhaps for lack of memory. Finished samples are stored; try fewer shards."
         raise MetacogError(reason.read_text().strip() if reason.exists() else killed)
 
-
+# %% ../../nbs/launch/04_jobs.ipynb #270a8bd9
 def run_locally(stage: str, params: Any, shards: int) -> Path:
     """Run `stage` in `shards` processes, write its report, and return the report's folder."""
     if not (steps := [step for step in plan(stage, params, shards) if not step.once]):

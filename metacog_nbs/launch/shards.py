@@ -79,7 +79,7 @@ class Claims:
             if mine:
                 path.unlink(missing_ok=True)
 
-# %% ../../nbs/launch/03_shards.ipynb #2579af78
+# %% ../../nbs/launch/03_shards.ipynb #eaf7e480
 class _Finished(BaseException):
     """The shard's step is over."""
 
@@ -92,7 +92,7 @@ def _shares(demand: Demand, count: int) -> dict[int, list[Job]]:
         shares[(job.item + few * int(job.key.rpartition(":")[2])) % count].append(job)
     return dict(shares)
 
-
+# %% ../../nbs/launch/03_shards.ipynb #5f6af1fd
 class Shard(Scheduler):
     """Number `rank` of `count` processes, which works until the end of `step`."""
 

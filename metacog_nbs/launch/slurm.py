@@ -96,7 +96,7 @@ def refuse_queued(out: Path) -> None:
     if queued := sorted(ours.intersection(listed.stdout.split())) if listed else []:
         raise MetacogError(f"An earlier launch into this folder is still queued. Wait, or: scancel {' '.join(queued)}")
 
-
+# %% ../../nbs/launch/05_slurm.ipynb #81295f5d
 def _executor(folder: Path, title: str, asked: dict[str, Any], after: dict[str, str]) -> Any:
     import submitit
 

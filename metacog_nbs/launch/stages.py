@@ -18,7 +18,7 @@ from typing import Any
 from ..core.errors import MetacogError, unknown
 from ..core.settings import resource, settings, write_whole
 
-# %% ../../nbs/launch/00_stages.ipynb #7c700523
+# %% ../../nbs/launch/00_stages.ipynb #02909c0f
 STAGES = {
     "labelling": "skills",
     "clustering": "skills",
@@ -50,7 +50,7 @@ def stage_module(stage: str) -> Any:
     stage_notebook(stage)
     return import_module(f"metacog_nbs.{STAGES[stage]}.{stage}")
 
-
+# %% ../../nbs/launch/00_stages.ipynb #d71ea05e
 def preset_values(stage: str, preset: str) -> dict[str, Any]:
     """What `preset` sets for the stage."""
     kind, sections, values = stage_module(stage).Params, settings(), dict[str, Any]()

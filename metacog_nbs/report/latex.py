@@ -62,7 +62,7 @@ def _best(column: pd.DataFrame, layout: Layout) -> set[str]:
         return set()
     return set(rivals.row[printed == (printed.min() if re.fullmatch(layout.lower, metric) else printed.max())])
 
-# %% ../../nbs/report/05_latex.ipynb #579021b7
+# %% ../../nbs/report/05_latex.ipynb #3236ccd1
 class _Column(NamedTuple):
     dataset: str
     metric: str
@@ -86,7 +86,7 @@ def _column(rows: pd.DataFrame, layout: Layout) -> _Column:
         rows.dataset.iloc[0], name + arrow, cells, _best(rows, layout), f"{sizes[0]:,}" if len(sizes) == 1 else ""
     )
 
-
+# %% ../../nbs/report/05_latex.ipynb #37842197
 def _stack(lines: Sequence[str]) -> str:
     return r"\begin{tabular}[t]{@{}c@{}}" + r" \\ ".join(lines) + r"\end{tabular}" if len(lines) > 1 else "".join(lines)
 
@@ -108,7 +108,7 @@ def _width(column: _Column, under: bool, headings: Sequence[str]) -> float:
     cells = [(max if under else sum)((len(value) + 1, 0.72 * len(note))) for value, note in column.cells.values()]
     return max(*cells, *(0.95 * len(line) for text in headings for line in _heading(text)))
 
-# %% ../../nbs/report/05_latex.ipynb #eac329f2
+# %% ../../nbs/report/05_latex.ipynb #ed15affa
 def _body(
     columns: Sequence[_Column], rows: Sequence[str], corner: str, levels: Sequence[str], under: bool
 ) -> list[str]:
@@ -132,7 +132,7 @@ def _body(
     ]
     return lines + [r"\midrule", line("$n$", (c.n for c in columns))] * any(column.n for column in columns)
 
-
+# %% ../../nbs/report/05_latex.ipynb #440865b6
 def _tables(rows: pd.DataFrame, layout: Layout, corner: str, caption: str) -> Iterator[str]:
     places = pd.factorize(rows.dataset)[0]
     ordered = rows.iloc[places.argsort(kind="stable")].groupby(["dataset", "metric"], sort=False)

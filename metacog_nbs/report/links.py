@@ -32,7 +32,7 @@ def with_lab_links(page: str, file: Path) -> str:
     if not _LINK.search(page):
         return page
     file, home = file.resolve(), user_path("")
-    place = Path(file.relative_to(home) if file.is_relative_to(home) else file.name)
+    place = file.relative_to(home if file.is_relative_to(home) else file.parent.parent)
     view = "../" * len(place.parts) + "view/" + "".join(f"{quote(part)}/" for part in place.parent.parts)
     page = _LINK.sub(rf'<a class="on-disk" href="\1">\2</a><a class="in-lab" href="{view}\1">\2</a>', page)
     head = _HEAD.format(base=f'base[href*="/files/{quote(place.as_posix())}"]')

@@ -166,7 +166,7 @@ def latex_text(text: str, breakable: bool = True) -> str:
     escaped = re.sub(r"(\\_|/)(?=\w)", r"\1\\allowbreak{}", escaped) if breakable and len(text) > 20 else escaped
     return "{}" + escaped if escaped.startswith(("[", "*")) else escaped
 
-
+# %% ../../nbs/report/00_results.ipynb #051920be
 def latex_float(caption: str, alignment: str, lines: list[str]) -> str:
     opening = [r"\begin{table}[!htbp]", r"\centering", rf"\caption{{{latex_text(caption, False)}}}\smallskip"]
     opening += [r"\footnotesize\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]

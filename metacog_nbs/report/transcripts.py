@@ -41,7 +41,7 @@ class Exchange(NamedTuple):
             own = {"sample": i, "verdict": verdict, "skills": list(self.skills), "reply": reply, "answer": answer}
             yield dict(zip(_NAMES, self[:4], strict=True)) | own | shared | {"note": self.note}
 
-
+# %% ../../nbs/report/04_transcripts.ipynb #d6438910
 class Mark(NamedTuple):
     """A value whose mean is the figure. With a `label` it is a step's score, and the figure is their AUROC."""
 
@@ -63,7 +63,7 @@ _COLUMNS = [*_NAMES, "sample", "skills", "verdict", "answer", "gold", "note", "q
 def verdicts_of(correct: Iterable[Any]) -> list[str]:
     return ["correct" if right else "wrong" for right in correct]
 
-# %% ../../nbs/report/04_transcripts.ipynb #67de763f
+# %% ../../nbs/report/04_transcripts.ipynb #ec0096a4
 def _named(figure: Mapping[str, Any], field: str, value: str) -> bool:
     if field == "skill":
         return value in (figure["method"], figure["dataset"], str(figure["metric"]).partition(":")[2])
@@ -75,7 +75,7 @@ def _named(figure: Mapping[str, Any], field: str, value: str) -> bool:
 def _values(exchange: Exchange, field: str) -> Sequence[str]:
     return {"skill": exchange.skills, "verdict": exchange.verdicts}.get(field, [getattr(exchange, field, "")])
 
-
+# %% ../../nbs/report/04_transcripts.ipynb #42f78736
 def chosen_rows(
     source: Callable[[], Iterable[Exchange]], figure: Any, filters: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:

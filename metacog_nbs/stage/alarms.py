@@ -16,7 +16,7 @@ from ..report.page import Findings, Section
 
 # %% ../../nbs/stage/06_alarms.ipynb #658e021f
 _TROUBLES = {
-    "cut": ("cut off", "Raise `max_tokens`, or for imported replies the cap that made them."),
+    "cut": ("cut off", "Raise `max_tokens`, or for replies from a file the cap that made them."),
     "unparsed": ("without an answer that could be read", "Ask for a marked answer in `prompts`, or set `checker`."),
     "unread": ("empty or unreadable", "Write them as 85, 85%, 0.85 or 8/10, or set `confidence_scale`."),
     "timeout": ("not checked in time", "Allow code more seconds, or set `checker`."),

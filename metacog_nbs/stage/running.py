@@ -97,7 +97,7 @@ def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item
         said += [opening + found.finding] if found.finding else []
     return replace(joined, finding="\n\n".join(said))
 
-
+# %% ../../nbs/stage/05_running.ipynb #f82a2373
 def lines_of(
     retell: Callable[[list[Item], Any], Iterable[Any]] | None, items: list[Item], params: StageParams
 ) -> Iterator[Any]:
@@ -177,7 +177,7 @@ class Report:
         link = page_link(self.out / "report.html", clickable=in_open_notebook())
         return body_html(self.sections, record, png, Glossary(self.terms, self.results), self.plot, link)
 
-
+# %% ../../nbs/stage/05_running.ipynb #23fe62a7
 def _set_aside(path: Path) -> None:
     path.replace(path.with_name(f"{path.stem}.earlier-{file_sha256(path)[:8]}{path.suffix}"))
 

@@ -23,7 +23,7 @@ from ..models.records import Missing
 from .alarms import Alarms
 from .params import StageParams
 
-# %% ../../nbs/stage/03_sources.ipynb #28b2c8dc
+# %% ../../nbs/stage/03_sources.ipynb #96987e5a
 Deviate = Callable[[str], None]  # notes a way in which a run differs from its paper
 
 
@@ -35,7 +35,7 @@ def _asked_in(text: str, problems: Sequence[Problem]) -> list[Problem]:
     last = max(ends, key=lambda p: (ends[p], p.question.strip() in text, len(p.question)), default=None)
     return [p for p in ends if last and p.question == last.question]
 
-
+# %% ../../nbs/stage/03_sources.ipynb #eca2f2ee
 class Skips:
     """The ids that the user named, and the questions that the run has `seen`."""
 
