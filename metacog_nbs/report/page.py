@@ -107,7 +107,7 @@ class Section:
             numeric=numeric,
             kinds=["number" if figures else "name" for figures in numeric],
             notes=[*notes, left_out],
-            key={name: term for name, term in key.items() if term != (name, "")},
+            key={name: term for name, term in key.items() if term[1] or term[0].lower() != name.replace("_", " ")},
             image=base64.b64encode(draw(figure)).decode() if figure else "",
             width=round(115 * figure.get_figwidth()) if figure else 0,
         )
@@ -155,11 +155,13 @@ dt { color: #5f6368; }
 aside { margin: 1.4rem 0; padding: .8rem 1.1rem; background: #fff8e8; border-left: 4px solid #e69f00; }
 aside ul { margin: .3rem 0 0; padding-left: 1.2rem; }
 img { display: block; max-width: 100%; height: auto; margin: 1rem 0; }
-.scroll { overflow-x: auto; margin: 1rem 0; }
+.scroll { overflow-x: auto; margin: 1rem 0;  /* a shadow shows while there is more to the right */
+  background: linear-gradient(#fff, #fff) right / 1rem 100% no-repeat local,
+              linear-gradient(to left, #0004, #0000) right / .8rem 100% no-repeat; }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; border-block: 2px solid; }
 th, td { padding: .35rem .8rem; text-align: left; vertical-align: top; }
 thead th { border-bottom: 1px solid; vertical-align: bottom; }
-tbody tr:nth-child(even) { background: #f5f7f9; }
+tbody tr:nth-child(even) { background: #3060900d; }
 td.number span { white-space: nowrap; }
 .number { text-align: right; }
 .prose { min-width: 18rem; white-space: pre-wrap; }

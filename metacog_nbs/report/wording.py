@@ -100,6 +100,9 @@ class Glossary:
     def __init__(self, terms: Mapping[str, tuple[str, str]] | None = None, results: pd.DataFrame | None = None) -> None:
         results, self.own = Results().frame if results is None else results, dict(terms or {})
         self.terms, self._names = COMMON | self.own, {*results["method"], *results["metric"]}
+        for name, (plain, meaning) in COMMON.items():
+            if (own := self.terms[name])[0].lower() == plain.lower() and not own[1]:
+                self.terms[name] = own[0], meaning
         self._given = {*results["model"], *results["dataset"]} - self._names - self.own.keys()
         self._figures: dict[Figure, tuple[Figure, list[str]]] = {}
 
