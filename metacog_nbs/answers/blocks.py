@@ -14,13 +14,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from textwrap import dedent, indent
 
-# %% ../../nbs/answers/11_blocks.ipynb #85174d0e
+# %% ../../nbs/answers/11_blocks.ipynb #bef6cd66
 def _statements(block: str) -> list[ast.stmt]:
     with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         return ast.parse(ast.unparse(ast.parse(block))).body
     return []
 
-
+# %% ../../nbs/answers/11_blocks.ipynb #a8884a01
 def _provides(statement: ast.stmt, tested: set[str]) -> set[str]:
     """The names that `statement` defines or fills in; none if it only tries the `tested` functions out."""
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
@@ -30,7 +30,7 @@ def _provides(statement: ast.stmt, tested: set[str]) -> set[str]:
     names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
     return set() if isinstance(statement, ast.Assert) or names & {*tested, "print", "input", "__name__"} else names
 
-# %% ../../nbs/answers/11_blocks.ipynb #a8b6dbc0
+# %% ../../nbs/answers/11_blocks.ipynb #f31ca22c
 def code_blocks(reply: str, tested: set[str]) -> list[str]:
     """The code in `reply`. Outside a fence, it must define one of the `tested` functions."""
     with suppress(ValueError, AttributeError, RecursionError):
@@ -47,7 +47,7 @@ def code_blocks(reply: str, tested: set[str]) -> list[str]:
         return next(([code[:end]] for end in ends if _statements(code[:end])), [])
     return []
 
-
+# %% ../../nbs/answers/11_blocks.ipynb #801ed2cc
 def without_trials(code: str) -> str:
     """`code`, up to the first statement after its definitions that asserts, prints or reads."""
     statements = _statements(code)

@@ -27,7 +27,7 @@ from ..core.registry import Registry
 Checker = Callable[[Problem, str], bool | Grade]
 CHECKERS = Registry[Checker]("checker")
 
-# %% ../../nbs/answers/12_checkers.ipynb #ce6a26d0
+# %% ../../nbs/answers/12_checkers.ipynb #24b0eabe
 def sought(problem: Problem) -> str:
     """The gold answer. A row of numbers is a set unless it has brackets, so it gets them if an order is asked for."""
     row = re.fullmatch(r"-?[\d./]+(?:, -?[\d./]+){2,}", problem.answer)
@@ -36,7 +36,7 @@ def sought(problem: Problem) -> str:
     )
     return f"[{problem.answer}]" if asked else problem.answer
 
-
+# %% ../../nbs/answers/12_checkers.ipynb #a0295161
 @CHECKERS.register()
 def maths(problem: Problem, reply: str) -> Grade:
     return grade(reply, sought(problem), options=problem.options)
@@ -80,7 +80,7 @@ def _program(problem: Problem, reply: str) -> tuple[str, str]:
     futures = re.compile(r"^from __future__ .*\n", re.MULTILINE)  # these must stay at the top
     return "".join(futures.findall(code)) + opening + futures.sub("", code), tests
 
-
+# %% ../../nbs/answers/12_checkers.ipynb #23c6721b
 def check_code(problem: Problem, replies: Sequence[str], limits: Limits, allow_unsandboxed: bool = False) -> list[str]:
     """`correct`, or the way in which each reply's code failed."""
     if not has_tests(problem):

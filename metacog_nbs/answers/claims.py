@@ -141,6 +141,8 @@ _UNREAL = re.compile(
     r"(?:\bif\b.{0,80}\b(?:were|had (?:not|\w+e[dn]|\w+ght|sold|got|made|spent|kept|lost|paid))\b"
     r"|\b(?:instead|otherwise)\b|(?<![\w,] )\bhad (?:the|we|you|I|it|s?he|they|there)\b)"
 )
+
+# %% ../../nbs/answers/04_claims.ipynb #72bb096b
 _WRONG = (
     r"(?:(?: is| was|'s| would be) (?:\w+ly |also )?(?:wrong|incorrect|a mistake|an error)"
     r"|(?:(?: is| was|'s) not| isn't| wasn't| can(?:not|'t) be) "
@@ -171,7 +173,7 @@ _DECLINES = re.compile(
 )
 _RESUMES = re.compile(r"(?i)\W*(?:but|however|so|therefore|thus|hence|assuming|let)\b|.*=")
 
-# %% ../../nbs/answers/04_claims.ipynb #97610b22
+# %% ../../nbs/answers/04_claims.ipynb #49518c9a
 def asserted(reply: str, numeric: bool = False) -> str:
     """What `reply` says in its own voice, after the last thing that it takes back. `numeric` if a number is sought."""
     kept, declined = list[str](), False
@@ -188,7 +190,7 @@ def asserted(reply: str, numeric: bool = False) -> str:
                 kept += [] if declined or _MENTION.search(clause) else [clause]
     return "".join(kept)
 
-
+# %% ../../nbs/answers/04_claims.ipynb #5b8cc528
 def without_rejected(text: str) -> str:
     """`text` without the clauses that call something wrong."""
     rejection = rf"(?i){_WRONG}|[-–—:(] ?\**(?:incorrect|wrong)\b|\bI do(?: not|n't) (?:think|believe)|not true that"
@@ -211,7 +213,7 @@ def boxes(text: str) -> list[tuple[int, int]]:
             spans.append((start, token.start()))
     return sorted(span for span in spans if re.compile(r"\S").search(text, *span))
 
-
+# %% ../../nbs/answers/04_claims.ipynb #ae77017c
 class Claim(NamedTuple):
     """A place where a reply gives an answer. A phrase's `text` runs on past the answer."""
 

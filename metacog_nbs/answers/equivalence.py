@@ -45,7 +45,7 @@ def _same_quantity(answer: Quantity, gold: Quantity) -> bool:
     shares = [q._replace(value=q.value / 100, step=q.step / 100) if q.percent else q for q in (answer, gold)]
     return _same_value(answer, gold) or _same_value(*shares)
 
-# %% ../../nbs/answers/02_equivalence.ipynb #271554a2
+# %% ../../nbs/answers/02_equivalence.ipynb #e64886a5
 def _spelling(answer: str) -> str:
     """`answer` without its spaces, except those that keep two numbers apart."""
     return re.sub(r"(?<![\d,]) | (?!\d)", "", untext(answer))
@@ -65,7 +65,7 @@ def _same_number(*pair: str) -> bool | None:
     first, second = (read_quantity(text) or read_quantity(in_digits(untext(text))) for text in named)
     return _same_quantity(first, second) if first and second and not all(map(is_title, pair)) else None
 
-
+# %% ../../nbs/answers/02_equivalence.ipynb #1747e923
 def _same_numbers(*pair: str) -> bool | None:
     lists, ordered = [], False
     for text in map(untext, pair):
@@ -78,7 +78,7 @@ def _same_numbers(*pair: str) -> bool | None:
     lists = lists if ordered else [sorted(items, key=lambda item: item.value) for items in lists]
     return len(lists[0]) == len(lists[1]) and all(map(_same_quantity, *lists))
 
-
+# %% ../../nbs/answers/02_equivalence.ipynb #e3fa9e96
 def _same_label(*pair: str) -> bool | None:
     spellings = [_spelling(text) for text in pair]
     if any(re.fullmatch(r"\d+(?:-\d+)+|\d+/\d+/\d+", untext(text)) for text in pair):
@@ -108,7 +108,7 @@ def _same_words(*pair: str) -> bool | None:
     numeric = any(map(read_quantity, pair))
     return False if any(words) + any(letters) + numeric > 1 else None
 
-
+# %% ../../nbs/answers/02_equivalence.ipynb #f93131fe
 _LONGEST = 2000
 
 
@@ -146,7 +146,7 @@ def _parse(answer: str) -> tuple[Any, Quantity | None]:
     except Exception:  # the parser raises bare exceptions for text that is no formula
         return None, unit
 
-# %% ../../nbs/answers/02_equivalence.ipynb #19b380dd
+# %% ../../nbs/answers/02_equivalence.ipynb #d4220b80
 def _value(formula: Any) -> Any:
     """What an assignment or a worked sum comes to; any other formula as it is."""
     from math_verify.grader import is_assignment_relation, is_equation, take_first_relation, take_last_relation
@@ -158,7 +158,7 @@ def _value(formula: Any) -> Any:
     named = is_assignment_relation(formula) and not (left.is_Add or left.free_symbols & right.free_symbols)
     return right if named or left.is_number or isinstance(left, AppliedUndef) else formula
 
-
+# %% ../../nbs/answers/02_equivalence.ipynb #f895d187
 def _exact(formula: Any) -> Any:
     """`formula` with its short decimals as fractions, which Math-Verify does not round."""
     import sympy
@@ -172,7 +172,7 @@ def _exact(formula: Any) -> Any:
     with sympy.evaluate(False):
         return formula.xreplace(short)
 
-
+# %% ../../nbs/answers/02_equivalence.ipynb #93e76751
 def algebraically_equal(answer: str, gold: str) -> bool:
     """Whether two formulas are equal. This may never return: call it through `answers.workers`."""
     import sympy

@@ -37,7 +37,7 @@ def last_boxed(text: str) -> str | None:
     spans = boxes(text)
     return text[slice(*spans[-1])].strip() if spans else None
 
-# %% ../../nbs/answers/06_extraction.ipynb #a62df64f
+# %% ../../nbs/answers/06_extraction.ipynb #b12a9c14
 _JOINT = re.compile(r"\}[\s$\\()]{0,9}(?:,|,? ?(?:and|or))[\s$\\()]{0,9}boxed\{")
 
 
@@ -49,7 +49,7 @@ def _rounds(answer: str, exact: str) -> bool:
         0 < abs(rounded.value - number.value) < rounded.step if number else bool(re.search(r"\\(?:sqrt|pi|ln)", exact))
     )
 
-
+# %% ../../nbs/answers/06_extraction.ipynb #a6ebc480
 def _read(claim: Claim, found: Sequence[Claim], reply: str, kind: Kind) -> str | None:
     marked = [other for other in found if other.form in ("box", "field")]
     if claim.form == "field":

@@ -30,7 +30,7 @@ class Grade:
     def __bool__(self) -> bool:
         return self.correct
 
-# %% ../../nbs/answers/07_grading.ipynb #bca234b6
+# %% ../../nbs/answers/07_grading.ipynb #1c2b7b80
 def _gold_text(gold: object) -> str:
     text = str(gold) if isinstance(gold, str) or (isinstance(gold, Real) and gold == gold) else ""
     text = last_boxed(text) or text.rpartition("####")[2].strip() or text.strip()
@@ -38,7 +38,7 @@ def _gold_text(gold: object) -> str:
         raise MetacogError(f"The gold answer must be text or a number, and not empty, but it is {gold!r}.")
     return text
 
-
+# %% ../../nbs/answers/07_grading.ipynb #366363fa
 @lru_cache(maxsize=2**17)
 def _equal(answer: str, gold: str, seconds: float) -> bool | None:
     verdict = plainly_equal(answer, gold)

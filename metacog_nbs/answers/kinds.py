@@ -138,7 +138,7 @@ class Choice(Kind):
     def core(self, said: str) -> str:
         return option_letter(said, self.options) or self.texts.core(said) if self.options else said
 
-# %% ../../nbs/answers/05_kinds.ipynb #8995a1ff
+# %% ../../nbs/answers/05_kinds.ipynb #351e65d3
 class Unknown(Formulas):
     def stated(self, text: str) -> str | None:
         said = sentence(text)
@@ -149,7 +149,7 @@ class Unknown(Formulas):
     def guessed(self, reply: str) -> str | None:
         return self.stated(reply) if is_bare(reply) else Number().guessed(reply)
 
-
+# %% ../../nbs/answers/05_kinds.ipynb #bf0f6450
 @lru_cache(maxsize=2**12)
 def kind_of(gold: str | None, options: tuple[str, ...] = ()) -> Kind:
     """The kind of answer that a question with this `gold` and these `options` asks for."""

@@ -86,7 +86,7 @@ def _read_unit(tail: str, marked: bool) -> frozenset[str] | None:
     measures = {_measure(word) or word for word in words if _measure(word) or (len(words) == 1 and len(word) < 3)}
     return frozenset(measures | {power for power, forms in powers.items() if measures and re.search(forms, text)})
 
-# %% ../../nbs/answers/01_notation.ipynb #6c042173
+# %% ../../nbs/answers/01_notation.ipynb #9653c4b8
 class Quantity(NamedTuple):
     """A number as it was written."""
 
@@ -96,7 +96,7 @@ class Quantity(NamedTuple):
     percent: bool = False
     measures: frozenset[str] = frozenset()
 
-
+# %% ../../nbs/answers/01_notation.ipynb #4d39e186
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+|(?:,\d\d)+,\d{3})(?![\d/])|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = re.compile(
     r"(?:(?P<whole>\d+) ?)??\\frac ?(?:\{ ?(?P<a>-?\d+) ?\}|(?P<b>\d)) ?(?:\{ ?(?P<c>-?\d+) ?\}|(?P<d>\d))"
@@ -116,7 +116,7 @@ def _read_number(match: re.Match[str]) -> Quantity | None:
     whole = int(match["whole"] or match["mixed"] or 0)
     return Quantity(whole + Fraction(top, bottom), Fraction(0)) if bottom else None
 
-
+# %% ../../nbs/answers/01_notation.ipynb #32a4273c
 def read_quantity(answer: str) -> Quantity | None:
     """`answer` as one number, perhaps with a unit, or None if it is anything else."""
     text = untext(answer) if len(answer) < 1000 else ""
@@ -181,7 +181,7 @@ def in_digits(text: str) -> str:
     """`text` with its English number words as digits."""
     return with_signs(_SPELT.sub(_spelt_value, text))
 
-# %% ../../nbs/answers/01_notation.ipynb #a471811d
+# %% ../../nbs/answers/01_notation.ipynb #d7eb479e
 def read_clock(answer: str) -> set[int] | None:
     """The seconds after midnight that `answer` may mean, or None if it is no time of day."""
     match = re.fullmatch(r"([01]?\d|2[0-4])(?::([0-5]\d))?(?::([0-5]\d))? ?(?:([ap])\.? ?m)?", untext(answer).lower())
@@ -193,7 +193,7 @@ def read_clock(answer: str) -> set[int] | None:
         hours.add((hour + 12) % 24)
     return {3600 * each + 60 * minute + second for each in hours}
 
-
+# %% ../../nbs/answers/01_notation.ipynb #bbf19552
 def read_letter(answer: str) -> str | None:
     """The one option that `answer` names, as in `B`, `(b)`, `[B]` or `B. a bank`."""
     labelled = r"\(?([A-Z])(?:[):]|\.(?! ?[A-Z]\.)) (?!(?:or|and) \(?[A-Z]\b).*|([A-J]) \(.*\)"
@@ -214,7 +214,7 @@ def read_words(answer: str) -> str | None:
         return None
     return " ".join(words[1:] if len(words) > 1 and words[0] in ("the", "a", "an") else words)
 
-# %% ../../nbs/answers/01_notation.ipynb #48e4d2d7
+# %% ../../nbs/answers/01_notation.ipynb #7f7217ff
 OPPOSITES = {"yes": "no", "true": "false", "correct": "incorrect", "valid": "invalid", "plausible": "implausible"}
 _PLAIN_LETTERS = str.maketrans("øØłŁđĐı", "oOlLdDi")
 
@@ -234,7 +234,7 @@ def unmarked(answer: str) -> str:
     text = re.sub(r"(?<!\w)['‘](.{1,80}?)'(?!\w)", r"\1", text)
     return re.sub(r"(?<![\w^\\}])[(\[{<【「]{1,3} ?([A-Za-z])[ .]?[)\]}>】」]{1,3}", r"(\1)", text).strip(" .")
 
-
+# %% ../../nbs/answers/01_notation.ipynb #cf3bc753
 def is_title(answer: str) -> bool:
     """Whether a number that `answer` may start with is only part of a name, as in `12 Angry Men`."""
     name = re.match(r"\w+ ([A-Z][a-z]+)", untext(answer))

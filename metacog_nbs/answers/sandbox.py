@@ -22,7 +22,7 @@ from typing import Literal
 
 from ..core.errors import MetacogError
 
-# %% ../../nbs/answers/10_sandbox.ipynb #afbaa074
+# %% ../../nbs/answers/10_sandbox.ipynb #4384c8ed
 @dataclass(frozen=True)
 class Limits:
     """What one program may use. It also gets one process with one thread, and no more."""
@@ -35,7 +35,7 @@ class Limits:
         if not all(isinstance(limit, int) and limit > 0 for limit in vars(self).values()):
             raise MetacogError(f"Limits must be whole numbers above zero, not {self}.")
 
-
+# %% ../../nbs/answers/10_sandbox.ipynb #c16a9b6d
 @dataclass(frozen=True)
 class Outcome:
     """How a program ended, and the last of what it printed. `unstarted` is the machine's fault, not the code's."""
@@ -122,7 +122,7 @@ def _walls(bwrap: str) -> list[str]:
         *["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"],
     ]
 
-# %% ../../nbs/answers/10_sandbox.ipynb #9e9f1d20
+# %% ../../nbs/answers/10_sandbox.ipynb #488a665a
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -155,7 +155,7 @@ def _launch(walls: list[str], code: str, tests: str, limits: Limits) -> tuple[in
         report = channel.read(100).decode(errors="replace").replace("passed", "").replace(word, "passed")
         return status, report, output.read(limits.output_bytes + 1)
 
-
+# %% ../../nbs/answers/10_sandbox.ipynb #87b36ae5
 def _execute(walls: list[str], code: str, tests: str, limits: Limits) -> Outcome:
     try:
         status, report, output = _launch(walls, code, tests, limits)

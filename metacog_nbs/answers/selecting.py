@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.core.registry import Registry
 
-# %% ../../nbs/answers/13_selecting.ipynb #09f3dadf
+# %% ../../nbs/answers/13_selecting.ipynb #d89f9f05
 _Rows = NDArray[Any] | None
 SELECTORS: Registry[Callable[[_Rows, _Rows], _Rows]] = Registry("sample selector")
 
@@ -26,7 +26,7 @@ def _totals(groups: NDArray[Any], weights: _Rows) -> NDArray[Any]:
     totals = np.bincount(slots.ravel(), None if weights is None else weights.ravel())
     return np.where(groups < 0, -np.inf, totals[slots])
 
-
+# %% ../../nbs/answers/13_selecting.ipynb #fd385c7b
 @SELECTORS.register("majority")
 def _majority(groups: _Rows, rewards: _Rows) -> _Rows:
     return None if groups is None else _totals(groups, None)

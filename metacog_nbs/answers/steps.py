@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .thinking import reply_span
 from ..core.errors import MetacogError
 
-# %% ../../nbs/answers/09_steps.ipynb #5412a90f
+# %% ../../nbs/answers/09_steps.ipynb #18ba462f
 _MARKER = re.compile(
     r"^[ \t>#*_-]{0,12}step[ \t]{0,3}\d{1,4}[*_ ]{0,4}(?:[:：)]|\.(?!\d)|\r?$)", re.IGNORECASE | re.MULTILINE
 )
@@ -21,7 +21,7 @@ _ANSWER = re.compile(
     r"^[ \t>#*_-]{0,12}(?:final )?answer[*_ ]{0,4}[:：]|^#### ?[-$]?\d[\d,.]*[ \r]*$", re.IGNORECASE | re.MULTILINE
 )
 
-
+# %% ../../nbs/answers/09_steps.ipynb #3d607050
 class Steps(NamedTuple):
     """A solution's steps. `kind` is "markers", "paragraphs", "lines", "given" or, with no step at all, "empty"."""
 
@@ -33,7 +33,7 @@ class Steps(NamedTuple):
     def texts(self) -> list[str]:
         return [self.text[start:end] for start, end in self.spans]
 
-
+# %% ../../nbs/answers/09_steps.ipynb #9d197527
 def _pieces(text: str, starts: list[int], end: int) -> list[tuple[int, int]]:
     spans = []
     for start, stop in zip(starts, [*starts[1:], end], strict=True):

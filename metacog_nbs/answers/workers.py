@@ -57,7 +57,7 @@ def _compare(answer: str, gold: str, seconds: float) -> bool | None:
     finally:
         _alarm(0)
 
-# %% ../../nbs/answers/03_workers.ipynb #a1eb258c
+# %% ../../nbs/answers/03_workers.ipynb #56be61de
 @cache
 def _pool(owner: int) -> Any:
     """The pool of the process `owner`: a forked child must not use its parent's."""
@@ -75,7 +75,7 @@ def _close(pool: Any) -> None:
     pool.stop()
     pool.join()
 
-
+# %% ../../nbs/answers/03_workers.ipynb #7c7823f6
 _starting = threading.Lock()
 
 

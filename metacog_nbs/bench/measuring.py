@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-# %% ../../nbs/bench/00_measuring.ipynb #15cc3648
+# %% ../../nbs/bench/00_measuring.ipynb #88f9a9c2
 def _trim() -> None:
     gc.collect()
     with suppress(AttributeError, OSError, TypeError):  # only glibc has it
@@ -44,7 +44,7 @@ def _sampled_peak(read: Callable[[], int]) -> Iterator[Callable[[], int]]:
     finally:
         finished.set()
 
-
+# %% ../../nbs/bench/00_measuring.ipynb #4d90ed5c
 @contextmanager
 def _extra_peak(device: str) -> Iterator[Callable[[], int]]:
     """Yields a function that gives the most bytes held so far, beyond those held at the start."""

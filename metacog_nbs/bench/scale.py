@@ -82,7 +82,7 @@ _RUNS: dict[str, tuple[Callable[[Path, int], None], int]] = {
 }
 _RUNS |= {f"{key}_tenth": (run, round(count / 10)) for key, (run, count) in _RUNS.items()}
 
-# %% ../../nbs/bench/09_scale.ipynb #d3feb94b
+# %% ../../nbs/bench/09_scale.ipynb #f216e437
 def _cost(work: Callable[[], None]) -> dict[str, float]:
     work()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -97,7 +97,7 @@ def _apart(work: Callable[[], None]) -> dict[str, float]:
 def _gigabytes(folder: Path) -> float:
     return round(sum(path.stat().st_size for path in folder.rglob("*")) / 1e9, 3)
 
-
+# %% ../../nbs/bench/09_scale.ipynb #e186d54c
 def run_scale(keys: Sequence[str] = (), json_path: str = "reports/bench_scale.json") -> None:
     """Make the runs named by `keys`, and merge their costs into `json_path`."""
     for key in set(keys) - _RUNS.keys():

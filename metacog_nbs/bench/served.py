@@ -111,7 +111,7 @@ def _race(spec: str, questions: int = 4, n: int = 6, tokens: int = 48, rounds: i
 
     return row(ours, 0.9, "Our client got"), row(loop, 1, f"Our loop, on {torch.get_num_threads()} thread(s), wrote")
 
-
+# %% ../../nbs/bench/04_served.ipynb #f26c4b6b
 def vllm(spec: str) -> Result:
     """`vllm:NAME` against a bare client of the same server."""
     return _race(spec)[0]

@@ -47,7 +47,7 @@ def _api(requests: int = 2000, latency: float = 0.2, concurrency: int = 64) -> R
     note += f" The ideal is {ideal:.2f} s."
     return Result("requests/s", run.rate, requests / ideal, 0.85, run.megabytes, note=note)
 
-# %% ../../nbs/bench/03_suite.ipynb #e71b184a
+# %% ../../nbs/bench/03_suite.ipynb #242bc3c6
 _REPLAY_SECONDS = 5
 
 
@@ -57,7 +57,7 @@ class _ReplayResult(Result):
     def met(self) -> bool:
         return super().met and self.baseline < _REPLAY_SECONDS
 
-
+# %% ../../nbs/bench/03_suite.ipynb #b14c7247
 def _fill(model: ScriptedModel, prompts: Sequence[str], n: int) -> None:
     """Store `n` samples of each prompt. One is made properly and copied to the rest, which is several times faster."""
     model.generate(prompts[:1])
@@ -107,7 +107,7 @@ def _table(results: Mapping[str, Result]) -> str:
     notes = [f"{key}: {result.note}" for key, result in results.items()]
     return "\n".join([*lines, "", *notes, "Peak memory is what the work added to the loaded process, or to its GPU."])
 
-# %% ../../nbs/bench/03_suite.ipynb #3b5efa95
+# %% ../../nbs/bench/03_suite.ipynb #87eb420a
 _INT8_KEYS = ("sampling_int8", "few_shot_int8", "reading_int8")
 _VLLM_KEYS = ("vllm", "vllm_peer")
 _MODEL_KEYS = ("sampling", "few_shot", "lenses", "reading", "read_memory", *_INT8_KEYS, *_VLLM_KEYS)
@@ -122,7 +122,7 @@ def _benchmark(key: str, model: str) -> Callable[[], Result]:
     options = {"dtype": "int8"} if key in _INT8_KEYS else {}
     return partial(getattr(served if key in _VLLM_KEYS else workloads, key.removesuffix("_int8")), model, **options)
 
-
+# %% ../../nbs/bench/03_suite.ipynb #6799617d
 def _earlier(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}

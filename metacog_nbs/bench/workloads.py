@@ -24,7 +24,7 @@ from ..models.loading import load_model
 from ..models.local import LocalModel
 from ..models.records import Reading
 
-# %% ../../nbs/bench/02_workloads.ipynb #8f10a98c
+# %% ../../nbs/bench/02_workloads.ipynb #a1018466
 _TEMPERATURE = 0.8
 
 
@@ -45,7 +45,7 @@ def _contenders(spec: str, dtype: str = "auto") -> Iterator[tuple[LocalModel, Ba
         finally:
             ours.release()
 
-
+# %% ../../nbs/bench/02_workloads.ipynb #ef1cbda8
 def _ask(question: str) -> str:
     return f"Solve this problem step by step.\n\n{question}"
 
@@ -78,7 +78,7 @@ def _with_limit(ours: LocalModel, baseline: Baseline, work: Callable[[], int], m
     )
     return run, run.count * best / operations, note
 
-# %% ../../nbs/bench/02_workloads.ipynb #68419a1d
+# %% ../../nbs/bench/02_workloads.ipynb #e9d735b1
 _BASELINES: dict[tuple[object, ...], Run] = {}
 
 
@@ -95,7 +95,7 @@ def _sampling_race(
     note += f", up to {options[2]} tokens, against one batched generate call. {why}"
     return replace(_compared(run, _BASELINES[key], baseline.device, target, note), limit=limit)
 
-
+# %% ../../nbs/bench/02_workloads.ipynb #a15c2d49
 def sampling(spec: str, questions: int = 8, n: int = 6, max_tokens: int = 160, dtype: str = "auto") -> Result:
     """Several samples of each question."""
     prompts = [_ask(question) for question in _questions(questions)]
@@ -175,7 +175,7 @@ def reading(spec: str, solutions: int = 64, matrix: int = 2048, dtype: str = "au
     note += f" Ours scored {run.count:,} tokens in {run.seconds:.1f} s."
     return Result("tokens/s", run.rate, limit, 0.7, run.megabytes, None, note, device, limit=limit)
 
-# %% ../../nbs/bench/02_workloads.ipynb #365eee9a
+# %% ../../nbs/bench/02_workloads.ipynb #fe134fbc
 def _trace(baseline: Baseline, tokens: int) -> tuple[str, Spans]:
     text, spans, solutions = "", [], cycle(problem.solution for problem in load_problems("bundled", "train"))
     encode = partial(baseline.tokenizer, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -186,7 +186,7 @@ def _trace(baseline: Baseline, tokens: int) -> tuple[str, Spans]:
     end = offsets[tokens - 1][1]
     return text[:end], [(start, min(stop, end)) for start, stop in spans if start < end]
 
-
+# %% ../../nbs/bench/02_workloads.ipynb #aaf2c760
 def read_memory(spec: str, tokens: int = 8000) -> Result:
     """The extra memory that one long trace takes."""
     with _contenders(spec) as (ours, baseline):

@@ -58,7 +58,7 @@ def is_public(name: str) -> bool:
     """Whether `name` is in the catalogue."""
     return bool(_entries(str(name)))
 
-# %% ../../nbs/data/01_catalogue.ipynb #d343b770
+# %% ../../nbs/data/01_catalogue.ipynb #de75d9ab
 _MAX_DOWNLOAD = 2**28
 
 
@@ -70,7 +70,7 @@ def _matches(entry: Entry, data: bytes) -> bool:
             return False
     return hashlib.sha256(data).hexdigest() == entry.sha256
 
-
+# %% ../../nbs/data/01_catalogue.ipynb #b340e4fd
 def _download(entry: Entry, target: Path) -> None:
     remedy = f"Try again, or fetch it elsewhere and save it as {entry.path} in the folder that METACOG_DATA names."
     try:
@@ -94,7 +94,7 @@ def _fetch(entry: Entry) -> Path:
         _download(entry, cached)
     return cached
 
-# %% ../../nbs/data/01_catalogue.ipynb #dd01008c
+# %% ../../nbs/data/01_catalogue.ipynb #233292fd
 _SPLIT_FILE = re.compile(r"(train|test|validation|valid|val|dev)(-\d+-of-\d+(?:-\w+)?)?(\.\w+)(\.gz)?", re.IGNORECASE)
 
 
@@ -111,7 +111,7 @@ def _folder_files(folder: Path) -> dict[str, list[Path]]:
         raise MetacogError(f"{folder} is a folder with no file such as train.jsonl or test.csv. Give a file's path.")
     return {split: list(paths.values()) for split, paths in shards.items()}
 
-
+# %% ../../nbs/data/01_catalogue.ipynb #adb30fc2
 def _own_files(source: str) -> dict[str, list[Path]]:
     """The files outside the catalogue, by split. A single file has the split ''."""
     if source == "bundled":

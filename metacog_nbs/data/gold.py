@@ -82,7 +82,7 @@ def _present(answers: list[str], rows: list[Row]) -> list[str]:
         logging.getLogger(__name__).warning("%s: %r is taken for a gold answer, not a missing one.", row.where, answer)
     return answers
 
-# %% ../../nbs/data/06_gold.ipynb #f3e65a50
+# %% ../../nbs/data/06_gold.ipynb #d4ef2147
 def _among_shown(answer: str, question: str) -> tuple[str, tuple[str, ...]]:
     """The gold as a letter, and the options, if the question lists some and the gold names one."""
     shown = shown_options(question)
@@ -90,7 +90,7 @@ def _among_shown(answer: str, question: str) -> tuple[str, tuple[str, ...]]:
         return answer, shown
     return (chr(ord("A") + shown.index(answer)), shown) if shown.count(answer) == 1 else (answer, ())
 
-
+# %% ../../nbs/data/06_gold.ipynb #a6ba1c24
 def pose(rows: list[Row], roles: dict[str, str], named: Mapping[str, str], gold: str) -> list[Problem]:
     """Each row's problem, with no id. `gold` is the role of the gold answer. `roles` gains what else is found."""
     if "question" in roles and reach(rows, inner := roles["question"] + ".stem"):

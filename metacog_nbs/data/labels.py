@@ -15,7 +15,7 @@ from ..core.errors import MetacogError
 from .parts.rows import as_text
 from .tables import Row
 
-# %% ../../nbs/data/08_labels.ipynb #ccceb614
+# %% ../../nbs/data/08_labels.ipynb #427e1f40
 _FROM_ONE = "model_output_solution_first_error_step"  # MR-MATH's column counts steps from 1
 LABEL_COLUMNS = ["label", "labels", "step_labels", "mistake_index", _FROM_ONE]
 _EMPTY = ("", "none", "null", "nan", "na", "n/a")
@@ -30,7 +30,7 @@ def _marks(row: Row, column: str) -> str | list[str]:
     cell = read_cell(cell, row.where) or cell if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
     return list(map(plain, cell)) if isinstance(cell, list) else plain(cell)
 
-
+# %% ../../nbs/data/08_labels.ipynb #e3af21d4
 class StepLabels:
     """Reads the labels in `column`, by the habit of all the `rows`."""
 

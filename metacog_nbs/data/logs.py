@@ -20,7 +20,7 @@ from .parts.fields import dig, reach
 from .parts.rows import as_text
 from .tables import READERS, DataFile, Row
 
-# %% ../../nbs/data/07_logs.ipynb #3922f90e
+# %% ../../nbs/data/07_logs.ipynb #bafbcea7
 _THINKING = re.compile("think|thought|reason|analysis")
 _SPOKEN = ("text", "output_text", "message", "")
 
@@ -38,7 +38,7 @@ def _words(value: Any) -> str:
         return next(filter(None, (_words(value.get(key)) for key in keys)), "")
     return "".join(map(_words, value)) if isinstance(value, list) else value if isinstance(value, str) else ""
 
-
+# %% ../../nbs/data/07_logs.ipynb #e2f311a4
 def is_one_reply(value: Any) -> bool:
     """Whether `value` is a list that makes a single reply: of chunks, or of a conversation's turns."""
     return isinstance(value, list) and any(
@@ -49,7 +49,7 @@ def is_one_reply(value: Any) -> bool:
         if isinstance(part, dict)
     )
 
-
+# %% ../../nbs/data/07_logs.ipynb #ddfd7426
 class Reply(NamedTuple):
     """One sample. `text` is None if none came, and `finish` is the server's reason for ending."""
 
@@ -160,7 +160,7 @@ def _inspect_rows(log: Row) -> list[Row]:
         rows.append(row)
     return rows
 
-
+# %% ../../nbs/data/07_logs.ipynb #0d0c92ca
 @LOGS.register("eval.model samples")
 def _inspect(logs: list[Row]) -> tuple[list[Row], dict[str, str]]:
     if not (rows := [row for log in logs for row in _inspect_rows(log)]):

@@ -19,7 +19,7 @@ from .parts.fields import dig
 from .parts.rows import as_text
 from .tables import Row
 
-# %% ../../nbs/data/05_options.ipynb #380916a5
+# %% ../../nbs/data/05_options.ipynb #2ad92970
 _MARKED = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(\S.*)", re.DOTALL)
 
 
@@ -32,7 +32,7 @@ def shown_options(question: str) -> tuple[str, ...]:
             runs[-1] += [marked[2].strip()] if LETTERS.find(marked[1]) == len(runs[-1]) else []
     return next((tuple(run) for run in reversed(runs) if len(run) > 1), ())
 
-
+# %% ../../nbs/data/05_options.ipynb #5597a5c9
 def _listing(options: Sequence[str]) -> str:
     return "".join(f"\n({letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))
 
@@ -46,7 +46,7 @@ def stem(problem: Problem) -> str:
     """The question without the passage and the options that were added to it."""
     return problem.question.removesuffix(_listing(problem.options)).removeprefix(problem.extra.get("passage") or "")
 
-# %% ../../nbs/data/05_options.ipynb #b8e379b3
+# %% ../../nbs/data/05_options.ipynb #e29572e1
 Options = dict[str, str]
 _IGNORE = "If these are no options, set columns to 'options='."
 
@@ -58,7 +58,7 @@ def _split(cell: str, where: str) -> Any:
         return [part.rstrip(" ,;|") for part in re.split(r"[\s,;|](?=\(?[B-Jb-j] ?[).:])", cell)]
     return next((cell.split(mark) for mark in "\n|;" if mark in cell), [cell])
 
-
+# %% ../../nbs/data/05_options.ipynb #1c32b71e
 def _labelled(cell: Any) -> list[tuple[Any, Any]]:
     if isinstance(cell, dict) and isinstance(texts := dig(cell, "text") or dig(cell, "texts"), list):
         return list(zip(dig(cell, "label") or dig(cell, "labels") or LETTERS[: len(texts)], texts, strict=True))
@@ -86,7 +86,7 @@ def _options(cell: Any, where: str) -> Options:
         raise MetacogError(f"{where}: cannot read 2 to 26 options, none of them empty, in {cell!r:.80}. {_IGNORE}")
     return sound
 
-# %% ../../nbs/data/05_options.ipynb #2984f30f
+# %% ../../nbs/data/05_options.ipynb #0f2fb499
 _LISTS = ["options", "choices", "answer_choices", "answer_options", "endings", "alternatives"]
 _LISTS += ["mc_options", "mc_choices", "multiple_choice_options"]
 _COLUMN = re.compile(r"(|op|opt|option|choice|ans|answer)([a-z])|(op|opt|option|choice|ending|sol)(\d\d?)")
@@ -107,7 +107,7 @@ def _lettered(names: Iterable[str], where: str) -> dict[str, str]:
                 return {label: family[label] for label in labels}
     return {}
 
-
+# %% ../../nbs/data/05_options.ipynb #b38010e2
 def _are_terms(columns: list[str], found: list[Options], golds: Sequence[str]) -> bool:
     numbers = all(re.fullmatch(r"-?[\d.,]+", text) for options in found for text in options.values())
     meant = all(gold.upper() in own or gold in own.values() for gold, own in zip(golds, found, strict=True))
@@ -162,7 +162,7 @@ def _by_either(gold: str, options: Options) -> int | None:
     places = {_by_label(gold, options), _by_text(gold, options)} - {None}
     return places.pop() if len(places) == 1 else None
 
-# %% ../../nbs/data/05_options.ipynb #e8302212
+# %% ../../nbs/data/05_options.ipynb #3ee1b9d8
 def _fits(golds: Sequence[str], options: Sequence[Options]) -> dict[str, list[str]]:
     """The letters that each reading gives, if it fits every row. Labels, where they fit, rule out indices."""
     cases = {i: case for i, case in enumerate(zip(golds, options, strict=True)) if all(case)}
@@ -174,7 +174,7 @@ def _fits(golds: Sequence[str], options: Sequence[Options]) -> dict[str, list[st
     fits = fit("label", _by_label) or fit("index from 0", _by_index(0)) | fit("index from 1", _by_index(1))
     return fits | fit("text", _by_text) or fit("label or text", _by_either)
 
-
+# %% ../../nbs/data/05_options.ipynb #ed98f85e
 def gold_letters(
     rows: Sequence[Row], options: Sequence[Options], golds: Sequence[str], indices: Sequence[str]
 ) -> tuple[str, list[str]]:

@@ -62,14 +62,14 @@ def _coding_task(row: Row, roles: Mapping[str, str]) -> Problem:
     code = {"test": "\n".join(tests), "entry_point": name}
     return Problem("", str(row.get(question) or ""), "", row.get(solution) or "", topic, code)
 
-# %% ../../nbs/data/02_problems.ipynb #17ba3c16
+# %% ../../nbs/data/02_problems.ipynb #bc7a181e
 def _with_passage(problem: Problem, passage: str) -> Problem:
     """A model sees only the question, so the text that it asks about goes in front."""
     if passage in problem.question:
         return problem
     return replace(problem, question=f"{passage}\n\n{problem.question}", extra={"passage": passage})
 
-
+# %% ../../nbs/data/02_problems.ipynb #5b3d5c1a
 def row_ids(rows: list[Row], column: str | None, questions: list[str]) -> list[str]:
     """An id for each row: its own, or one made from its question."""
     places: dict[str, str] = {}
@@ -123,7 +123,7 @@ def _problems(rows: list[Row], columns: Columns, name: str = "", need_gold: bool
     ids = row_ids(rows, roles.get("id"), [problem.question for problem in problems])
     return [replace(problem, id=id_) for problem, id_ in zip(problems, ids, strict=True)]
 
-# %% ../../nbs/data/02_problems.ipynb #745d59d2
+# %% ../../nbs/data/02_problems.ipynb #31f8553e
 def _asdiv_rows(path: Path) -> list[Row]:
     try:
         nodes = ElementTree.fromstring(read_bytes(path)).iter("Problem")
@@ -141,7 +141,7 @@ def _math_row(row: Row) -> Row:
         flat["target"] = "0"
     return flat
 
-
+# %% ../../nbs/data/02_problems.ipynb #f03b90b2
 def _public(source: str, split: str) -> list[Problem]:
     name, _, language = source.partition(":")
     (path,) = locate(source, split)
@@ -157,7 +157,7 @@ def _public(source: str, split: str) -> list[Problem]:
     stem = source.removesuffix(":en").replace(":", "-")
     return [replace(problem, id=f"{stem}-{split}-{i}") for i, problem in enumerate(problems)]
 
-# %% ../../nbs/data/02_problems.ipynb #0fc127c8
+# %% ../../nbs/data/02_problems.ipynb #9c2cf278
 def _ask_datasets(function: str, source: str, **options: Any) -> Any:
     import datasets
 
@@ -173,7 +173,7 @@ def _ask_datasets(function: str, source: str, **options: Any) -> Any:
             f"Cannot load {source} (the form is hf:NAME or hf:NAME:CONFIG): {error.__cause__ or error}"
         ) from None
 
-
+# %% ../../nbs/data/02_problems.ipynb #47fe4e20
 def hub_rows(source: str, split: str) -> list[Row]:
     """The rows of `hf:NAME[:CONFIG]`."""
     table = _ask_datasets("load_dataset", source, split=split)

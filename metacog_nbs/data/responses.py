@@ -52,7 +52,7 @@ class Samples:
         """The problem, as far as the file gives it."""
         return Problem(self.id, self.question, self.gold, options=self.options)
 
-# %% ../../nbs/data/03_responses.ipynb #9143cc47
+# %% ../../nbs/data/03_responses.ipynb #8dfe0b06
 def _agree(samples: Samples, row: Row, roles: Mapping[str, str], problem: Problem) -> None:
     gold, question = problem.answer, problem.question
     if gold and samples.gold and gold != samples.gold:
@@ -69,7 +69,7 @@ def _agree(samples: Samples, row: Row, roles: Mapping[str, str], problem: Proble
     samples.gold, samples.question = samples.gold or gold, samples.question or question
     samples.options = samples.options or problem.options
 
-
+# %% ../../nbs/data/03_responses.ipynb #23503271
 def _add(samples: Samples, row: Row, roles: Mapping[str, str], own: list[SampleFields], unsaved: bool) -> None:
     came = [sample for sample in own if not is_missing(sample, unsaved)]
     size, missing = len(came), len(own) - len(came)
@@ -140,7 +140,7 @@ def _gather(rows: list[Row], named: Mapping[str, str], found: dict[tuple[str, st
         _add(found[key], row, roles, own, unsaved)
     return roles
 
-# %% ../../nbs/data/03_responses.ipynb #78a7807a
+# %% ../../nbs/data/03_responses.ipynb #0a1ba385
 def _report_missing(found: Sequence[Samples], name: str) -> None:
     missing, gone = sum(samples.missing for samples in found), [samples.id for samples in found if not samples.n]
     total = missing + sum(samples.n for samples in found)
@@ -159,7 +159,7 @@ def _claim_failures(found: dict[tuple[str, str], Samples]) -> None:
         for failed in [found.pop(key) for key in list(found) if not key[0]]:
             found.setdefault((model, failed.id), replace(failed, model=model, missing=0)).missing += failed.missing
 
-
+# %% ../../nbs/data/03_responses.ipynb #cd7b3558
 def read_responses(
     paths: Iterable[Path], columns: Mapping[str, str] | None = None, encoding: str = ""
 ) -> list[Samples]:
@@ -193,7 +193,7 @@ def _report_absent(pairs: list[tuple[Problem, Samples]], problems: Sequence[Prob
         if user_path(dataset).is_file():
             listener().missing(f"problems of {name}", ids, len(problems))
 
-# %% ../../nbs/data/03_responses.ipynb #aa5ce7db
+# %% ../../nbs/data/03_responses.ipynb #aa4ed55d
 def match_problems(
     found: Sequence[Samples], problems: Sequence[Problem], dataset: str = ""
 ) -> list[tuple[Problem, Samples]]:
@@ -223,7 +223,7 @@ def match_problems(
     _report_absent(pairs, problems, dataset)
     return pairs
 
-
+# %% ../../nbs/data/03_responses.ipynb #dac83d00
 def drawn_ids(found: Iterable[Samples], limit: int | None, seed: int = 0) -> set[str]:
     """`limit` random ids, or all for None. Files with the same ids get the same draw, whatever their order."""
     return set(subset(sorted({samples.id for samples in found}), limit, seed))

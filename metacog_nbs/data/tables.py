@@ -23,7 +23,7 @@ from .parts.fields import find_column
 from .parts.records import json_rows
 from .parts.rows import READERS, DataFile, Row, column_key
 
-# %% ../../nbs/data/00_tables.ipynb #acc8722f
+# %% ../../nbs/data/00_tables.ipynb #309af42a
 _all_ = ["READERS", "DataFile", "Row", "find_column"]
 _OURS = dict(READERS)
 
@@ -39,7 +39,7 @@ def _format(file: DataFile) -> str:
         return ".parquet"
     return ".json" if _OURS.get(file.suffix) is json_rows or re.match(r'\s*(\[\s*)?\{\s*"', file.text) else ".csv"
 
-
+# %% ../../nbs/data/00_tables.ipynb #7fcfc4f9
 def read_rows(path: str | Path, expect: Iterable[str] = (), encoding: str = "", reader: str = "") -> list[Row]:
     """Every record in a file; there is at least one. Column names in `expect` help to find the header.
 
@@ -60,7 +60,7 @@ def read_rows(path: str | Path, expect: Iterable[str] = (), encoding: str = "", 
         raise MetacogError(f"{name} has no rows of data. A table needs a header with at least one row under it.")
     return rows
 
-
+# %% ../../nbs/data/00_tables.ipynb #e879d820
 def read_json(path: str | Path, encoding: str = "") -> Any:
     """The one JSON value in a file."""
     values = list(islice(json_values(decode(read_bytes(Path(path)), str(path), encoding), str(path)), 2))

@@ -45,7 +45,7 @@ from .shapes import Shape, solution_shape
 from .spending import Budget
 from ..store.shelves import Shelf
 
-# %% ../../nbs/models/05_interface.ipynb #fbf35828
+# %% ../../nbs/models/05_interface.ipynb #deea547e
 class Phase(NamedTuple):
     """A part of a study, and the shape of the replies that its prompt asks for."""
 
@@ -67,7 +67,7 @@ class Demand:
     make: Callable[[list[Job]], None]
     options: Sequence[str] = ()
 
-
+# %% ../../nbs/models/05_interface.ipynb #e22c17bf
 class Scheduler:
     """Decides who makes the results that the store lacks."""
 
@@ -98,8 +98,10 @@ class Scheduler:
         """Whether to do the rest of the stage, which one process must do outside the store."""
         return True
 
-# %% ../../nbs/models/05_interface.ipynb #65d2d76f
+# %% ../../nbs/models/05_interface.ipynb #5b6ba18e
 warnings.filterwarnings("ignore", "IProgress not found")  # from other libraries' bars; ours need no widgets
+
+# %% ../../nbs/models/05_interface.ipynb #6bd471f5
 _PHASE = ContextVar("phase", default=Phase())  # noqa: B039
 _SCHEDULER = ContextVar("scheduler", default=Scheduler())  # noqa: B039
 
@@ -338,7 +340,7 @@ def _check_decoding(n: int, temperature: float, max_tokens: int, top_p: float) -
     if not 0 < top_p <= 1:
         raise MetacogError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
 
-
+# %% ../../nbs/models/05_interface.ipynb #6b71f859
 def _reply(value: Mapping[str, Any]) -> Reply:
     thought, text = split_thinking(value["text"])
     reasoning = value.get("reasoning") or thought

@@ -37,7 +37,7 @@ def checked_options(kind: Callable[..., Model], options: dict[str, Any]) -> dict
             raise MetacogError(f"Model option {name}: {error.errors()[0]['msg']}.") from None
     return checked
 
-
+# %% ../../nbs/models/07_loading.ipynb #9a5f4fe5
 def resolve_spec(spec: str | os.PathLike[str], options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The model's name and options, after any look-up in the settings. The caller's `options` win."""
     name = os.fspath(spec).strip()

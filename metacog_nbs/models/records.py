@@ -37,7 +37,7 @@ def as_messages(prompt: Prompt) -> Messages:
         )
     return messages
 
-# %% ../../nbs/models/00_records.ipynb #16baf021
+# %% ../../nbs/models/00_records.ipynb #6c1d1e7d
 @dataclass(frozen=True)
 class Request:
     """A prompt to sample from, with every decoding option."""
@@ -52,7 +52,7 @@ class Request:
     logprobs: bool = False
     chat: bool = True
 
-
+# %% ../../nbs/models/00_records.ipynb #391e0c0f
 @dataclass(frozen=True)
 class Question:
     """A prompt whose reply must be one of `options`."""
@@ -72,7 +72,7 @@ class Passage:
     spans: tuple[tuple[int, int], ...]
     chat: bool = True
 
-
+# %% ../../nbs/models/00_records.ipynb #82773bdb
 @dataclass(frozen=True, eq=False)
 class Job:
     """One piece of work that the store lacks. `item` is the position of its prompt in the call."""
@@ -98,7 +98,7 @@ def request_text(request: Any) -> str:
     answering = [getattr(request, "prefill", ""), getattr(request, "response", ""), *getattr(request, "steps", ())]
     return "\n\n".join(filter(None, [*_asking(request), *answering]))
 
-
+# %% ../../nbs/models/00_records.ipynb #ebd1fd36
 class Refused(MetacogError):
     """Prompts that the model cannot take. By their `texts`, a stage finds the questions that they ask."""
 
@@ -113,7 +113,7 @@ class Missing(Refused):
 
     kind = "missing"  # or `unjudged` or `unstarted`, where a reply came but could not be checked
 
-# %% ../../nbs/models/00_records.ipynb #0acfcd17
+# %% ../../nbs/models/00_records.ipynb #c5a1cf57
 @dataclass(frozen=True)
 class Reply:
     """One sample. `text` includes any prefill and excludes the thinking, which is in `reasoning`."""
@@ -131,7 +131,7 @@ class Reply:
         """Whether the token cap cut the reply short."""
         return self.finish_reason == "length"
 
-
+# %% ../../nbs/models/00_records.ipynb #ba1df320
 @dataclass(frozen=True)
 class Choice:
     """The option picked, or None if the model named none. `attempts` above 1 means that it had to be asked again."""

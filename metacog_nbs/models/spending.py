@@ -16,7 +16,7 @@ from typing import Any
 from ..core.errors import MetacogError
 from ..core.settings import settings, user_path, write_whole
 
-# %% ../../nbs/models/03_spending.ipynb #317d37dc
+# %% ../../nbs/models/03_spending.ipynb #43543524
 Rates = tuple[float, float]
 
 
@@ -36,7 +36,7 @@ def price(name: str) -> Rates | None:
         raise MetacogError(f"The price of {name} in the settings must be two numbers, such as `2.5, 10`.")
     return prompt, new
 
-
+# %% ../../nbs/models/03_spending.ipynb #6467a445
 def known_price(name: str) -> Rates:
     """The price of a model that `max_cost` is to limit."""
     if (rates := price(name)) is None:

@@ -73,7 +73,7 @@ def take_stock(store: Path, arrays: bool = False) -> list[Stock]:
         stocks.append(stock)
     return stocks
 
-# %% ../../nbs/models/08_upkeep.ipynb #a4c48f3a
+# %% ../../nbs/models/08_upkeep.ipynb #29fe0a91
 def _gist(value: dict[str, Any]) -> str:
     return digest(value.get("text"), value.get("reasoning"))
 
@@ -82,7 +82,7 @@ def _settles(value: dict[str, Any]) -> bool:
     """Whether a record is a result, and not a failed call that an earlier release stored."""
     return "finish_reason" not in value or bool(value["n_tokens"] or value.get("notes")) and not fault_of(value)
 
-
+# %% ../../nbs/models/08_upkeep.ipynb #079a8f9e
 def _merge_shelf(source: Path, target: Path, counts: Counter[str]) -> None:
     homes = sorted(target.glob(f"*-{source.name[-16:]}"))
     held, settled = set[tuple[str, str]](), set[str]()
@@ -106,7 +106,7 @@ def _merge_shelf(source: Path, target: Path, counts: Counter[str]) -> None:
         if not receipt.path(home).exists():
             receipt.save(home)
 
-
+# %% ../../nbs/models/08_upkeep.ipynb #fc8d96c8
 def merge_stores(sources: Sequence[Path], target: Path) -> Counter[str]:
     """Copy into `target` what it lacks. Counts the records `copied`, the `same`, the `differing` and the `damaged`."""
     if any(source.resolve() == target.resolve() for source in sources):

@@ -155,7 +155,7 @@ def paired_difference(a: ArrayLike, b: ArrayLike, scale: Scale | None = None) ->
     span = scale.high - scale.low
     return _mean(first - second, Scale(-span, span, gain=math.isfinite(span)))
 
-# %% ../../nbs/stats/00_intervals.ipynb #971f4e9c
+# %% ../../nbs/stats/00_intervals.ipynb #d39a8082
 def redraw_weights(questions: Sequence[Hashable], rounds: int = 1000, seed: int = 0) -> NDArray[np.int16]:
     """How often each row counts: once in the first line, then as its question is drawn in each round."""
     numbers = {question: i for i, question in enumerate(dict.fromkeys(questions))}
@@ -164,7 +164,7 @@ def redraw_weights(questions: Sequence[Hashable], rounds: int = 1000, seed: int 
     weights[1:] = np.random.default_rng(seed).multinomial(count, [1 / count] * count, len(weights) - 1)
     return weights[:, [numbers[question] for question in questions]]
 
-
+# %% ../../nbs/stats/00_intervals.ipynb #f36258f1
 def from_redraws(draws: ArrayLike, count: int, scale: Scale | None = None) -> Estimate:
     """A figure of `count` questions, from its value and then its redraws. It needs 40 of those to be defined."""
     value, rest = float((column := _column(draws))[0]), column[1:][np.isfinite(column[1:])]

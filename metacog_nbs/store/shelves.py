@@ -29,7 +29,7 @@ from ..core.errors import MetacogError
 from ..core.records import digest
 from ..core.settings import write_whole
 
-# %% ../../nbs/store/00_shelves.ipynb #d961224c
+# %% ../../nbs/store/00_shelves.ipynb #c52bcda1
 FORMAT = 1
 _HEAD = re.compile(rb'\{"crc":"([0-9a-f]{8})",("format":(\d+),"key":"([^"]+)","value":)')
 _PIECE = re.compile(rb'\{"crc":".*?(?=\{"crc":"|\Z)', re.DOTALL)
@@ -40,6 +40,13 @@ def _line(key: str, value: Mapping[str, Any]) -> bytes:
     return b'{"crc":"%08x",%s\n' % (zlib.crc32(body), body)
 
 
+def _check_format(version: int, where: Path) -> None:
+    if version > FORMAT:
+        raise MetacogError(
+            f"{where} has store format {version}, and this release reads up to {FORMAT}. Upgrade metacog-nbs."
+        )
+
+
 def _sound(line: bytes, path: Path) -> re.Match[bytes] | None:
     """The head of a line whose checksum holds."""
     head = _HEAD.match(line)
@@ -48,7 +55,7 @@ def _sound(line: bytes, path: Path) -> re.Match[bytes] | None:
     _check_format(int(head[3]), path)
     return head
 
-
+# %% ../../nbs/store/00_shelves.ipynb #fd5108cf
 def _scan(path: Path, offset: int = 0) -> Iterator[tuple[int, str, list[tuple[str, int, bytes]]]]:
     """For each line from `offset` on: its end, any fault, and the key, place and bytes of its sound records."""
     with path.open("rb") as file:
@@ -65,14 +72,7 @@ def _scan(path: Path, offset: int = 0) -> Iterator[tuple[int, str, list[tuple[st
                 yield offset + len(line), "damaged", sound
             offset += len(line)
 
-
-def _check_format(version: int, where: Path) -> None:
-    if version > FORMAT:
-        raise MetacogError(
-            f"{where} has store format {version}, and this release reads up to {FORMAT}. Upgrade metacog-nbs."
-        )
-
-# %% ../../nbs/store/00_shelves.ipynb #3d12ad20
+# %% ../../nbs/store/00_shelves.ipynb #d9c22c85
 def _check_store(store: Path) -> None:
     marker = store / "store.json"
     if store.exists() and not store.is_dir():
@@ -84,7 +84,7 @@ def _check_store(store: Path) -> None:
             raise MetacogError(f'{marker} is damaged. It should read {{"format": {FORMAT}}}.') from None
         _check_format(version, marker)
 
-
+# %% ../../nbs/store/00_shelves.ipynb #50d39639
 def _card(shelf: Path) -> dict[str, Any] | None:
     try:
         card = json.loads((shelf / "model.json").read_bytes())
@@ -177,7 +177,7 @@ class _Writer:
             self.append(".idx", _block(self.unlisted))
             self.unlisted = []
 
-
+# %% ../../nbs/store/00_shelves.ipynb #a4b7f453
 def _with_arrays(value: dict[str, Any], path: Path) -> dict[str, Any] | None:
     """`value` with any arrays that it points to, or None if they are damaged."""
     if (place := value.pop("arrays", None)) is None:

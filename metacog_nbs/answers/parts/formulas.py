@@ -32,7 +32,7 @@ DENIED = re.compile(
 )
 CONCLUDES = re.compile(r"(?i)^\W*(?:so|therefore|thus|hence|overall|in (?:conclusion|short|summary))\b")
 
-
+# %% ../../../nbs/answers/parts/00_formulas.ipynb #04284cee
 def formulas_in(text: str) -> list[str]:
     return ["".join(parts).strip() for parts in MATHS.findall(text)]
 

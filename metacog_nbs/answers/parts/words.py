@@ -49,7 +49,7 @@ def _in_line(text: str) -> str:
 def _joined(rows: str) -> str:
     return ", ".join(row.strip(" ,.") for row in rows.splitlines()) + "\n"
 
-
+# %% ../../../nbs/answers/parts/03_words.ipynb #b1a7f73a
 def _phrase(said: str) -> str:
     """The part of a plain sentence that is not its description."""
     text = re.split(r" \(| [-–—] |;|,? (?:and not|not(?= [A-Z])|rather than)\b", _LEAD.sub("", said).split(": ")[-1])[0]

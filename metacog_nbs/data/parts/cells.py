@@ -20,7 +20,7 @@ from .roles import USUAL_NAMES, VERDICT_WORDS, cells_of, find_roles
 from .rows import as_text
 from ..tables import Columns, Row
 
-# %% ../../../nbs/data/parts/05_cells.ipynb #3b9a9e86
+# %% ../../../nbs/data/parts/05_cells.ipynb #7281931a
 def _words(value: Any) -> str:
     return value if isinstance(value, str) else as_text(value, "the cell", "sample")
 
@@ -37,7 +37,7 @@ def whole_number(value: Any) -> int:
         raise ValueError(value)
     return int(number)
 
-
+# %% ../../../nbs/data/parts/05_cells.ipynb #a3a01285
 FIELDS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "text": ("texts", lambda value: value if isinstance(value, str) else _words(value) or None, "text"),
     "reasoning": ("reasonings", _words, "text"),
@@ -78,7 +78,7 @@ def csv_lists(rows: list[Row], columns: Columns) -> None:
                 "name, such as responses or answers. If each is one sample, name the column in `columns`."
             )
 
-# %% ../../../nbs/data/parts/05_cells.ipynb #ca4b3521
+# %% ../../../nbs/data/parts/05_cells.ipynb #4b28a81e
 def unpack(rows: list[Row], named: Iterable[str]) -> None:
     """Give each field of a list of objects a column."""
     for column in (rows[0].keys() - named) & {*USUAL_NAMES["text"].split(), *USUAL_NAMES["answer"].split()}:
@@ -89,7 +89,7 @@ def unpack(rows: list[Row], named: Iterable[str]) -> None:
                 del row[column]
                 row |= {key: [part.get(key) for part in cell] for key in set(chain.from_iterable(cell)) - row.keys()}
 
-
+# %% ../../../nbs/data/parts/05_cells.ipynb #6d516a40
 def unwrap(rows: list[Row], roles: dict[str, str], named: Mapping[str, str]) -> None:
     """Take replies out of a server's wrapping, and give columns to what came with them."""
     column = roles["text"]

@@ -14,7 +14,7 @@ from ...core.records import Problem
 from .cells import sample_lists
 from ..tables import Row
 
-# %% ../../../nbs/data/parts/06_failures.ipynb #2f8666c9
+# %% ../../../nbs/data/parts/06_failures.ipynb #f61b5828
 _FAILED = re.compile("filter|error|abort|fail|insufficient|refusal|safety|recitation|prohibited|timeout")
 CUT = re.compile("length|max_.*tokens")
 _TROUBLE = (
@@ -28,6 +28,8 @@ _MESSAGE = re.compile(
     rf"|(?:http )?[45]\d\d:? (?:{_TROUBLE})[\w .]*|request timed out\.?|rate limit (?:reached|exceeded).*|(?-i:ERROR))"
 )
 _NULLS = {"nan", "NaN", "<NA>", "LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER"}  # a null, once it has been printed
+
+# %% ../../../nbs/data/parts/06_failures.ipynb #d8648394
 SampleFields = dict[str, Any]
 
 
@@ -47,7 +49,7 @@ def row_samples(row: Row, roles: Mapping[str, str], gold: str) -> list[SampleFie
             sample["finishes"] = "error"
     return samples
 
-
+# %% ../../../nbs/data/parts/06_failures.ipynb #6a36abfd
 def is_missing(sample: SampleFields, unsaved: bool) -> bool:
     if _FAILED.search(finish := sample.get("finishes", "")):
         return True

@@ -32,7 +32,7 @@ def dig(value: Any, path: str) -> Any:
             value = found if (found := [dig(part, step) for part in value]).count(None) < len(value) else None
     return value
 
-
+# %% ../../../nbs/data/parts/03_fields.ipynb #4523bd2f
 def reach(rows: Sequence[Row], path: str) -> bool:
     """Whether `path` names a column. A dotted path that leads somewhere becomes one."""
     if any(path in row for row in rows):

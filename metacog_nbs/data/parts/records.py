@@ -68,7 +68,7 @@ def _unwrap(whole: dict[str, Any], name: str, expect: set[str]) -> list[Any]:
         raise MetacogError(f"{name} holds several lists of records ({', '.join(lists)}). Give each its own file.")
     return list(whole[lists[0]])
 
-
+# %% ../../../nbs/data/parts/02_records.ipynb #c1c61cb8
 @READERS.register(".json")
 @READERS.register(".jsonl")
 @READERS.register(".ndjson")

@@ -38,7 +38,7 @@ USUAL_NAMES = {
 NAMES = {role: [[name] for name in names.split()] for role, names in USUAL_NAMES.items()}
 NAMES |= {"gold": GOLD + NAMES["gold"], "index": INDEX}
 
-# %% ../../../nbs/data/parts/04_roles.ipynb #62e6cca1
+# %% ../../../nbs/data/parts/04_roles.ipynb #afb47688
 VERDICT_WORDS = dict.fromkeys(["true", "1", "1.0", "yes", "correct", "pass", "passed", "c"], True)
 VERDICT_WORDS |= dict.fromkeys(["false", "0", "0.0", "no", "wrong", "incorrect", "fail", "failed", "i", "n"], False)
 
@@ -59,7 +59,7 @@ def _holds_prose(rows: list[Row], roles: Mapping[str, str]) -> bool:
         is_one_reply([cell]) or isinstance(cell, str) and _is_prose(cell, gold) for cell, gold in cells
     ) > len(cells)
 
-
+# %% ../../../nbs/data/parts/04_roles.ipynb #b4070cd6
 def find_roles(rows: list[Row], columns: Columns) -> dict[str, str]:
     header, usual = dict.fromkeys(chain.from_iterable(rows)), dict(NAMES)
     for column in header:

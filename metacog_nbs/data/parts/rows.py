@@ -23,7 +23,7 @@ from metacog_nbs.core.decoding import (
 from ...core.errors import MetacogError
 from ...core.registry import Registry
 
-# %% ../../../nbs/data/parts/00_rows.ipynb #359fd321
+# %% ../../../nbs/data/parts/00_rows.ipynb #3f032e2e
 def as_text(value: Any, where: str, column: str) -> str:
     """A single value as stripped text; empty if there is none."""
     if isinstance(value, list) and len(value) <= 1:

@@ -77,7 +77,7 @@ def _table(lines: Iterator[_Line], place: str, expect: set[str], delimiter: str 
         rows.append(Row(zip(names, cells, strict=False), f"{place} {number}", delimiter, flat=True))
     return rows
 
-# %% ../../../nbs/data/parts/01_sheets.ipynb #1b7d56fd
+# %% ../../../nbs/data/parts/01_sheets.ipynb #e083188e
 def _split(text: str, name: str, delimiter: str, quoted: bool = True) -> Iterator[_Line]:
     csv.field_size_limit(MAX_LINE)
     lines = (line[0] for line in re.finditer(r".*\n|.+", text))
@@ -95,7 +95,7 @@ def _split(text: str, name: str, delimiter: str, quoted: bool = True) -> Iterato
             cause = f"a cell is longer than the limit of {MAX_LINE:,} characters, or {cause}"
         raise MetacogError(f"{name}, line {number}: {cause}.") from None
 
-
+# %% ../../../nbs/data/parts/01_sheets.ipynb #59da862a
 def _fit(text: str, delimiter: str, expect: set[str]) -> tuple[int, int]:
     top: list[_Line] = []
     with suppress(MetacogError):
@@ -123,7 +123,7 @@ def _delimited(file: DataFile) -> list[Row]:
             raise
         return _table(_split(text, name, delimiter, quoted=False), f"{name}, line", expect, delimiter)
 
-# %% ../../../nbs/data/parts/01_sheets.ipynb #f96b3c0b
+# %% ../../../nbs/data/parts/01_sheets.ipynb #e12b3f37
 def _typed(cell: Any) -> Any:
     value, form = cell.value, re.sub(r'"[^"]*"|\\.', "", cell.number_format or "")
     if value is None or cell.data_type == "e":
@@ -140,7 +140,7 @@ def _typed(cell: Any) -> Any:
         return str(int(value)).zfill(len(form))
     return value if isinstance(value, int) else float(f"{value:.15g}")
 
-
+# %% ../../../nbs/data/parts/01_sheets.ipynb #d5783724
 def _sheet_lines(sheet: Any, name: str) -> Iterator[_Line]:
     sheet.reset_dimensions()  # some programs record a wrong size, which would hide rows
     for number, row in enumerate(sheet.iter_rows(), 1):

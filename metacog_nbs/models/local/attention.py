@@ -17,14 +17,14 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-# %% ../../../nbs/models/local/04_attention.ipynb #59240df6
+# %% ../../../nbs/models/local/04_attention.ipynb #10af2e68
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many leading tokens two sequences share."""
     return next(
         (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
     )
 
-
+# %% ../../../nbs/models/local/04_attention.ipynb #365fe3f2
 class Segment(NamedTuple):
     """Positions `start` to `end` of a sequence. `last` marks the segment that completes it."""
 
@@ -88,7 +88,7 @@ def _fused(query: Tensor, cache: Tensor, mask: Tensor | None, scale: float, caus
     output = scaled_dot_product_attention(query[None], keys, values, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
     return output[0]
 
-# %% ../../../nbs/models/local/04_attention.ipynb #11cb70ed
+# %% ../../../nbs/models/local/04_attention.ipynb #7eea0ca5
 def _attend_segment(query: Tensor, trunk: Tensor, rule: _Rule, masks: dict[Any, Any]) -> Tensor:
     """`query` is [heads, n, size], and the last n of `trunk` [2, key heads, tokens, size] are its own."""
     n, window = query.shape[1], rule.window if rule.window and rule.window < trunk.shape[2] else None
@@ -107,7 +107,7 @@ def _attend_segment(query: Tensor, trunk: Tensor, rule: _Rule, masks: dict[Any, 
     keys, values = trunk.repeat_interleave(len(query) // trunk.shape[1], 1)
     return torch.matmul(_weights(_scores(query, keys), masks[key], rule).to(query.dtype), values)
 
-
+# %% ../../../nbs/models/local/04_attention.ipynb #a0e79b5b
 def _attend_rows(query: Tensor, shared: Tensor, own: Tensor, mask: Tensor | None, rule: _Rule) -> Tensor:
     """`query` is [rows, heads, size], `shared` [2, key heads, prefix, size] and `own` [2, rows, key heads, n, size]."""
     rows, key_heads, prefix = len(query), shared.shape[1], shared.shape[2]

@@ -66,7 +66,7 @@ def _hub_config(name: str, revision: str | None, offline: bool) -> Path:
             f"the Hugging Face hub ({type(error).__name__}). Check the name, and log in if the model is gated."
         ) from None
 
-
+# %% ../../../nbs/models/local/01_checkpoints.ipynb #7a9f5227
 def _locate(name: str, revision: str | None, store: Path, offline: bool) -> tuple[str, dict[str, Any], Path | None]:
     """The source, its identity, and its configuration file unless the store alone was asked."""
     if (folder := user_path(name)).is_dir():

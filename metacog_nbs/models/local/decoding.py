@@ -48,13 +48,13 @@ def _forward(
     count_tokens(read=len(tokens) - len(rows))
     return output
 
-
+# %% ../../../nbs/models/local/06_decoding.ipynb #c248c7af
 def _unshared(sequences: Sequence[list[int]], firsts: Sequence[int]) -> int:
     """How many tokens the trunk will be fed."""
     segments = Feeder(sequences, firsts).take(sum(map(len, sequences)), len(sequences))
     return sum(segment.end - segment.start for segment in segments)
 
-# %% ../../../nbs/models/local/06_decoding.ipynb #46115bbc
+# %% ../../../nbs/models/local/06_decoding.ipynb #378c1149
 def _bands(rows: Sequence[Row]) -> list[list[Row]]:
     bands: list[list[Row]] = []
     for row in sorted(rows, key=lambda row: -len(row.prompt)):
@@ -63,7 +63,7 @@ def _bands(rows: Sequence[Row]) -> list[list[Row]]:
         bands[-1].append(row)
     return bands
 
-
+# %% ../../../nbs/models/local/06_decoding.ipynb #3e846169
 def _worth_sharing(prefix: int, rows: int, device: torch.device) -> bool:
     return prefix >= 16 and (device.type != "cuda" or prefix * rows >= 32768)
 

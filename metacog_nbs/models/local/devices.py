@@ -83,7 +83,7 @@ def _merged(network: Any, source: str, revision: str | None) -> Any:
         cause = " ".join(str(error).split())[:200]
         raise MetacogError(f"Cannot merge the adapter {source} into a {type(network).__name__}: {cause}") from None
 
-# %% ../../../nbs/models/local/08_devices.ipynb #e2011f66
+# %% ../../../nbs/models/local/08_devices.ipynb #5cdd6e24
 def load_network(
     kind: Any,
     source: str,
@@ -118,7 +118,7 @@ def load_network(
         convert_to_int8(network)
     return network
 
-
+# %% ../../../nbs/models/local/08_devices.ipynb #e25d93fc
 def out_of_memory(error: BaseException) -> bool:
     """Whether `error` is an allocation that failed, on any device."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(

@@ -44,7 +44,7 @@ class _Experts(nn.Module):
             total.index_add_(0, tokens, self.down[expert](inner) * top_k_weights[tokens, ranks, None])
         return total
 
-
+# %% ../../../nbs/models/local/05_kernels.ipynb #e3023240
 def _swap(network: nn.Module, make: _Maker) -> None:
     """Replace every layer that multiplies by weights. The output layer, the largest, comes first."""
     for parent in [module for module in network.modules() if any(module.children())]:
@@ -82,12 +82,12 @@ def pack_weights(network: nn.Module) -> None:
     if all(weight.is_cpu and weight.dtype is torch.float32 for weight in network.parameters()) and _packing_wins():
         _swap(network, _PackedLinear)
 
-# %% ../../../nbs/models/local/05_kernels.ipynb #24502eb4
+# %% ../../../nbs/models/local/05_kernels.ipynb #5497b2e4
 def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
     steps = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).clamp_(min=1e-20).div_(127)
     return (rows / steps).add_(128.5).to(torch.uint8), steps
 
-
+# %% ../../../nbs/models/local/05_kernels.ipynb #4d00226c
 class _Int8Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()

@@ -73,7 +73,7 @@ def _token_numbers(logits: torch.Tensor, written: list[int]) -> NDArray[np.float
     shift, spread = total.log(), weights.mul_(below).nansum(1) / total
     return torch.stack([own - shift, -shift, mean - shift, shift - spread, top + shift]).cpu().numpy()
 
-# %% ../../../nbs/models/local/09_scoring.ipynb #c0673e20
+# %% ../../../nbs/models/local/09_scoring.ipynb #b3937fda
 Forks = dict[tuple[int, ...], list[int]]
 
 
@@ -85,7 +85,7 @@ def forks(sequences: Sequence[list[int]]) -> Forks:
         found[tuple(one[:size])] = sorted({s[size] for s in ordered if len(s) > size and s[:size] == one[:size]})
     return found
 
-
+# %% ../../../nbs/models/local/09_scoring.ipynb #065c9b35
 def option_probabilities(
     sequences: Sequence[list[int]], logprobs: Mapping[tuple[int, ...], Mapping[int, float]]
 ) -> list[float]:

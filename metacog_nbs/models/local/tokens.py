@@ -41,7 +41,7 @@ class Row:
         elif len(self.tokens) >= self.max_tokens:
             self.finish_reason = "length"
 
-
+# %% ../../../nbs/models/local/03_tokens.ipynb #3cfa3bce
 class Span(NamedTuple):
     """Logits `[n, vocabulary]` and states `[n, layers + 1, width]` from position `start` of sequence `sequence`."""
 
@@ -62,7 +62,7 @@ def _draw(weights: Tensor, rows: Sequence[Row]) -> Tensor:
     block = (blocks.sum(2).log() + noise[:, _BLOCK:]).argmax(1)
     return block * _BLOCK + (blocks[torch.arange(len(rows)), block].log() + noise[:, :_BLOCK]).argmax(1)
 
-
+# %% ../../../nbs/models/local/03_tokens.ipynb #4aec7e6d
 def _nucleus(weights: Tensor, top_p: Tensor) -> Tensor:
     ordered = weights.sort(descending=True).values
     kept = (ordered.cumsum(1) - ordered < top_p).sum(1, keepdim=True)

@@ -30,7 +30,7 @@ from .dialects import Caller
 from .metering import Meter, Size
 from .transport import UNREADABLE, Endpoint, ServerError
 
-# %% ../../../nbs/models/remote/03_batches.ipynb #8361760d
+# %% ../../../nbs/models/remote/03_batches.ipynb #4cd35e6c
 @dataclass
 class Receipt:
     """A batch that has been ordered. `notes` go with its samples, and `tokens` is its share of the server's queue."""
@@ -53,7 +53,7 @@ class Receipt:
         else:
             self.path(shelf).unlink(missing_ok=True)
 
-
+# %% ../../../nbs/models/remote/03_batches.ipynb #794ae067
 def receipts(shelf: Path) -> list[Receipt]:
     """The batches of a shelf that have not been collected."""
     found = []

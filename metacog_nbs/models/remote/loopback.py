@@ -40,7 +40,7 @@ class Response:
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
 
-
+# %% ../../../nbs/models/remote/05_loopback.ipynb #5932dd69
 def completion(text: str | None, finish_reason: str = "stop", logprobs: Any = None, **message: Any) -> Response:
     """A chat completion that counts each word as a token."""
     said = {"role": "assistant", "content": text, **message}

@@ -26,7 +26,7 @@ from typing import Any
 from ...core.errors import MetacogError
 from ...core.settings import cache_folder, user_path, write_whole
 
-# %% ../../../nbs/models/remote/06_serving.ipynb #c5faf746
+# %% ../../../nbs/models/remote/06_serving.ipynb #d194f681
 def vllm_command() -> str:
     """The path of the `vllm` executable."""
     if os.name != "posix":
@@ -41,7 +41,7 @@ def vllm_command() -> str:
         )
     return os.fspath(found)
 
-
+# %% ../../../nbs/models/remote/06_serving.ipynb #276b29af
 def visible_gpus() -> list[str]:
     """The CUDA devices that this process may use."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None and shutil.which("nvidia-smi"):

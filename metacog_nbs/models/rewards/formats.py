@@ -56,7 +56,7 @@ def _chat(tokenizer: Any, turns: Sequence[tuple[str, str]]) -> list[int]:
         raise _misfit("a chat template")
     return _encode(tokenizer, render(tokenizer, [{"role": role, "content": content} for role, content in turns]))
 
-
+# %% ../../../nbs/models/rewards/00_formats.ipynb #b29be997
 def _positions(tokens: list[int], prefixes: Sequence[list[int]], tag: int) -> list[int]:
     """Where the last `tag` of each prefix stands in `tokens`."""
     ends = [max((i for i, token in enumerate(prefix) if token == tag), default=0) for prefix in prefixes]
