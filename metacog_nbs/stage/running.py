@@ -27,7 +27,9 @@ from ..core.registry import lending, noting
 from ..core.settings import file_sha256, settings
 from ..data.tables import listening
 from ..models.interface import Model, restart
+from ..models.progress import in_open_notebook
 from ..models.records import Missing, Refused
+from ..report.links import page_link
 from ..report.page import Findings, Section, body_html, holding, write_report
 from ..report.plots import png
 from ..report.results import Results
@@ -95,7 +97,7 @@ def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item
         said += [opening + found.finding] if found.finding else []
     return replace(joined, finding="\n\n".join(said))
 
-
+# %% ../../nbs/stage/05_running.ipynb #f82a2373
 def lines_of(
     retell: Callable[[list[Item], Any], Iterable[Any]] | None, items: list[Item], params: StageParams
 ) -> Iterator[Any]:
@@ -171,10 +173,11 @@ class Report:
         return f"Report({self.record['stage']!r}, {len(self.items)} items, {len(self.results)} figures)"
 
     def _repr_html_(self) -> str:
-        record, glossary = self.record | {"finding": self.finding}, Glossary(self.terms, self.results)
-        return body_html(self.sections, record, png, glossary, self.plot)
+        record = self.record | ({"finding": self.finding} if self.finding else {})
+        link = page_link(self.out / "report.html", clickable=in_open_notebook())
+        return body_html(self.sections, record, png, Glossary(self.terms, self.results), self.plot, link)
 
-
+# %% ../../nbs/stage/05_running.ipynb #23fe62a7
 def _set_aside(path: Path) -> None:
     path.replace(path.with_name(f"{path.stem}.earlier-{file_sha256(path)[:8]}{path.suffix}"))
 
