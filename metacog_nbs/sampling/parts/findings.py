@@ -97,7 +97,8 @@ def _at_equal_cost(frame: pd.DataFrame, unit: str) -> str:
 def _by_vote(frame: pd.DataFrame, curve: curves.Curve) -> str:
     for gain in _rows(frame, table="selector_gains", model=curve.model, method="majority"):
         verdict = _side(gain, "beats one sample", "does worse than one sample", "is not shown to beat one sample")
-        return f"With no checker, its majority vote of {gain['metric'].partition('@')[2]} {verdict}: {_figure(gain)} points."
+        k = gain["metric"].partition("@")[2]
+        return f"With no checker, its majority vote of {k} {verdict}: {_figure(gain)} points."
     return ""
 
 

@@ -103,7 +103,7 @@ def _accuracy_sections(results: Results, frame: pd.DataFrame, down: list[str]) -
         text = (
             "Lengths are scaled from 0 to 1 within each problem and put in bins of equal width, the shortest first. "
             "Problems whose samples all have one length are left out. Bins hold different problems, so the second figure "
-            "gives the points by which a problem's accuracy in the bin exceeds its accuracy overall. The paper finds "
+            "gives the points by which a problem's accuracy in the bin exceeds its own overall. The paper finds "
             "that accuracy climbs, peaks and drops. This is an association: it does not show that cutting a trace "
             "short would help. A trace that a token cap cut off is wrong because it is long: see Counts."
         )

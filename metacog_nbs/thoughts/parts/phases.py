@@ -52,13 +52,14 @@ _SOLVING = re.compile(
 _DOUBT = re.compile(
     r"(?i)\W*((but|oh|hmm+|no|now|okay),? )?(wait\b|hold on|hang on|alternatively|actually,|on second thought|what if"
     r"|(is there )?another (way|approach|method|thought)"
-    r"|just to (be sure|be thorough|make sure|double|confirm|check|verify)|maybe I( should (double|check|verify)| made a mistake)"
-    r"|is there (a chance|any possibility|anything else)"
+    r"|just to (be sure|be thorough|make sure|double|confirm|check|verify)"
+    r"|maybe I( should (double|check|verify)| made a mistake)|is there (a chance|any possibility|anything else)"
     r"|let(['’]s| me| us) (just |also )?"
     r"(double|check|verify|confirm|re-?(check|consider|think|read|examine)|make sure|try another|think again))"
 )
 _CONCLUSION = re.compile(
-    r"(?i)\W*(so|thus|therefore|hence|yes|yep|that (gives|makes|means|is))\b.*([\d=\\]|(?-i:\b[A-E]\b))|.*\b(answer|boxed)\b"
+    r"(?i)\W*(so|thus|therefore|hence|yes|yep|that (gives|makes|means|is))\b.*([\d=\\]|(?-i:\b[A-E]\b))"
+    r"|.*\b(answer|boxed)\b"
 )
 _COMMITMENT = re.compile(r"(?i)\b(final answer|answer (is|should be|must be)|confident|I['’]ll go with|boxed)\b")
 
