@@ -102,8 +102,8 @@ def _accuracy_sections(results: Results, frame: pd.DataFrame, down: list[str]) -
     if len(rows := frame.query("table == 'length'")):
         text = (
             "Lengths are scaled from 0 to 1 within each problem and put in bins of equal width, the shortest first. "
-            "Problems whose samples all have one length are left out. Bins hold different problems, so the second figure "
-            "gives the points by which a problem's accuracy in the bin exceeds its own overall. The paper finds "
+            "Problems whose samples all have one length are left out. Bins hold different problems, so the second "
+            "figure gives the points by which a problem's accuracy in the bin exceeds its own overall. The paper finds "
             "that accuracy climbs, peaks and drops. This is an association: it does not show that cutting a trace "
             "short would help. A trace that a token cap cut off is wrong because it is long: see Counts."
         )
