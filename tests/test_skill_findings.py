@@ -125,3 +125,8 @@ def test_diagnosis_of_items_that_name_no_model(correct, scores, phrases):
     same |= {"correct": correct, "groups": [0, 1, 2], "tokens": [10, 9, 11], "scores": scores}
     finding = found(diagnosis, [same | {"id": str(i)} for i in range(40)], responses="mine.csv")
     assert [phrase for phrase in ["samples of mine.csv", *phrases] if phrase not in finding] == [], finding
+
+
+def test_a_skill_that_is_spelt_like_a_measure_keeps_its_name():
+    terms = labelling.analyse(labelled(["calculation", "area"]), labelling.Params()).terms
+    assert "calculation" not in terms and "used_once" in terms
