@@ -27,6 +27,7 @@ from matplotlib.figure import Figure
 from ..core.errors import MetacogError
 from ..core.settings import file_sha256, write_together
 from .latex import paper_tables
+from .links import with_lab_links
 from .plots import png
 from .printing import drawn_data, pdf
 from .results import Results, latex_table, safe_csv
@@ -106,7 +107,7 @@ class Section:
             numeric=numeric,
             kinds=["number" if figures else "name" for figures in numeric],
             notes=[*notes, left_out],
-            key={name: term for name, term in key.items() if term != (name, "")},
+            key={name: term for name, term in key.items() if term[1] or term[0].lower() != name.replace("_", " ")},
             image=base64.b64encode(draw(figure)).decode() if figure else "",
             width=round(115 * figure.get_figwidth()) if figure else 0,
         )
@@ -154,11 +155,13 @@ dt { color: #5f6368; }
 aside { margin: 1.4rem 0; padding: .8rem 1.1rem; background: #fff8e8; border-left: 4px solid #e69f00; }
 aside ul { margin: .3rem 0 0; padding-left: 1.2rem; }
 img { display: block; max-width: 100%; height: auto; margin: 1rem 0; }
-.scroll { overflow-x: auto; margin: 1rem 0; }
+.scroll { overflow-x: auto; margin: 1rem 0;  /* a shadow shows while there is more to the right */
+  background: linear-gradient(#fff, #fff) right / 1rem 100% no-repeat local,
+              linear-gradient(to left, #0004, #0000) right / .8rem 100% no-repeat; }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; border-block: 2px solid; }
 th, td { padding: .35rem .8rem; text-align: left; vertical-align: top; }
 thead th { border-bottom: 1px solid; vertical-align: bottom; }
-tbody tr:nth-child(even) { background: #f5f7f9; }
+tbody tr:nth-child(even) { background: #3060900d; }
 td.number span { white-space: nowrap; }
 .number { text-align: right; }
 .prose { min-width: 18rem; white-space: pre-wrap; }
@@ -326,11 +329,12 @@ def write_report(
         files["figures/.written"] = "".join(
             f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in figures.items()
         )
+    page = render_page(title, findings.sections, record, draw, glossary, findings.plot)
     files |= {
         "results.csv": safe_csv(findings.results.frame),
         "items.jsonl": (json.dumps(_strict(item), allow_nan=False) + "\n" for item in items),
         "tables.tex": "\n".join(["% Needs \\usepackage{booktabs}\n", *tables]),
-        "report.html": render_page(title, findings.sections, record, draw, glossary, findings.plot),
+        "report.html": with_lab_links(page, out / "report.html"),
         "run.json": json.dumps(_strict(record), indent=2, allow_nan=False) + "\n",
     }
 
