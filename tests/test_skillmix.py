@@ -371,7 +371,11 @@ def found(**values):
 @pytest.mark.parametrize(
     ("values", "said"),
     [
-        ({"model": "two,one"}, r"two earns .* 100.0% .* they fall with k, by −100.0 .* two leads one, by 50.0 points"),
+        (
+            {"model": "two,one"},
+            r"two earns .* 100.0% .* they fall with k, a change of −100.0 .* "
+            r"two leads one, a difference of 50.0 points",
+        ),
         ({"model": "one,two"}, "at the floor. .* one trails two"),
         ({"k": "1,2"}, r"too few tasks to tell whether that changes with k\.$"),
         ({"limit": 1}, "grader was not shown to tell skills apart"),

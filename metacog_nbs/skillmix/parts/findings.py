@@ -46,7 +46,7 @@ def _fall(full: pd.DataFrame, changes: pd.DataFrame) -> str:
     change = next(changes.itertuples())
     if change.n < 10 or change.low <= 0 <= change.high:
         return f"{said}: too few tasks to tell whether that changes with k."
-    return f"{said}: they {'fall' if change.value < 0 else 'rise'} with k, by {worded(change, ' points')}."
+    return f"{said}: they {'fall' if change.value < 0 else 'rise'} with k, a change of {worded(change, ' points')}."
 
 # %% ../../../nbs/skillmix/parts/07_findings.ipynb #18e15797
 def _lead(row: Any) -> str:
@@ -54,7 +54,7 @@ def _lead(row: Any) -> str:
     if row.n < 10 or not (row.low > 0 or row.high < 0):
         return f"there are too few tasks to tell {first} from {row.model} (a lead of {gap})"
     side = "leads" if row.value > 0 else "trails"
-    return f"on the same {row.n} tasks {first} {side} {row.model}, by {gap}"
+    return f"on the same {row.n} tasks {first} {side} {row.model}, a difference of {gap}"
 
 
 def skillmix_finding(frame: pd.DataFrame) -> str:
@@ -75,12 +75,12 @@ def skillmix_finding(frame: pd.DataFrame) -> str:
 # %% ../../../nbs/skillmix/parts/07_findings.ipynb #24c6a51c
 _SCORE_TERMS = {
     "ratio_full_marks": (
-        "Full marks",
+        "full marks",
         "Tasks with a text that has every skill, the topic, sense and the right length.",
     ),
     "ratio_all_skills": ("all skills", "Tasks with a text that has every skill, and misses one other point at most."),
     "skill_fraction": (
-        "Skill fraction",
+        "skill fraction",
         "The share of skills shown, or 0 if the text fails on topic, sense or length.",
     ),
     "total_score": ("total score", "Points out of k + 3."),
