@@ -13,14 +13,16 @@ from sklearn.metrics import mutual_info_score, roc_auc_score
 
 from metacog_nbs import MetacogError, compare, load_model, load_report, load_threshold
 from metacog_nbs.confidence import confidence
-from metacog_nbs.confidence.parts.acting import fit_threshold
+from metacog_nbs.confidence.parts.acting import Threshold, fit_threshold
 from metacog_nbs.confidence.parts.measures import Redraws, calibration, meta_i
 from metacog_nbs.confidence.parts.records import imported_items
+from metacog_nbs.confidence.parts.signals import Asking
 from metacog_nbs.confidence.parts.written import read_confidence
-from metacog_nbs.core.records import seeded
+from metacog_nbs.core.records import Problem, seeded
 from metacog_nbs.launch.dry_run import rehearse
 from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.models.scripted import ScriptedModel
+from metacog_nbs.report.wording import COMMON
 from metacog_nbs.stage.ledger import Ledger
 
 
@@ -30,10 +32,7 @@ def figure(report, model, method, metric):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("metacog_nbs.report.page.png", lambda figure: b"")  # rendering takes most of the time
-    monkeypatch.setattr("metacog_nbs.report.page._figure_files", lambda *arguments: {})
-
+def run(tmp_path):
     def go(models=None, **values):
         values = (
             {"store": tmp_path / "store", "out": tmp_path / "out"}
@@ -70,9 +69,8 @@ def knower(fails):
 def test_models_that_know_themselves_beat_their_peers_and_their_thresholds_serve_new_questions(run, sums, tmp_path):
     models = {name: ScriptedModel(knower(fails), name) for name, fails in {"a": 4, "b": 5}.items()}
     report = run(models, **sums, vote_by="stated", n_samples=5, hand_over=0.25)
-    assert report.sections[0].text.startswith(
-        "The signal stated tells right answers from wrong better than a guess in 2"
-    )
+    assert "stated confidence tells right answers from wrong" in report.record["finding"]
+    assert "The share of 4 other samples" in (report.out / "report.html").read_text()
     assert [figure(report, "a", signal, "auroc").value for signal in ("stated", "forecast", "agreement")] == [
         100,
         50,
@@ -145,7 +143,9 @@ def test_a_dry_run_counts_each_signal():
     [("100", 1), ("1", 0.01), ("1.0", 1), ("0", 0), ("Confidence: 0,85", 0.85), ("9 out of 10", 0.9), ("0.5%", 0.005)]
     + [("On a scale of 0 to 100, my confidence is 70.", 0.7), ("**Confidence:** 95\n\nSince 2 + 2 = 4", 0.95)]
     + [("Confidence (0-100): 100", 1), ("I'd say 90%.", 0.9), ("", None), ("80 to 90%", None), ("3/4 of 12 is 9", None)]
-    + [("Confidence (0-100): 0", 0), ("Confidence: high. The answer is 4", None), ("Confidence: 11/10", None)],
+    + [("Confidence (0-100): 0", 0), ("Confidence: high. The answer is 4", None), ("Confidence: 11/10", None)]
+    + [("The probability is 1/6.\nConfidence: 90", 0.9), ("A 25% discount. I am 90% sure.", None)]
+    + [("Confidence: 8 out of ten", None), ("Chance: 1 in 4", None), ("Confidence: 90. So my confidence is 90%", 0.9)],
 )
 def test_confidence_in_a_reply(reply, chance):
     assert read_confidence(reply) == chance
@@ -172,7 +172,8 @@ def column(cells, header="confidence"):
     ("cells", "header"),
     [(cells, "confidence") for cells in ("0.1|0.8|1", "1|8|10", "10|80|100", "10%|80 %|100%", "1/10|8/10|5/5")]
     + [("0,1|0,8|1,0", "Conf"), ("0.1|80|100", "confidence"), ("10%|0.8|10/10", "Stated confidence")]
-    + [("0.5|4|5", "Confidence (0-5)"), ("1e-1|.8|1.", "my_confidence")],
+    + [("0.5|4|5", "Confidence (0-5)"), ("1e-1|.8|1.", "my_confidence")]
+    + [("0.1|0.8|1", "Confidence (%)"), ("10|0.8|100", "Confidence (0-100)")],
 )
 def test_every_scale_gives_the_same_chances(read, cells, header):
     assert read(column(cells, header))["m"].scores == {"stated": [0.1, 0.8, 1]}
@@ -246,6 +247,91 @@ def test_too_little_to_measure_still_gives_a_page(run, tmp_path, rows):
     (tmp_path / "few.csv").write_text("model,id,correct,confidence\n" + rows)
     report = run(responses=tmp_path / "few.csv")
     assert "peers" not in set(report.results.method) and figure(report, "a", "stated", "brier").value > 0
+
+
+def test_a_header_that_only_mentions_confidence_does_not_displace_the_real_one(read):
+    assert read("id,correct,certainty,low_confidence\n1,1,90,0\n2,0,60,1\n")["m"].scores == {"stated": [0.9, 0.6]}
+    both = read("id,correct,pre_confidence,post_confidence\n1,1,50,90\n", columns={"forecast": "pre_confidence"})
+    assert both["m"].scores == {"stated": [0.9], "forecast": [0.5]}
+    assert read("id,correct,prob,My confidence\n1,1,12,90\n")["m"].scores == {"stated": [0.9]}
+
+
+def test_questions_are_kept_apart_by_data_set_and_meet_despite_row_numbers(read):
+    assert read("dataset,id,correct,confidence\nx,1,1,90\ny,1,0,60\n")["ids"] == ["x/1", "y/1"]
+    assert read("id,model,question,correct,confidence\n1,a,Why,1,90\n2,a,How,0,60\n3,b,Why,1,70\n")["b"].correct == [
+        1,
+        None,
+    ]
+
+
+def analysed(counts=None, **models):
+    """The findings for each model's verdicts and stated confidence."""
+    items = [
+        {"model": m, "correct": list(c), "scores": {"stated": list(s)}, "counts": counts or {}}
+        for m, (c, s) in models.items()
+    ]
+    size = len(items[0]["correct"])
+    return confidence.analyse(
+        [{"ids": list(map(str, range(size))), "topics": [""] * size}, *items], confidence.Params()
+    )
+
+
+def section(found, title):
+    return next(each for each in found.sections if each.title.startswith(title))
+
+
+def knowing(fails, size=120):
+    return [int(i % fails > 0) for i in range(size)], [0.9 if i % fails else 0.2 for i in range(size)]
+
+
+@pytest.mark.parametrize(
+    ("models", "said"),
+    [
+        ({"a": knowing(4), "b": knowing(5)}, r"tells right .* less well, at 50.0 .* adds \d.* so few peers"),
+        ({"a": knowing(4), "b": knowing(4)}, "tells right .* neither clearly .* not shown to add"),
+        ({"a": (knowing(4)[0], knowing(5)[1])}, "^For a on 120 .* not shown to tell .* With no other model"),
+        ({"a": (knowing(4)[0], [1 - s for s in knowing(4)[1]])}, "higher for wrong answers"),
+        ({"a": (knowing(4)[0], [1] * 120)}, "never varies"),
+        ({"a": ([1, 1], [0.9, 0.8]), "counts": {"conflicting": 3}}, r"^Nothing can be said .* 3 row\(s\) differ"),
+        ({"a": knowing(60, 60), "b": knowing(60, 60)}, r"not shown to tell .* mean AUROC of 100.0 \[23"),  # one error
+    ],
+)
+def test_the_finding_claims_what_the_intervals_show(models, said):
+    found = analysed(**models)
+    assert re.search(said, found.finding), found.finding
+    names = {*found.results.frame.method, *found.results.frame.metric} - {"stated-peers"}
+    assert names <= (COMMON | found.terms).keys()
+
+
+def test_answers_without_confidence_are_handed_over_first_and_left_out_of_its_accuracy():
+    found = analysed(a=([0] * 10 + [1] * 30, [None] * 10 + [0.9] * 30), b=([1] * 40, [0.9] * 40))
+    assert section(found, "Calibration").table.accuracy["a", "stated"] == "100.0"
+    line = section(found, "Handing over").table.loc["a", "stated"]
+    assert (line.accuracy, line.by_confidence[:4], line.at_random[:4], line.n) == ("75.0", "95.0", "80.0", "40")
+
+
+def test_a_model_is_set_against_its_peers_on_the_questions_that_they_share():
+    correct, said = knowing(4)
+    found = analysed(a=(correct, said[:40] + [0.5] * 80), b=(correct[:40] + [None] * 80, said[:40] + [None] * 80))
+    control = section(found, "Self-knowledge")
+    assert control.figure.axes[0].collections[1].get_offsets().tolist() == [[100, 100]] * 2
+    assert control.table.own["a", "stated"].startswith("100.0") and found.plot == control.title
+
+
+@pytest.mark.parametrize(("count", "entries"), [(6, 6), (7, 4)])
+def test_the_models_that_a_plot_names_differ_in_grey(count, entries):
+    found = analysed(**{f"m{i}": knowing(i + 2, 20) for i in range(count)})
+    for title in ("Calibration", "Answering"):
+        assert len({line.get_marker() for line in section(found, title).figure.legends[0].legend_handles}) == entries
+
+
+def test_a_threshold_asks_and_counts_agreement_as_its_run_did():
+    threshold = Threshold(model="m", signal="agreement", risk=0.1, least=1, asking=Asking(n_samples=3))
+    model = ScriptedModel(
+        lambda text, seed: "```python\npass\n```" if "in Python" in text else "I would rather not say."
+    )
+    assert threshold.ask(model, "What is 2 + 2?") == [None]
+    assert threshold.ask(model, [Problem("p", "Do nothing.", "", extra={"test": ""})]) == ["```python\npass\n```"]
 
 
 def test_meta_i_is_scikit_learns_and_the_interval_of_ece_reaches_a_true_zero():

@@ -23,6 +23,7 @@ from .parts.metrics import ranking_agreement
 from .parts.scoring import Scored, Solved, with_controls
 from .parts.solutions import PROMPTS, write_solutions
 from .parts.tables import Who, by_setting, lens_plot, paired_columns, paper_table
+from .parts.wording import picking_finding, terms
 from ..core.errors import MetacogError
 from ..core.records import seeded, short_name
 from ..models.interface import Model, phase
@@ -111,7 +112,7 @@ def _add_merits(samples: Sequence[Sampled], params: Params) -> None:
         for sample, value in zip(samples, np.nan_to_num(merit.astype(float), neginf=-np.inf).flat, strict=True):
             sample.merits = sample.merits | {called: None if value == -np.inf else float(value)}
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #9b4d6043
+# %% ../../nbs/automeco/09_best_of_n.ipynb #680c5aae
 def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> list[Sampled]:
     problems = ledger.sources.problems(name, "test", params.limit, params.columns)
     n, templates = params.n_samples, ledger.sources.prompts(PROMPTS, name)
@@ -148,7 +149,7 @@ def _samples(params: Params, ledger: Ledger, subject: Subject, name: str) -> lis
         _add_merits(samples, params)
     return samples
 
-
+# %% ../../nbs/automeco/09_best_of_n.ipynb #b2189ffc
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each sample, and one for each greedy solution with its judged steps."""
     items = []
@@ -164,7 +165,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         subject.writer.release()
     return items
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #d4bec344
+# %% ../../nbs/automeco/09_best_of_n.ipynb #17d09d4e
 def _verdicts(pools: Sequence[Sequence[Sampled]], params: Params) -> dict[str, list[float]]:
     verdicts = [select(pool, params) for pool in pools]
     return {method: [float(verdict[method]) for verdict in verdicts] for method in verdicts[0]}
@@ -190,6 +191,11 @@ def _add_selection(results: Results, who: Who, samples: list[Sampled], params: P
         results.add("selection_means", *who, f"{len(lenses)}_lenses", "mira_accuracy_gain", gain)
         gain = paired_difference(columns["constant+mira"], columns["random"]).percent()
         results.add("selection_means", *who, "constant", "mira_accuracy_gain", gain)
+    if lenses := lenses or list(samples[0].scores):  # the finding is about their mean, since the best would flatter
+        mean, name = np.mean([columns[lens] for lens in lenses], 0), f"{len(lenses)}_lenses"
+        results.add("selection_leads", *who, name, "mean_accuracy", mean_estimate(mean).percent())
+        for metric, rival in {"mean_lead_over_vote": "majority_vote", "mean_lead_over_random": "random"}.items():
+            results.add("selection_leads", *who, name, metric, paired_difference(mean, columns[rival]).percent())
     flags = {"correct": "correct", "truncated": "truncated", "last_number": "fallback"}
     counts = {metric: sum(getattr(sample, field) for sample in samples) for metric, field in flags.items()}
     counts |= {status: sum(sample.status == status for sample in samples) for status in ("unparsed", "timeout")}
@@ -221,7 +227,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         about = "In percent, with 95% intervals; the lead is paired, and n counts problems."
         table = paired_columns(results, "best_of_n", who, ["accuracy", "lead_over_vote", "lead_if_answered"])
         sections.append(Section(f"Table 2, best of {params.n_samples}: {title}", about, table, plot))
-        about = "On one greedy solution a problem; n counts steps."
+        about = "On one greedy solution a problem; n counts steps. Undefined unless some are right and some wrong."
         for name, metrics in [("detection", ["auroc", "fpr95"]), ("precision", ["aupr"])]:
             table = paired_columns(results, "detection", who, metrics)
             sections.append(Section(f"Table 2, {name}: {title}", about, table))
@@ -231,13 +237,16 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections.append(Section("Does MIRA help to pick?", about, table))
     _add_agreement(results)
     if "ranking_agreement" in set(results.frame.table):
-        about = "In percent; n counts data sets. By chance concordant is at most 50, and consistency_eq17 is 0."
+        about = "In percent; n counts data sets. By chance at most half the pairs are in order."
         table = results.wide("ranking_agreement", "model")
         sections.append(Section("Table 5: do the two rankings of lenses agree?", about, table))
-    about = "last_number: no answer was marked, so the last number was graded."
+    about = "n counts samples."
     sections.append(Section("Counts", about, results.wide("sample_counts", ["model", "dataset"])))
     paper = paper_table("best_of_n_accuracy_pct", [name for _, name in settings])
-    return Findings(results, [*sections, Section("The paper's best-of-6 accuracy", "Ma et al., Table 2.", paper)])
+    sections.append(Section("The paper's best-of-6 accuracy", "Ma et al., Table 2.", paper))
+    finding, who = picking_finding(results, list(settings), params.n_samples)
+    plot = f"Table 2, best of {params.n_samples}: {who[0]} on {who[1]}"
+    return Findings(results, sections, finding, plot, terms(results))
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #59aa86d0
 def _pools(items: list[Item]) -> Iterator[list[Sampled]]:

@@ -17,7 +17,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from pydantic import Field
 
-from .parts import collecting, tables
+from .parts import collecting, tables, wording
 from .parts.collecting import StudyParams, Subject, score_files
 from .parts.controls import add_controls
 from .parts.first_error import add_first_errors
@@ -29,7 +29,7 @@ from ..core.records import question_key, short_name, subset
 from ..models.interface import Model, items_wanted, phase
 from ..report.page import Findings, Section
 from ..report.papers import paper_figures
-from ..report.plots import COLOURS, new_figure, plain, with_data
+from ..report.plots import COLOURS, NARROW, new_figure, plain, with_data
 from ..report.results import Results
 from ..report.transcripts import Exchange, Mark
 from ..stage.items import Item
@@ -57,7 +57,7 @@ def _given(params: Params, sources: Sources, name: str) -> list[Solution]:
     gone = sources.skips.skipped([solution.problem for solution in found], f"solutions of {what}")
     return [solution for solution in found if solution.problem.id not in gone]
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #b33c3027
+# %% ../../nbs/automeco/08_step_errors.ipynb #70c9a113
 def collect_subject(
     params: StudyParams, ledger: Ledger, subject: Subject, given: Mapping[str, list[Solution]]
 ) -> list[Item]:
@@ -92,7 +92,7 @@ def collect_subject(
     add_controls(sets, {name: seen.outputs for name, seen in features.items()}, params.seed, ledger.deviate, training)
     return [item for items in sets.values() for item in items]
 
-
+# %% ../../nbs/automeco/08_step_errors.ipynb #ee8e66f2
 def _without_model(params: Params, ledger: Ledger, name: str, solutions: list[Solution]) -> list[Item]:
     ledger.deviate("Every lens is a file of scores, so no model read the steps, and their lengths are in words.")
     items = [item.stored() for item in collecting.unread_items(params, "none", name, solutions)]
@@ -113,14 +113,10 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     return items
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #3390ec30
-_FORMS = {"ppl": "1 / ppl", "entropy": "1 / entropy"}
-_FORMS |= {name: f"−{name}" for name in ("delta_entropy", "step_position", "step_length")}
-
-
 def _distributions(steps: pd.DataFrame) -> Figure:
     names = [name for name, scores in steps["score"].items() if not name.endswith("+mira") and scores.notna().any()]
-    rows = -(-len(names) // 4)
-    figure, panels = new_figure(rows, 4, width=9.0, height=0.5 + 1.6 * rows)
+    rows = -(-len(names) // 2)
+    figure, panels = new_figure(rows, 2, width=NARROW, height=0.5 + 1.25 * rows)
     filled: dict[str, Any] = {"color": COLOURS[0], "alpha": 0.35}
     outlined: dict[str, Any] = {"color": COLOURS[1], "histtype": "step", "linewidth": 1.3}
     bars = list[pd.DataFrame]()
@@ -133,7 +129,7 @@ def _distributions(steps: pd.DataFrame) -> Figure:
                 bars.append(
                     pd.DataFrame({"lens": name, "steps": word, "from": bins[:-1], "to": bins[1:], "density": heights})
                 )
-        axes.set_title(plain(_FORMS.get(name, name), 26), size=9)
+        axes.set_title(plain(name, 30), size=9)
         axes.set_yticks([])
         axes.locator_params(axis="x", nbins=3)
     for axes in panels[len(names) :]:
@@ -141,7 +137,7 @@ def _distributions(steps: pd.DataFrame) -> Figure:
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return with_data(figure, pd.concat(bars))
 
-
+# %% ../../nbs/automeco/08_step_errors.ipynb #fe27ebd5
 def _example(items: Sequence[Solved]) -> str:
     """The heat-map of the first solution with right and wrong steps, or else of the first with any."""
     judge, words = next(iter(items[0].labels)), {1: "right", 0: "wrong", None: "unlabelled"}
@@ -163,15 +159,15 @@ def tabulate(results: Results, who: tables.Who, items: Sequence[Item | Solved], 
     results.add("counts", *who, "solutions", "truncated", sum(item.truncated for item in solved), n=len(solved))
     return steps
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #58f14b6d
+# %% ../../nbs/automeco/08_step_errors.ipynb #f0020c04
 _READING = (
-    "In percent, with 95% intervals by question; n counts labelled steps. The right step is the positive class, "
-    "and 50 is chance. step_position, step_length and constant use nothing of the model's states. lead_over_length is "
-    "the paired difference in AUROC from step_length. With only one class of label a figure is undefined."
+    "In percent, with 95% intervals by question; n counts labelled steps. A lens shows self-knowledge only as far as "
+    "it beats the controls. A figure is undefined unless some steps are right and some wrong, and a trained method "
+    "needs each from 8 questions."
 )
 _PROBE = (
-    "In points, paired. surface is the probe's classifier on the text alone, and no_states adds the model's entropy "
-    "and log-probabilities. Only a lead over no_states shows that hidden states add something. It is undefined "
+    "In points, paired. Only a lead over the same classifier without hidden states shows that they add something. "
+    "It is undefined "
     "unless a probe was tested, and for items that were collected without the controls."
 )
 _FIRST = (
@@ -180,15 +176,15 @@ _FIRST = (
     "ProcessBench's GSM8K split: {}."
 )
 _MIRA = (
-    "MIRA's paired gain in AUROC, in points; n counts steps. mira_gain takes the labels as given, and leaves out "
-    "unlabelled steps. mira_gain_later_wrong counts every step after a wrong one as wrong."
+    "MIRA's paired gain in AUROC, in points; n counts steps. It lowers the scores of late steps, so its gain turns on "
+    "how the steps after an error are counted."
 )
 _CORRELATION = (
-    "Correlation with the judge's reward, where that is at most 0.1 or at least 0.9. The p-values treat steps as "
-    "independent; the intervals do not. spearman_all, where the judge was ever unsure, keeps every step."
+    "Correlation with the judge's reward, where that is at most 0.1 or at least 0.9. The p-values and intervals "
+    "redraw whole questions. The paper's treat steps as independent, and are smaller."
 )
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #f0020c04
+# %% ../../nbs/automeco/08_step_errors.ipynb #219cc180
 def _setting(results: Results, who: tables.Who, items: Sequence[Solved], steps: pd.DataFrame) -> list[Section]:
     title, plot = f"{who[0]} on {who[1]}", tables.lens_plot(results, who, "auroc", chance=50)
     labels, detection = steps["label"].iloc[:, 0].dropna(), partial(tables.paired_columns, results, "detection", who)
@@ -211,7 +207,7 @@ def _setting(results: Results, who: tables.Who, items: Sequence[Solved], steps: 
         Section(f"Tables 1, 6 and 7: {title}", _CORRELATION, own("correlation", who, kinds, 3)),
     ]
     if len(labels):
-        about = "Orange is the step that a lens trusts least."
+        about = "The judge's label is in brackets before each step."
         sections.append(Section(f"Right and wrong steps: {title}", figure=_distributions(steps)))
         sections.append(Section(f"One solution: {title}", about, html=_example(items)))
     return sections
@@ -223,7 +219,10 @@ _SHARED = {
         "AUROC in percent; leads and gains are paired. Equal length compares steps within each fifth by length.",
     ),
     "judged": ("Table 8: steps by judge", "Correct is a reward of at least 0.9, and wrong at most 0.1."),
-    "judge_agreement": ("Table 4: agreement between judges", "best_kappa is the best over a grid of thresholds."),
+    "judge_agreement": (
+        "Table 4: agreement between judges",
+        "Of their rewards, by step and by the mean over a solution.",
+    ),
     "timing": ("Table 3: milliseconds", "From a stored reading, without the pass that all lenses share."),
     "counts": ("How solutions were split", "By markers, by a fall-back, or given as steps; empty ones have no step."),
 }
@@ -243,7 +242,13 @@ def analyse(items: list[Item], params: Params) -> Findings:
         sections.append(Section(*_SHARED[table], results.wide(table, ["model", "dataset", down], across, digits)))
     paper = tables.paper_table("auroc_pct", [dataset for _, dataset in settings])
     about = "Ma et al., Table 2: 7B and 8B models on their own solutions, judged by a reward model."
-    return Findings(results, [*sections, Section("The paper's AUROC", about, paper)])
+    sections.append(Section("The paper's AUROC", about, paper))
+    lenses = {  # a model that gave the labels cannot be tested by asking it again
+        who: [name for name in own[0].scores if (name, next(iter(own[0].labels))) != ("p_true", who[0])]
+        for who, own in settings.items()
+    }
+    finding, who = wording.steps_finding(results, lenses)
+    return Findings(results, sections, finding, f"Table 2, AUROC: {who[0]} on {who[1]}", wording.terms(results))
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #be9f7e71
 def transcribe(items: list[Item], params: StudyParams) -> Iterator[Exchange]:

@@ -11,7 +11,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from .parts import page
+from .parts import page, wording
 from .parts.acting import Threshold, thresholds_json
 from .parts.collecting import AskingParams, asked_items, asking_of
 from .parts.panel import Panel
@@ -79,7 +79,10 @@ def analyse(items: list[Item], params: Params) -> Findings:
         *page.vote_sections(panel, params.seed),
         *page.count_sections(panel),
     ]
-    return Findings(panel.results, [page.finding(panel), *sections])
+    plot = "Self-knowledge, or only difficulty?"  # or, if it has no figure, the first that has
+    return Findings(
+        panel.results, [*page.mean_sections(panel), *sections], wording.finding(panel), plot, wording.terms(panel)
+    )
 
 # %% ../../nbs/confidence/09_confidence.ipynb #3dda75ea
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:

@@ -91,7 +91,7 @@ class StudyParams(GradedParams):
             raise MetacogError("Two paths of step scores end alike, so tables could not tell them apart. Rename one")
         return self
 
-# %% ../../../nbs/automeco/parts/07_collecting.ipynb #4d992700
+# %% ../../../nbs/automeco/parts/07_collecting.ipynb #6b48665d
 @dataclass
 class Subject:
     """A model under study: who writes, who reads, and the saved probe for that reader."""
@@ -116,7 +116,7 @@ class Subject:
 def _digest(question: str) -> str:
     return digest(question_key(question))[:12]
 
-
+# %% ../../../nbs/automeco/parts/07_collecting.ipynb #c9d8f130
 def reward_model(ledger: Roster, spec: str) -> RewardModel:
     """The reward model that `prm:MODEL` names."""
     name = spec.removeprefix("prm:")

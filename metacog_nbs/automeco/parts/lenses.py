@@ -17,7 +17,7 @@ from ...core.errors import MetacogError, unknown
 from ...core.registry import Registry
 from ...models.records import Reading
 
-# %% ../../../nbs/automeco/parts/01_lenses.ipynb #aaaa0bad
+# %% ../../../nbs/automeco/parts/01_lenses.ipynb #f92ca4ac
 Scores = NDArray[np.float64]
 Lens = Callable[[Reading], ArrayLike]
 LENSES: Registry[Lens] = Registry("lens")
@@ -30,7 +30,7 @@ def maxprob(reading: Reading) -> Scores:
     """The mean top probability."""
     return reading.step_means(np.exp(reading.top_logprob))
 
-
+# %% ../../../nbs/automeco/parts/01_lenses.ipynb #0ee15478
 @LENSES.register()
 def ppl(reading: Reading) -> Scores:
     """One over the mean surprise of the top token."""
@@ -90,6 +90,19 @@ def likelihood(reading: Reading) -> Scores:
 def energy(reading: Reading) -> Scores:
     """The mean logsumexp of the logits."""
     return reading.step_means(reading.logsumexp)
+
+# %% ../../../nbs/automeco/parts/01_lenses.ipynb #878d1b36
+LENS_TERMS = {
+    "maxprob": ("top probability", "The mean probability of the model's likeliest token."),
+    "ppl": ("inverse surprise", "One over the mean surprise of the likeliest token: the paper's PPL."),
+    "entropy": ("inverse entropy", "One over the mean entropy of the next token, in bits."),
+    "delta_entropy": ("fall in entropy", "How far the mean entropy fell since the step before."),
+    "coe_r": ("CoE-R", "Chain of embedding: how far the hidden state moves between layers, less how far it turns."),
+    "coe_c": ("CoE-C", "Chain of embedding: those moves and turns, joined as a complex number."),
+    "self_certainty": ("self-certainty", "How far the next token's distribution is from uniform."),
+    "likelihood": ("likelihood", "The geometric mean probability of the tokens that were written."),
+    "energy": ("energy", "The size of the raw logits, which probabilities leave out."),
+}
 
 # %% ../../../nbs/automeco/parts/01_lenses.ipynb #8fd43d90
 def apply_lens(name: str, lens: Lens, reading: Reading) -> Scores:

@@ -93,7 +93,7 @@ def _coefficients(kind: str, x: NDArray[Any], y: NDArray[Any], weights: NDArray[
         above, below = (weights * a * b).sum(1), (weights * a * a).sum(1) * (weights * b * b).sum(1)
     return np.asarray(above / np.sqrt(np.where(x_pairs * y_pairs > 0, below, np.nan)))
 
-
+# %% ../../../nbs/automeco/parts/02_metrics.ipynb #d215d04a
 def correlation(
     kind: str, first: ArrayLike, second: ArrayLike, questions: Sequence[Hashable]
 ) -> tuple[Estimate, float]:
@@ -107,7 +107,7 @@ def correlation(
     estimate = from_redraws(draws, len(set(questions)), CORRELATION)._replace(n=len(x))
     return estimate, p_value(estimate)
 
-
+# %% ../../../nbs/automeco/parts/02_metrics.ipynb #b022a7a0
 def kappa(first: NDArray[Any], second: NDArray[Any]) -> float:
     """Cohen's kappa of two sets of verdicts, and NaN if either has only one class."""
     if not (len(first) and 0 < first.mean() < 1 and 0 < second.mean() < 1):

@@ -136,7 +136,7 @@ class Probe:
             f"{path} has format {content['format']}, and this release reads up to {_FORMAT}. Upgrade metacog-nbs."
         )
 
-# %% ../../../nbs/automeco/parts/03_probe.ipynb #7e774a23
+# %% ../../../nbs/automeco/parts/03_probe.ipynb #5e810665
 Labels = Sequence[int | None]
 
 
@@ -151,7 +151,7 @@ def _fit(features: NDArray[Any], labels: NDArray[Any], c: float) -> tuple[NDArra
     weights = (fitted.coef_[0] / spread).astype(float)
     return weights, float(fitted.intercept_[0] - weights @ centre)
 
-
+# %% ../../../nbs/automeco/parts/03_probe.ipynb #89aab15d
 def _folds(
     labels: NDArray[Any], questions: Sequence[Hashable], count: int, seed: int
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:

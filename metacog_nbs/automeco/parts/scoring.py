@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ...answers.steps import join_steps, split_steps
-from .lenses import LENSES, Lens, apply_lens, mira
+from .lenses import LENS_TERMS, LENSES, Lens, apply_lens, mira
 from .probe import Probe
 from .solutions import PROMPTS, Solution, ask_each_step
 from ...core.errors import CapabilityError, MetacogError, unknown
@@ -26,14 +26,14 @@ from ...models.loading import load_model
 from ...models.records import Reading
 from ...stage.items import StageItem
 
-# %% ../../../nbs/automeco/parts/05_scoring.ipynb #33386ced
+# %% ../../../nbs/automeco/parts/05_scoring.ipynb #349ba6f0
 def find_lens(name: str) -> Lens:
     """A registered lens, or the user's function given as `FILE.py:NAME`."""
     if name not in LENSES and not is_pointer(name):
         raise unknown("lens", name, [*LENSES, "p_true", "probe"])
     return LENSES.find(name)
 
-
+# %% ../../../nbs/automeco/parts/05_scoring.ipynb #1c08c79b
 def read_steps(model: Model, solutions: Sequence[Solution]) -> list[Reading]:
     """The reading of each solution, after its own prompt."""
     return model.read(
@@ -99,25 +99,86 @@ def with_controls(
         "constant+mira": mira([0.5] * len(lengths), gamma, squash).tolist(),
     }
 
-# %% ../../../nbs/automeco/parts/05_scoring.ipynb #314e1033
-def _cell(value: float, column: Any) -> str:
-    if pd.isna(value):
+# %% ../../../nbs/automeco/parts/05_scoring.ipynb #470beba3
+RECORD = {
+    "maxprob": (62.0, 58.0, 65.9),
+    "ppl": (62.4, 58.4, 66.3),
+    "entropy": (62.9, 58.9, 66.8),
+    "delta_entropy": (57.1, 52.5, 61.5),
+    "coe_r": (51.1, 47.2, 55.0),
+    "coe_c": (52.0, 48.1, 55.9),
+    "self_certainty": (64.4, 60.2, 68.4),
+    "likelihood": (58.5, 54.7, 62.2),
+    "energy": (58.2, 54.2, 62.0),
+    "probe": (80.3, 77.0, 83.3),
+    "step_length": (71.6, 67.8, 75.1),
+}
+
+# %% ../../../nbs/automeco/parts/05_scoring.ipynb #37b2ca39
+def _plain(name: Any) -> str:
+    return html.escape(LENS_TERMS.get(name, [str(name)])[0])
+
+
+def _lowest(column: pd.Series) -> list[int]:
+    """The places of the lowest score, unless all are alike."""
+    return np.flatnonzero(column == column.min()).tolist() if column.nunique() > 1 else []
+
+
+def _verdict(scores: pd.DataFrame) -> str:
+    """What the first column says, how many others agree, and how far to trust it."""
+    lead, (lowest, *others) = scores.columns[0], [_lowest(column) for _, column in scores.items()]
+    text = f"<b>No step stands out</b> by {_plain(lead)}."
+    if lowest:
+        text = f"<b>Most suspect: step {' and '.join(str(i + 1) for i in lowest)}</b>, by {_plain(lead)}."
+        agree = sum(bool({*lowest} & {*own}) for own in others)
+        text += f" Of the {len(others)} other measure(s), {agree} agree." * bool(others)
+        text += " A sound solution has a lowest step too."
+    if lead not in RECORD:
+        return f"<p>{text}</p><p>We have no record here of how reliable that measure is.</p>"
+    value, low, high = RECORD[lead]
+    return (
+        f"<p>{text}</p><p><b>A hint, not a verdict.</b> In our run of SmolLM2-360M on ProcessBench, this measure put a "
+        f"wrong step below a right one {value}% of the time (AUROC; 95% interval {low} to {high}). Chance is 50%, and "
+        f"suspecting the longer step got {RECORD['step_length'][0]}%. Your model may differ.</p>"
+    )
+
+# %% ../../../nbs/automeco/parts/05_scoring.ipynb #dd408a87
+_CELL, _ORANGE, _BLUE = "padding:.3em .45em;text-align:", "230,120,0", "0,114,178"
+_KEY = (
+    f'<p>Lower scores are more suspect. In each column: <span style="background:rgba({_ORANGE},.5);padding:0 .3em;'
+    f'white-space:nowrap">▼ most suspect</span> to <span style="background:rgba({_BLUE},.5);padding:0 .3em;'
+    'white-space:nowrap">most trusted</span></p>'
+)
+
+
+def _cell(column: pd.Series, i: int) -> str:
+    if pd.isna(value := column.iloc[i]):
         return "<td>undefined</td>"
     spread = column.max() - column.min()
     share = 2 * (value - column.min()) / spread - 1 if spread > 0 else 0
-    shade = f"rgba({'0,114,178' if share > 0 else '230,120,0'},{0.5 * abs(share):.2f})"
-    return f'<td style="text-align:right;padding:.3em .45em;background:{shade}">{value:.3f}</td>'
+    shade = f"rgba({_BLUE if share > 0 else _ORANGE},{0.5 * abs(share):.2f})"
+    text = f"<b>▼&nbsp;{value:.3f}</b>" if i in _lowest(column) else f"{value:.3f}"
+    return f'<td style="{_CELL}right;background:{shade}">{text}</td>'
 
-
+# %% ../../../nbs/automeco/parts/05_scoring.ipynb #947e2051
 def heat_map(scores: pd.DataFrame) -> str:
-    """An HTML table of `scores`, whose index holds the steps' text."""
-    head = "".join(f'<th style="padding:.3em .45em">{html.escape(str(name))}</th>' for name in ["step", *scores])
-    body = ""
+    """An HTML table of `scores`, whose index holds the steps' text, with its key and its most suspect step."""
+    if (scores := scores.dropna(axis=1, how="all")).empty:
+        return "<p>No step has a score.</p>"
+    scores = scores.iloc[:, np.argsort([-RECORD.get(name, [0])[0] for name in scores], kind="stable")]
+    head = f'<th style="{_CELL}left">step</th>'
+    head += "".join(f'<th style="{_CELL}right" title="{html.escape(str(n))}">{_plain(n)}</th>' for n in scores)
+    body, suspects = "", _lowest(scores.iloc[:, 0])
     for i, step in enumerate(scores.index):
-        body += f'<tr><td style="text-align:left;white-space:pre-wrap;min-width:14em">{html.escape(str(step))}</td>'
-        body += "".join(_cell(column.iloc[i], column) for _, column in scores.items()) + "</tr>"
-    opening = '<table class="mathjax_ignore" style="font-size:.8rem">'
-    return f"{opening}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        text = "<b>▼ Most suspect</b><br>" * (i in suspects) + html.escape(str(step))
+        body += f'<tr><td style="{_CELL}left;white-space:pre-wrap;min-width:14em">{text}</td>'
+        body += "".join(_cell(column, i) for _, column in scores.items()) + "</tr>"
+    body += f'<tr><td style="{_CELL}left"><i>AUROC in our run</i></td>'
+    body += "".join(f'<td style="{_CELL}right"><i>{RECORD.get(name, "–")[0]}</i></td>' for name in scores) + "</tr>"
+    table = (
+        f'<table style="font-size:.8rem;table-layout:auto"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    )
+    return f'<div class="mathjax_ignore">{_verdict(scores)}{_KEY}<div style="overflow-x:auto">{table}</div></div>'
 
 
 class _StepScores(pd.DataFrame):  # type: ignore[misc]

@@ -154,7 +154,7 @@ def add_judges(results: Results, who: Who, steps: pd.DataFrame) -> None:
         asked = list(both["of", "question"])
         add("step_kappa", bootstrap(lambda rows, v=verdicts: kappa(*v[rows].T), asked, scale=CORRELATION))  # type: ignore[misc]
 
-# %% ../../../nbs/automeco/parts/06_tables.ipynb #52b2ece6
+# %% ../../../nbs/automeco/parts/06_tables.ipynb #a89e63e2
 def add_timing(results: Results, who: Who, items: Sequence[Item | Scored]) -> None:
     """Table `timing`, in milliseconds, for the items that were timed."""
     timed = [item for item in Scored.parse(items) if item.milliseconds]
@@ -164,7 +164,7 @@ def add_timing(results: Results, who: Who, items: Sequence[Item | Scored]) -> No
         for metric, value in {"per_step": plain / steps, "per_response": plain / n, "with_mira": adjusted / n}.items():
             results.add("timing", *who, lens, metric, value, n=n)
 
-
+# %% ../../../nbs/automeco/parts/06_tables.ipynb #45cdf7b9
 def paper_table(metric: str, datasets: Iterable[str]) -> pd.DataFrame:
     """The paper's Table 2 for one metric: a row a method, a column a model, on the data sets nearest to ours."""
     names = {"math500": "MATH500", "math": "MATH500", "minerva_math": "MinervaMATH"}
@@ -173,7 +173,7 @@ def paper_table(metric: str, datasets: Iterable[str]) -> pd.DataFrame:
     table = rows.pivot_table(index=["dataset", "method"], columns="model", values="value", sort=False)
     return table.map("{:.2f}".format)
 
-
+# %% ../../../nbs/automeco/parts/06_tables.ipynb #8ec48161
 def paired_columns(results: Results, table: str, who: Who, metrics: Sequence[str], digits: int = 1) -> pd.DataFrame:
     """One setting in Table 2's shape: a row a lens, and each metric plain and with MIRA."""
     cells, frame = Results(), results.frame
@@ -189,7 +189,7 @@ def lens_plot(results: Results, who: Who, metric: str, chance: float | None = No
     """One setting's `metric` for every method, plain beside MIRA."""
     frame = results.frame
     rows = frame[(frame.model == who[0]) & (frame.dataset == who[1]) & (frame.metric == metric)]
-    rows = rows[rows.table != "probe_lead"]
+    rows = rows[(rows.table != "probe_lead") & (rows.value.notna() | rows.value.isna().all())]
     kinds = np.where(rows.method.str.endswith("+mira"), "with MIRA", "plain")
     rows = rows.assign(lens=rows.method.str.removesuffix("+mira"), kind=kinds)
-    return interval_plot(rows, f"{metric} (%)", chance, "lens", "kind")
+    return interval_plot(rows, f"{metric.replace('auroc', 'AUROC')} (%)", chance, "lens", "kind")

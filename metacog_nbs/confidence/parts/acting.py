@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from ...answers.checkers import with_verdict
+from ...answers.checkers import has_tests, with_verdict
 from .measures import Array, calibrated
 from .signals import Asking, answer, reply_groups, score
 from ...core.errors import MetacogError
@@ -60,21 +60,24 @@ class Threshold(BaseModel):
             raise MetacogError(f"Give {self.signal} as a chance from 0 to 1, not {confidence!r}.")
         return self.least is not None and confidence is not None and bool(confidence >= self.least)
 
-    def ask(self, model: Model, questions: Sequence[str] | str) -> list[str | None]:
+    def ask(self, model: Model, questions: Sequence[str | Problem] | str) -> list[str | None]:
         """The model's reply to each question, or None where it is not sure enough."""
         if not self.asking:
             raise MetacogError("This threshold was fitted on records, whose prompts are unknown. Use `accepts`.")
         listed = [questions] if isinstance(questions, str) else questions
-        if not (problems := [Problem("", text, "", options=shown_options(text)) for text in listed]):
+        problems = [Problem("", q, "", options=shown_options(q)) if isinstance(q, str) else q for q in listed]
+        if not problems:
             return []
         answers = answer(model, problems, self.asking, [self.signal])
         for i, (problem, own) in enumerate(zip(problems, answers.replies, strict=True)):
             said = [with_verdict(True, problem, reply.text).answer or "" for reply in own]
-            answers.groups[i] = reply_groups(said, [reply.text for reply in own], "")
+            answers.groups[i] = reply_groups(
+                said, [reply.text for reply in own], "tests" if has_tests(problem) else "maths"
+            )
         pairs = zip(answers.replies, score(self.signal, answers), strict=True)
         return [own[0].text if self.accepts(each.value) else None for own, each in pairs]
 
-
+# %% ../../../nbs/confidence/parts/06_acting.ipynb #10480c28
 def load_threshold(path: str | Path, model: str = "", signal: str = "") -> Threshold:
     """A threshold from a run's folder or its `thresholds.json`. Name `model` and `signal` where it has several."""
     file = file / "thresholds.json" if (file := user_path(path)).is_dir() else file

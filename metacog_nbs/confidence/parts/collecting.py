@@ -125,7 +125,7 @@ def _graded(name: str, answers: Answers, problems: Sequence[Problem], grader: Gr
         text={"prompts": answers.prompts, "replies": texts, "answers": said, "said": {}},
     )
 
-
+# %% ../../../nbs/confidence/parts/03_collecting.ipynb #e7386ea3
 def _add_signal(item: Answered, signal: str, answers: Answers, problems: Sequence[Problem], alarms: Alarms) -> None:
     name, step = short_name(signal), answers.scored
     try:

@@ -17,7 +17,7 @@ def peers_of(ranked: Array, model: int) -> Array:
     with np.errstate(invalid="ignore"):
         return np.asarray(np.round(np.nansum(others, 1) / np.isfinite(others).sum(1), 12))  # rounded, to keep ties
 
-# %% ../../../nbs/confidence/parts/05_control.ipynb #1b15c117
+# %% ../../../nbs/confidence/parts/05_control.ipynb #b315972b
 def _cross_fitted(features: Array, correct: Array, seed: int) -> Array:
     from sklearn.linear_model import LogisticRegression
 
@@ -27,7 +27,7 @@ def _cross_fitted(features: Array, correct: Array, seed: int) -> Array:
             scores[score] = standard[score] @ LogisticRegression().fit(standard[fit], correct[fit]).coef_[0]
     return scores
 
-
+# %% ../../../nbs/confidence/parts/05_control.ipynb #c53195dc
 def control(
     ranked: Array, model: int, correct: Array, redraws: Redraws, seed: int = 0
 ) -> tuple[Array, dict[str, Array]]:
@@ -45,4 +45,4 @@ def control(
     both, alone = (aurocs(fit, correct, redraws) + (np.nan if np.isnan(fit).any() else 0) for fit in fits)
     own, theirs = aurocs(ranked[:, model], correct, redraws), aurocs(peers, correct, redraws)
     single = np.mean(singles, axis=0) if singles else theirs * np.nan
-    return correct, {"peers": theirs, "one_peer": single, "lead": own - theirs, "own_adds": both - alone}
+    return correct, {"own": own, "peers": theirs, "one_peer": single, "lead": own - theirs, "own_adds": both - alone}

@@ -29,14 +29,14 @@ from metacog_nbs.stats.intervals import (
 # %% ../../../nbs/confidence/parts/00_measures.ipynb #a72a34df
 Array = NDArray[Any]
 
-# %% ../../../nbs/confidence/parts/00_measures.ipynb #6ed4183a
+# %% ../../../nbs/confidence/parts/00_measures.ipynb #4eaf7043
 def folds(count: int, seed: int = 0) -> Iterator[tuple[Array, Array]]:
     """Masks of the questions to fit on and of those to score. Each question is scored once."""
     fold = np.random.default_rng(abs(seed)).permutation(count) % 5
     for number in range(min(count, 5)):
         yield fold != number, fold == number
 
-
+# %% ../../../nbs/confidence/parts/00_measures.ipynb #d5764dfe
 def calibrated(confidence: Array, correct: Array, seed: int = 0) -> Array:
     """Each sample's chance of being right, by a rising function of confidence that was fitted on other questions."""
     from sklearn.isotonic import IsotonicRegression

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from ...automeco.parts.metrics import informative
 from metacog_nbs.confidence.parts.acting import (
     fewest_answers,
     fit_threshold,
@@ -28,23 +29,33 @@ from ...report.page import Section
 from ...report.plots import interval_plot
 from ...stats.intervals import GAIN, SHARE, Estimate, from_redraws, mean_estimate, paired_difference
 
-# %% ../../../nbs/confidence/parts/08_page.ipynb #b45ced93
-def _measure(panel: Panel, table: str, among: Array | bool = True, suffix: str = "") -> dict[str, list[Array]]:
-    """Record each model's figures `among` some questions, and return each signal's AUROC draws by model."""
+# %% ../../../nbs/confidence/parts/08_page.ipynb #dd59ce94
+_Draws = list[tuple[Array, Array]]  # for each model, a figure's redraws and the verdicts behind it
+
+
+def _measure(panel: Panel, table: str, among: Array | bool = True, suffix: str = "") -> dict[str, _Draws]:
+    """Record each model's figures `among` some questions, and return each signal's AUROC draws."""
     draws = defaultdict(list)
     for model, correct in zip(panel.models, panel.correct.T, strict=True):
         panel.add(table, model, "answer", {"accuracy": mean_estimate(correct[np.isfinite(correct) & among])}, suffix)
     for signal in panel.scores:
         for model, rows, scores, correct in panel.each(signal, among):
-            draws[signal].append(aurocs(scores, correct, redraws := panel.redraws.among(rows)))
-            figures = {"auroc": area_estimate(draws[signal][-1], correct), "meta_i": meta_i(scores, correct, redraws)}
+            redraws = panel.redraws.among(rows)
+            draws[signal].append((aurocs(scores, correct, redraws), correct))
+            figures = {"auroc": area_estimate(*draws[signal][-1]), "meta_i": meta_i(scores, correct, redraws)}
             figures |= calibration(scores, correct, redraws) if panel.is_chance(signal) else {}
             panel.add(table, model, signal, figures, suffix)
     return draws
 
+# %% ../../../nbs/confidence/parts/08_page.ipynb #d29d9410
+def _table(panel: Panel, table: str, metrics: list[str], among: Array | bool = True) -> pd.DataFrame:
+    """Some of a table's columns, with accuracy before them."""
 
-def _table(panel: Panel, table: str, metrics: list[str]) -> pd.DataFrame:
-    """Some of a table's columns, with each model's accuracy before them."""
+    def accuracy(model: str, signal: str) -> str:
+        i = panel.models.index(model)
+        known = np.isfinite((panel.scores[signal] if table == "measures" else panel.correct)[:, i])
+        return f"{100 * panel.correct[known & among, i].mean():.1f}"
+
     wide = (
         panel.results.wide(table, ["model", "method"])
         .rename_axis(["model", "signal"])
@@ -52,40 +63,40 @@ def _table(panel: Panel, table: str, metrics: list[str]) -> pd.DataFrame:
     )
     wide = wide[[name for name in [*metrics, "n"] if name in wide]]
     wide = wide[(wide.drop(columns="n", errors="ignore") != "").any(axis=1)].sort_index(level=0, sort_remaining=False)
-    accuracy = panel.figures("measures", "answer", "accuracy").value
-    wide.insert(0, "accuracy", [f"{accuracy[model]:.1f}" for model, _ in wide.index])
+    wide.insert(0, "accuracy", [accuracy(*line) for line in wide.index])
     return wide
 
-
-def _add_mean(panel: Panel, method: str, draws: list[Array], gain: bool = False) -> None:
+# %% ../../../nbs/confidence/parts/08_page.ipynb #13553e1b
+def _add_mean(panel: Panel, method: str, draws: _Draws, gain: bool = False) -> None:
     """The mean over the models for which an AUROC is defined. Its n counts those."""
-    if len(defined := [each for each in draws if np.isfinite(each[0])]) > 1:
-        mean = from_redraws(np.mean(defined, axis=0), panel.redraws.count, GAIN if gain else SHARE)
+    if len(defined := [(each, correct) for each, correct in draws if np.isfinite(each[0])]) > 1:
+        apart = len(defined) ** 2 / sum(1 / informative(correct, range(len(correct))) for _, correct in defined)
+        shared = [2 * int((panel.correct == side).any(1).sum()) for side in (0, 1)]
+        count = min(round(apart), *shared, panel.redraws.count)
+        mean = from_redraws(np.mean([each for each, _ in defined], axis=0), count, GAIN if gain else SHARE)
         panel.add("means", "all", method, {"auroc": mean._replace(n=len(defined))})
 
-# %% ../../../nbs/confidence/parts/08_page.ipynb #0cd1f500
+# %% ../../../nbs/confidence/parts/08_page.ipynb #cdbab1dc
 def measure_sections(panel: Panel) -> Iterator[Section]:
     for signal, draws in _measure(panel, "measures").items():
         _add_mean(panel, signal, draws)
     about = (
-        "AUROC is the chance that a right answer is more confident than a wrong one: 50 is a guess. meta_i is the "
-        "share of the doubt about being right that confidence removes, in fifths by rank, less what shuffling shows. "
-        "Both are undefined where all answers are right or all wrong. Figures are in percent, and n counts questions."
+        "In percent, on the n questions that have a confidence. Both measures move with accuracy, and are undefined "
+        "where all answers are right or all wrong."
     )
     shown = panel.results.frame.query("table == 'measures' and metric == 'auroc'")
+    shown = shown.dropna(subset="value")
     bars = interval_plot(shown, "AUROC (%)", 50, group="model") if len(panel.models) <= 6 and len(shown) else None
     yield Section("Telling right from wrong", about, _table(panel, "measures", ["auroc", "meta_i"]), bars)
     if chances := [signal for signal in panel.scores if panel.is_chance(signal) and any(panel.each(signal))]:
         about = (
-            "The Brier score is the mean squared gap between confidence and verdict. ECE is the mean gap within ten "
-            "bins of equal width, and overconfidence is mean confidence less accuracy. All are times 100, and best at "
-            "0. In the plot, points below the diagonal promise too much. It leaves out bins of under ten answers, but "
-            "for the fullest."
+            "Does a confidence mean what it says? The measures are times 100, and best at 0. In the plot, points below "
+            "the diagonal promise too much. It leaves out bins of under ten answers, but for the fullest."
         )
         table = _table(panel, "measures", ["brier", "ece", "overconfidence"])
         yield Section("Calibration", about, table, reliability_plot(panel, chances))
 
-
+# %% ../../../nbs/confidence/parts/08_page.ipynb #abd7a792
 def topic_sections(panel: Panel, fewest: int) -> Iterator[Section]:
     topics = pd.Series(panel.questions.topics)
     sizes = topics[topics != ""].value_counts().sort_index()
@@ -99,9 +110,9 @@ def topic_sections(panel: Panel, fewest: int) -> Iterator[Section]:
         about = (
             f"The AUROC of {panel.first} beside accuracy, each averaged over the models. A topic has few errors, so "
             "much of the pattern is noise: results.csv has every measure by model, signal and topic, with its "
-            f"interval. Topics with under {fewest} questions are left out."
+            f"interval. Topics with under {fewest} questions are left out, and the plot has the twelve largest."
         )
-        shown = pd.DataFrame(cells)[sizes[names].nlargest(24).sort_index().index]
+        shown = pd.DataFrame(cells)[sizes[names].nlargest(12).sort_index().index]
         yield Section("By topic", about, table.round(1).rename_axis("topic"), topic_plot(shown) if len(shown) else None)
 
 # %% ../../../nbs/confidence/parts/08_page.ipynb #af21f1c4
@@ -118,7 +129,7 @@ def control_sections(panel: Panel, seed: int) -> Iterator[Section]:
             for name, draws in found.items():
                 method, gain = f"{signal}-peers" if name == "lead" else name + tail, name in ("lead", "own_adds")
                 panel.add("control", model, method, {"auroc": area_estimate(draws, correct, GAIN if gain else SHARE)})
-                every[method, gain].append(draws)
+                every[method, gain] += [(draws, correct)] if name != "own" else []
                 lines[model, signal, "own-peers" if name == "lead" else name] = method
         for (method, gain), own in every.items():
             _add_mean(panel, method, own, gain)
@@ -129,20 +140,24 @@ def control_sections(panel: Panel, seed: int) -> Iterator[Section]:
         )
         return
     wide = panel.results.wide("control", ["model", "method"])
-    cells = pd.Series({key: wide.auroc[key[0], method] for key, method in lines.items()})
-    table = cells.unstack(sort=False).sort_index(level=0, sort_remaining=False).rename_axis(["model", "signal"])
+    cells = defaultdict[tuple[str, str], dict[str, str]](dict)
+    for (model, signal, name), method in lines.items():
+        cells[model, signal][name] = wide.auroc[model, method]
+    table = (
+        pd.DataFrame.from_dict(cells, orient="index")
+        .sort_index(level=0, sort_remaining=False)
+        .rename_axis(["model", "signal"])
+    )
     table["n"] = [wide.n[model, lines[model, signal, "peers"]] for model, signal in table.index]
     about = (
-        "The AUROC of other models' confidence for this model's errors. peers is their mean percentile rank, and "
-        "one_peer the mean AUROC of single ones. own-peers is the paired difference. own_adds is what the model's own "
-        "confidence adds to its peers', each fitted on other questions. Where peers are few or poor, some of that is "
-        "just a further view of difficulty. In the plot, a model above the diagonal foresees its errors better than "
-        "its peers do."
+        "Other models' confidence knows which questions are hard, and nothing of this model. These are AUROCs for each "
+        "model's errors, in percent, on the questions that it shares with a peer; differences are paired. In the plot, "
+        "a model above the diagonal foresees its errors better than its peers do."
     )
-    own, peers = panel.figures("measures", panel.first, "auroc"), panel.figures("control", "peers", "auroc")
+    own, peers = panel.figures("control", "own", "auroc"), panel.figures("control", "peers", "auroc")
     yield Section(title, about, table, peers_plot(own, peers) if len(peers) else None)
 
-# %% ../../../nbs/confidence/parts/08_page.ipynb #258f675b
+# %% ../../../nbs/confidence/parts/08_page.ipynb #2f5b4ac4
 def thresholds(panel: Panel, risk: float, seed: int) -> Iterator[tuple[str, str, float | None, Array, Array]]:
     """Each model and signal, its threshold, and its scores and verdicts on the other half."""
     ids = sorted(panel.questions.ids)
@@ -153,7 +168,7 @@ def thresholds(panel: Panel, risk: float, seed: int) -> Iterator[tuple[str, str,
             rest = ~fitting & np.isfinite(panel.correct[:, i])  # an answer with no confidence is withheld
             yield model, signal, least, scores[rest, i], panel.correct[rest, i]
 
-
+# %% ../../../nbs/confidence/parts/08_page.ipynb #5aac3224
 def risk_sections(panel: Panel, risk: float, seed: int) -> Iterator[Section]:
     found = {}
     for model, signal, least, scores, correct in thresholds(panel, risk, seed):
@@ -162,16 +177,17 @@ def risk_sections(panel: Panel, risk: float, seed: int) -> Iterator[Section]:
         panel.add("risk", model, signal, figures)
     if found:
         table = _table(panel, "risk", ["answered_share", "error_rate"])
-        table.insert(1, "threshold", ["none" if found[key] is None else f"{found[key]:.4g}" for key in table.index])
+        table.insert(1, "threshold", ["none" if found[key] is None else f"{found[key]:.6g}" for key in table.index])
         about = (
             f"On half of the questions, a threshold was chosen so that, with 95% confidence, at most {100 * risk:g}% "
             "of the answers that reach it are wrong. The share answered and their error rate are from the other half. "
             f"The bound needs at least {fewest_answers(risk)} answers in the first half, and often no threshold meets "
-            "it. It holds for each row alone. thresholds.json has the thresholds, for load_threshold."
+            "it: nothing is then answered, and the error rate is undefined. It holds for each row alone. "
+            "thresholds.json has the thresholds, for load_threshold. The plot has up to six signals, on all questions."
         )
         yield Section("Answering under a risk bound", about, table, risk_plot(panel))
 
-
+# %% ../../../nbs/confidence/parts/08_page.ipynb #ca608381
 def handing_sections(panel: Panel, stronger: str, share: float) -> Iterator[Section]:
     if stronger and stronger not in panel.models:
         raise unknown("stronger model", stronger, panel.models)
@@ -179,18 +195,20 @@ def handing_sections(panel: Panel, stronger: str, share: float) -> Iterator[Sect
     stronger = stronger or str(accuracy.value[accuracy.n >= accuracy.n.max() / 2].idxmax())
     theirs = panel.correct[:, panel.models.index(stronger)]
     for signal in panel.scores:
-        for model, rows, scores, correct in panel.each(signal, np.isfinite(theirs)):
-            if model != stronger:
-                (doubted, drawn), tried = handed_over(scores, correct, theirs[rows], share), True
+        for model, scores, correct in zip(panel.models, panel.scores[signal].T, panel.correct.T, strict=True):
+            if model != stronger and np.isfinite(scores[rows := np.isfinite(correct + theirs)]).any():
+                known = np.nan_to_num(scores[rows], nan=-np.inf)
+                (doubted, drawn), tried = handed_over(known, correct[rows], theirs[rows], share), True
                 figures = {"by_confidence": mean_estimate(doubted), "at_random": mean_estimate(drawn)}
                 panel.add("handing_over", model, signal, figures | {"gain": paired_difference(doubted, drawn)})
     if tried:
         about = (
             f"Accuracy when {100 * share:g}% of the questions go to {stronger}, which gets "
-            f"{accuracy.value[stronger]:.1f}% right: the least confident ones, or as many at random. The stronger "
-            "model costs the same either way. The signal's own tokens are extra."
+            f"{accuracy.value[stronger]:.1f}% of its own right: the least confident ones, or as many at random. Those "
+            "with no confidence go first. The stronger model costs the same either way; the signal's tokens are extra."
         )
-        yield Section("Handing over", about, _table(panel, "handing_over", ["by_confidence", "at_random", "gain"]))
+        table = _table(panel, "handing_over", ["by_confidence", "at_random", "gain"], np.isfinite(theirs))
+        yield Section("Handing over", about, table)
 
 # %% ../../../nbs/confidence/parts/08_page.ipynb #dad5fe3b
 def vote_sections(panel: Panel, seed: int) -> Iterator[Section]:
@@ -219,17 +237,18 @@ def vote_sections(panel: Panel, seed: int) -> Iterator[Section]:
         yield Section("Weighted votes", about, _table(panel, "votes", list(figures)))
 
 # %% ../../../nbs/confidence/parts/08_page.ipynb #cf529515
-_COUNTS = {
-    "rows": "in the records",
-    "missing": "rows with no answer",
-    "absent": "questions that only other models have",
-    "repeated": "later rows for the same question, which were dropped",
-    "conflicting": "those of them that differ from the first",
-    "no_confidence": "answers whose confidence is empty",
-    "unreadable": "confidences that could not be read",
-    "other_scale": "shares among percentages, or the reverse, which were read as such",
-    "unparsed": "no answer was found, which counts as wrong",
-    "truncated": "the token cap was reached",
+COUNTS = {
+    "answered": ("answered", "Questions with a verdict."),
+    "rows": ("rows", "In the records."),
+    "missing": ("missing", "Rows with no answer."),
+    "absent": ("absent", "Questions that only other models have."),
+    "repeated": ("repeated", "Later rows for the same question, which were dropped."),
+    "conflicting": ("conflicting", "Repeated rows that differ from the first."),
+    "no_confidence": ("no confidence", "Answers whose confidence is empty."),
+    "unreadable": ("unreadable confidence", "Confidences that could not be read, over all signals."),
+    "other_scale": ("on the other scale", "Shares among percentages, or the reverse, which were read as such."),
+    "unparsed": ("no answer found", "Such a reply counts as wrong."),
+    "truncated": ("cut off", "Answers that reached the cap on tokens."),
 }
 
 
@@ -249,45 +268,17 @@ def count_sections(panel: Panel) -> Iterator[Section]:
             f"\n\n{i.model} lacks {name}: {why}." for i in panel.answered for name, why in i.lacking.items()
         )
         yield Section("What each signal costs", about, panel.results.wide("costs", ["model", "method"]))
-    table = pd.DataFrame(list(lines.values()), list(lines), ["answered", *_COUNTS]).fillna(0).astype(int)
+    table = pd.DataFrame(list(lines.values()), list(lines), list(COUNTS)).fillna(0).astype(int)
     table = table.loc[:, table.any()].rename_axis("model")
     table = pd.concat([table, table.sum().to_frame("all").T]).rename_axis("model") if len(table) > 1 else table
     for (model, metric), count in table.stack().items():
         panel.results.add("counts", model, panel.dataset, "answer", metric, int(count))
-    about = " ".join(f"{name}: {meaning}." for name, meaning in _COUNTS.items() if name in table)
     if any(item.scales for item in panel.answered):
         table["scale"] = pd.Series({item.model: ", ".join(item.scales.values()) for item in panel.answered})
-        about += " scale: what bare numbers were taken to run over. confidence_scale overrules it."
-    yield Section("Counts", about.strip(), table)
+    yield Section("Counts", table=table)
 
-# %% ../../../nbs/confidence/parts/08_page.ipynb #d195b83a
-def _shown(row: pd.Series) -> str:
-    return f"{row.value:.1f}" + (f" [{row.low:.1f}, {row.high:.1f}]" if np.isfinite(row.low) else "")
-
-
-def finding(panel: Panel) -> Section:
-    signal, frame = panel.first, panel.results.frame
-    own = panel.figures("measures", signal, "auroc").dropna(subset="value")
-    lead, adds = (panel.figures("control", name, "auroc") for name in (f"{signal}-peers", "own_adds"))
-    if own.empty:
-        text = (
-            f"Nothing can be said of the signal {signal}: no model has both right and wrong answers with a confidence."
-        )
-    elif len(own) == 1:
-        verb = "tells" if own.low.iloc[0] > 50 else "is not shown to tell"
-        text = f"For {own.index[0]}, the signal {signal} {verb} right answers from wrong, with an AUROC of "
-        text += f"{_shown(own.iloc[0])} where 50 is a guess."
-    else:
-        text = f"The signal {signal} tells right answers from wrong better than a guess in {(own.low > 50).sum()} of "
-        text += f"{len(own)} models, with a mean AUROC of {_shown(panel.figures('means', signal, 'auroc').iloc[0])}."
-    if len(lead):
-        text = f"{text[:-1]}; other models' confidence foresees the errors better in {(lead.value < 0).sum()} of "
-        text += f"{len(lead)} ({(lead.high < 0).sum()} clearly), and a model's own clearly adds to theirs in "
-        text += f"{(adds.low > 0).sum()}."
-    elif len(own):
-        text += " With no other model on the same questions, self-knowledge cannot be told from seeing which are hard."
-    text += f"\n\n{len(panel.models)} model(s) on {len(panel.correct):,} questions of {panel.dataset}."
-    if not (frame.table == "means").any():
-        return Section("The finding", text)
-    about = " Below are AUROCs in percent, averaged over n models. Their intervals redraw questions, not models."
-    return Section("The finding", text + about, panel.results.wide("means"))
+# %% ../../../nbs/confidence/parts/08_page.ipynb #0217d03b
+def mean_sections(panel: Panel) -> Iterator[Section]:
+    if (panel.results.frame.table == "means").any():
+        about = "AUROCs in percent, averaged over n models. The intervals redraw questions, not models."
+        yield Section("The mean over models", about, panel.results.wide("means"))

@@ -20,7 +20,7 @@ from ...automeco.parts.lenses import LENSES
 from .collecting import Answered, Questions
 from .measures import Array, Redraws, risk_curve, tenths
 from ...core.errors import MetacogError
-from ...report.plots import COLOURS, new_figure, plain, with_data
+from ...report.plots import COLOURS, NARROW, dash, fitted_legend, look, new_figure, plain, with_data
 from ...report.results import Results
 from ...stage.items import Item
 from ...stats.intervals import Estimate
@@ -74,75 +74,83 @@ class Panel:
         frame = self.results.frame
         return frame[(frame.table == table) & (frame.method == method) & (frame.metric == metric)].set_index("model")
 
-# %% ../../../nbs/confidence/parts/07_panel.ipynb #8ae5a682
-_GREY: dict[str, Any] = {"color": "#9AA0A6", "linestyle": "--", "linewidth": 1}
-_Draw = Callable[[Axes, Array, Array, dict[str, Any]], None]
-
-
-def _lines(panel: Panel, signals: Sequence[str], draw: _Draw, xlabel: str, ylabel: str) -> Figure:
-    shown, few, handles = signals[:6], len(panel.models) <= 6, {}
-    columns = 2 if len(shown) == 4 else min(len(shown), 3)
-    rows = -(-len(shown) // columns)
-    figure, plots = new_figure(rows, columns, max(2.5 * columns, 4), 0.8 + 2 * rows, sharey=True)
-    for axes, signal in zip(plots, shown, strict=False):
-        for model, _, scores, correct in panel.each(signal):
-            i = panel.models.index(model)
-            own = {"color": COLOURS[i], "linestyle": ["-", "--", "-.", ":"][i % 4]} if few else {"color": COLOURS[0]}
-            draw(
-                axes,
-                scores,
-                correct,
-                own | {"label": model, "alpha": 1 if few else 0.35, "linewidth": 1.4 if few else 0.8},
-            )
-            handles[plain(model, 34)] = axes.lines[-1]
-        axes.set_title(plain(signal), size=9)
-    for axes in plots[len(shown) :]:
-        axes.remove()
-    figure.supxlabel(xlabel, size=10)
-    figure.supylabel(ylabel, size=10)
-    if few:
-        figure.legend(handles.values(), handles, loc="outside upper right", ncols=2, frameon=False, fontsize=8)
-    return figure
-
-
-def reliability_plot(panel: Panel, signals: Sequence[str]) -> Figure:
-    def draw(axes: Axes, chances: Array, correct: Array, style: dict[str, Any]) -> None:
-        bins = pd.DataFrame({"said": 100 * chances, "right": 100 * correct}).groupby(tenths(chances))
-        means = bins.mean()[bins.size() >= min(10, bins.size().max())]
-        if not axes.lines:
-            axes.plot([0, 100], [0, 100], **_GREY)
-        axes.plot(means.said, means.right, marker="o", markersize=3, **style)
-
-    return _lines(panel, signals, draw, "Confidence (%)", "Right (%)")
-
-
-def risk_plot(panel: Panel) -> Figure:
-    def draw(axes: Axes, scores: Array, correct: Array, style: dict[str, Any]) -> None:
-        shares = np.linspace(0.1, 1, 10 if len(panel.models) > 6 else 46)
-        axes.plot(100 * shares, 100 * risk_curve(scores[:, None], correct[:, None], shares), **style)
-
-    return _lines(panel, list(panel.scores), draw, "Answers kept, the most confident first (%)", "Wrong among them (%)")
-
-# %% ../../../nbs/confidence/parts/07_panel.ipynb #5e6e91c4
+# %% ../../../nbs/confidence/parts/07_panel.ipynb #e68c9a57
 def _labels(models: Sequence[str] | pd.Index) -> list[str]:
     """Names without their makers, if that keeps them apart."""
     ends = [model.rpartition("/")[2] for model in models]
     return [plain(name) for name in (ends if len(set(ends)) == len(ends) else models)]
 
 
+def _named(panel: Panel, signal: str) -> dict[str, dict[str, Any]]:
+    """The models that get a style of their own."""
+    ranked = [model for model, *_ in sorted(panel.each(signal), key=lambda each: -each[3].mean())]
+    few = (
+        panel.models
+        if len(panel.models) <= 6
+        else dict.fromkeys(ranked[:1] + ranked[len(ranked) // 2 :][:1] + ranked[-1:])
+    )
+    return {model: look(i) | {"linestyle": dash(i), "markersize": 4, "zorder": 3} for i, model in enumerate(few)}
+
+# %% ../../../nbs/confidence/parts/07_panel.ipynb #225eb926
+_GREY: dict[str, Any] = {"color": "#5F6368", "linestyle": "--", "linewidth": 0.8}
+_PALE: dict[str, Any] = {"color": "#C9CDD2", "linewidth": 0.7}
+_Draw = Callable[[Axes, Array, Array, dict[str, Any]], None]
+
+
+def _lines(panel: Panel, signals: Sequence[str], draw: _Draw, xlabel: str, ylabel: str) -> Figure:
+    shown, named, handles = signals[:6], _named(panel, panel.first), {}
+    names, rows = dict(zip(panel.models, _labels(panel.models), strict=True)), -(-len(shown) // 2)
+    figure, plots = new_figure(rows, min(len(shown), 2), NARROW, max(1 + 1.7 * rows, 3.4), sharey=True)
+    for axes, signal in zip(plots, shown, strict=False):
+        for model, _, scores, correct in panel.each(signal):
+            draw(axes, scores, correct, named.get(model, _PALE) | {"label": model})
+            handles[names[model] if model in named else "other models"] = axes.lines[-1]
+        axes.set_title(plain(signal), size=9)
+    for axes in plots[len(shown) :]:
+        axes.remove()
+    figure.supxlabel(xlabel, size=10)
+    figure.supylabel(ylabel, size=10)
+    fitted_legend(figure, list(handles.values()), list(handles), "outside upper center", fontsize=9)
+    return figure
+
+# %% ../../../nbs/confidence/parts/07_panel.ipynb #b5f68b3b
+def reliability_plot(panel: Panel, signals: Sequence[str]) -> Figure:
+    def draw(axes: Axes, chances: Array, correct: Array, style: dict[str, Any]) -> None:
+        bins = pd.DataFrame({"said": 100 * chances, "right": 100 * correct}).groupby(tenths(chances))
+        means = bins.mean()[bins.size() >= min(10, bins.size().max())]
+        if not axes.lines:
+            axes.plot([0, 100], [0, 100], **_GREY)
+        axes.plot(means.said, means.right, **style)
+
+    return _lines(panel, signals, draw, "Confidence (%)", "Right (%)")
+
+# %% ../../../nbs/confidence/parts/07_panel.ipynb #a45c7e6f
+def risk_plot(panel: Panel) -> Figure:
+    def draw(axes: Axes, scores: Array, correct: Array, style: dict[str, Any]) -> None:
+        shares = np.linspace(0.1, 1, 10 if len(panel.models) > 6 else 46)
+        axes.plot(
+            100 * shares,
+            100 * risk_curve(scores[:, None], correct[:, None], shares),
+            markevery=len(shares) // 5,
+            **style,
+        )
+
+    return _lines(panel, list(panel.scores), draw, "Answers kept, the most confident first (%)", "Wrong among them (%)")
+
+# %% ../../../nbs/confidence/parts/07_panel.ipynb #8ce74928
 def topic_plot(aurocs: pd.DataFrame) -> Figure:
     """A cell for each model and topic. An undefined one stays white."""
-    figure, (axes,) = new_figure(width=2.8 + 0.2 * aurocs.shape[1], height=1.5 + 0.1 * len(aurocs))
+    figure, (axes,) = new_figure(width=3.3 + 0.17 * aurocs.shape[1], height=1.8 + 0.135 * len(aurocs))
     cells = axes.pcolormesh(aurocs.to_numpy(float), cmap=colormaps["viridis"].resampled(10), vmin=50, vmax=100)
     axes.set_xticks(np.arange(aurocs.shape[1]) + 0.5, [plain(name, 22) for name in aurocs.columns], rotation=90)
     axes.set_yticks(np.arange(len(aurocs)) + 0.5, _labels(aurocs.index))
-    axes.tick_params(labelsize=6)
+    axes.tick_params(labelsize=8)
     axes.invert_yaxis()
     axes.grid(False)
     figure.colorbar(cells, label="AUROC (%)", extend="min")
     return with_data(figure, aurocs)
 
-
+# %% ../../../nbs/confidence/parts/07_panel.ipynb #de4a9ae0
 def peers_plot(own: pd.DataFrame, peers: pd.DataFrame) -> Figure:
     """A point a model, from its figures in the results."""
     figure, (axes,) = new_figure(width=4, height=3.2)
@@ -153,8 +161,9 @@ def peers_plot(own: pd.DataFrame, peers: pd.DataFrame) -> Figure:
         place = peers.value[model], own.value[model]
         side = "right" if place[0] > peers.value.mean() else "left"
         axes.annotate(
-            _labels(own.index)[list(own.index).index(model)], place, (0, 5), textcoords="offset points", ha=side, size=7
+            _labels(own.index)[list(own.index).index(model)], place, (0, 5), textcoords="offset points", ha=side, size=8
         )
+    axes.margins(0.1)
     axes.plot(*[[min(50, peers.value.min()), max(own.value.max(), peers.value.max())]] * 2, **_GREY)
     axes.set(xlabel="AUROC of the peers' confidence (%)", ylabel="AUROC of its own (%)")
     return figure

@@ -36,7 +36,7 @@ _USUAL = {
     "forecast": "forecast",
     "p_true": "p_true",
     "agreement": "agreement",
-    "topic": "topic domain skill category subject",
+    "topic": "topic domain skill category subject dataset benchmark",
     "id": "item_id qid q_id question_no question_number question_index question_idx doc_id example_id item",
     "model": "llm system",
     "correct": "correctness right is_right was_correct accuracy acc outcome result",
@@ -60,7 +60,8 @@ def _roles(rows: list[Row], named: Mapping[str, str]) -> dict[str, str]:
     if "id" not in named and "id" in roles:  # a plain id beside item_id only numbers the rows
         plain = roles["id"].lower() in ("id", "uid", "idx")
         roles |= Columns({"id": _ROLES["id"][len(NAMES["id"]) : -1]}, {}).find(rows) if plain else {}
-    if len(likely := [name for name in rows[0] if "confidence" in name.lower()]) == 1 and "confidence" not in named:
+    likely = [name for name in rows[0] if "confidence" in name.lower() and name not in roles.values()]
+    if len(likely) == 1 and "confidence" not in named and roles.get("confidence", "prob").lower().startswith("prob"):
         roles["confidence"] = likely[0]
     return {role: name for role, name in roles.items() if role not in ("reward", "tokens", "n", "n_correct")}
 
@@ -93,14 +94,17 @@ def _record(row: Row, roles: Mapping[str, str], problem: Problem, name: str, mod
         setattr(samples, part, None if own[part] is None else [own[part]])
     return _Record(row.where, problem.topic, samples, cells)
 
-
+# %% ../../../nbs/confidence/parts/04_records.ipynb #67ca59bc
 def _records(rows: list[Row], roles: dict[str, str], named: Mapping[str, str], file: str) -> list[_Record]:
     if not roles.keys() & _SIGNALS.keys():
         raise lacking(rows, "confidence", "Name its column, as confidence=NAME.")
     if not roles.keys() & {"correct", "answer", "text"}:
         raise lacking(rows, "verdicts or answers", "Name the columns, as correct=NAME, or answer=NAME,gold=NAME.")
     problems, records = pose(rows, roles, named, "gold"), []
-    ids = row_ids(rows, roles, named, [problem.question for problem in problems])
+    ids = row_ids(rows, roles, named, questions := [problem.question for problem in problems])
+    several = "model" in roles and len({row.text(roles["model"]) for row in rows}) > 1
+    if several and "id" not in named and all(questions) and len(rows) == len(set(ids)) > len(set(questions)):
+        ids = row_ids(rows, {}, named, questions)
     for number, (row, problem, name) in enumerate(zip(rows, problems, ids, strict=True), 1):
         model = row.text(roles["model"]) if "model" in roles else file
         if not model or not name and any(ids):
@@ -108,13 +112,15 @@ def _records(rows: list[Row], roles: dict[str, str], named: Mapping[str, str], f
         records.append(_record(row, roles, problem, name or f"{file}, row {number}", model))
     return records
 
-# %% ../../../nbs/confidence/parts/04_records.ipynb #cd976f73
+# %% ../../../nbs/confidence/parts/04_records.ipynb #49622823
 def _declared(header: str) -> float | None:
     found = re.search(r"(?i)(?:(?<!\d)[01] ?(?:-|–|_|to) ?|out.of.|/)(100|10|7|5|1)\b", header)
     return float(found[1]) if found else 100 if re.search(r"(?i)%|pct|percent", header) else None
 
-
-def _read_signal(records: Sequence[_Record], signal: str, given: float | None, item: dict[str, Answered]) -> None:
+# %% ../../../nbs/confidence/parts/04_records.ipynb #b8c64238
+def _read_signal(
+    records: Sequence[_Record], signal: str, given: float | None, header: str, item: dict[str, Answered]
+) -> None:
     """Give each record of one file its score, and tell each model's item how that went."""
     written, bare = [read_cell(record.cells[signal]) for record in records], defaultdict[str, list[float]](list)
     for record, each in zip(records, written, strict=True):
@@ -123,10 +129,12 @@ def _read_signal(records: Sequence[_Record], signal: str, given: float | None, i
     common = 1 if max(every, default=0) <= 1 else scale_of(every)
     for model, own in bare.items():
         fits = common and (not own or common == 1 >= max(own) or common / 10 < max(own) <= common and common > 1)
-        if not (scale := given or scale_of(own) or (common if fits else None) or (None if own else 1)):
+        declared = 1 if _declared(header) == 100 and scale_of(own) == 1 else _declared(header)
+        if not (scale := given or declared or scale_of(own) or (common if fits else None) or (None if own else 1)):
             raise MetacogError(
                 f"{records[0].where}: the {signal} values of {model} run from {min(own):g} to {max(own):g}, which "
-                "leaves their scale open. Write them as 8/10, or say what they are out of: `-p confidence_scale 10`."
+                "leaves their scale open. Write them as 8/10"
+                + (", or say what they are out of: `-p confidence_scale 10`." if signal == "stated" else ".")
             )
         scales[model] = scale, {} if given else stray_scales(own, scale)
         item[model].scales[signal] = f"0 to {scale:g}" if own else "as written"
@@ -166,12 +174,12 @@ def _read(params: AskingParams, sources: Sources, items: dict[str, Answered]) ->
             items.setdefault(model, Answered(model=model, correct=[], scores={}, counts={}, scales={}, text={}))
         for role in [role for role in _SIGNALS if role in roles]:
             given = params.confidence_scale if role == "confidence" else None
-            _read_signal(own, _SIGNALS[role], given or _declared(roles[role]), items)
+            _read_signal(own, _SIGNALS[role], given, roles[role], items)
     if not records:
         raise MetacogError(f"{params.responses} holds no table of records, such as a CSV or JSONL file.")
     return records
 
-# %% ../../../nbs/confidence/parts/04_records.ipynb #814f736e
+# %% ../../../nbs/confidence/parts/04_records.ipynb #62bb092e
 def _problems(records: Sequence[_Record]) -> dict[str, Problem]:
     spellings, topics = dict[str, str](), dict[tuple[str, str], str]()
     for record in records:
@@ -193,7 +201,7 @@ def _problems(records: Sequence[_Record]) -> dict[str, Problem]:
         problems[new.id] = replace(old, question=old.question or new.question, topic=old.topic or record.topic)
     return problems
 
-
+# %% ../../../nbs/confidence/parts/04_records.ipynb #f3313d38
 def _fill(item: Answered, records: Sequence[_Record], correct: Sequence[bool], ids: Sequence[str]) -> None:
     """Lay one model's answered records out by question."""
     first, counts = dict[str, tuple[_Record, bool]](), Counter(item.counts)

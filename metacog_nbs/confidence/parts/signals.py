@@ -105,7 +105,7 @@ def answer(model: Model, problems: Sequence[Problem], asking: Asking, signals: S
     groups = np.full((len(problems), asking.n_samples), -1)
     return Answers(model, asking, [p.question for p in problems], prompts, start, replies, logprobs, groups)
 
-# %% ../../../nbs/confidence/parts/02_signals.ipynb #96312443
+# %% ../../../nbs/confidence/parts/02_signals.ipynb #4358ab1e
 class Score(NamedTuple):
     """A confidence, or None if what the model `said` cannot be read, and the tokens that it cost."""
 
@@ -117,7 +117,7 @@ class Score(NamedTuple):
 
 SIGNALS = Registry[Callable[[Answers], Sequence[Score | float | None]]]("signal")
 
-
+# %% ../../../nbs/confidence/parts/02_signals.ipynb #5310b817
 def _asked_for(name: str, answers: Answers) -> list[Score]:
     start = answers.asking.prompts["confidence_start"] * answers.model.takes_lead_in
     cap, stop = (8, ["\n"]) if start else (32, [])
@@ -137,7 +137,7 @@ def _p_true(answers: Answers) -> list[Score]:
         choices = answers.model.choose(answers.filled("p_true"), ["Yes", "No"])
     return [Score((c.probabilities or {}).get("Yes"), c.prompt_tokens, c.n_tokens, c.option or "") for c in choices]
 
-# %% ../../../nbs/confidence/parts/02_signals.ipynb #2e0ae0bc
+# %% ../../../nbs/confidence/parts/02_signals.ipynb #499c76a1
 def mean_logprob(reply: Reply) -> float | None:
     return fmean(reply.logprobs) if reply.logprobs else None
 
@@ -151,7 +151,7 @@ def _likelihood(answers: Answers) -> list[float | None]:
         replies = [r if r.truncated else replace(r, logprobs=(r.logprobs or [])[:-1]) for r in replies]
     return [None if (mean := mean_logprob(reply)) is None else math.exp(mean) for reply in replies]
 
-
+# %% ../../../nbs/confidence/parts/02_signals.ipynb #198c07f5
 def through_lens(name: str, model: Model, rows: Sequence[tuple[str, str]], start: str = "") -> list[float | None]:
     """The lens's score for each prompt and reply."""
     lens, full = LENSES.find(name), [row for row in dict.fromkeys(rows) if row[1].removeprefix(start).strip()]

@@ -29,10 +29,10 @@ class Written(NamedTuple):
 def _written(found: re.Match[str]) -> Written:
     return Written(float(found[1].replace(",", ".")), 100 if found[2] else float(found[3]) if found[3] else None)
 
-# %% ../../../nbs/confidence/parts/01_written.ipynb #944b1f60
-_WHOLE = rf"(?<![\d.,/–-])(?>{_AMOUNT})(?![.,]?\d|\s*(?:[-–]|to)\s*\d)"
+# %% ../../../nbs/confidence/parts/01_written.ipynb #4101f64c
+_WHOLE = rf"(?<![\d.,/–-])(?>{_AMOUNT})(?![.,]?\d|\s*(?:[-–]|to|in)\s*\d|\s*out of [a-z])"
 _PLACES = [
-    rf"(?:confidence|chance|probability)(?:\W|level|score|is|of|about)*?{_WHOLE}",
+    *(rf"(?:{name})(?:\W|level|score|is|of|about)*?{_WHOLE}" for name in ("confidence", "chance|probability")),
     rf"\A\s*{_WHOLE}\.?\s*(?:\n|\Z)",
     rf"(?<![-–] )(?<!to )(?=[\d.,]+\s*(?:%|per ?cent|(?:/|out of)\s*100?\b)){_WHOLE}",
 ]
@@ -41,11 +41,13 @@ _PLACES = [
 def read_confidence(reply: str, cut: bool = False) -> float | None:
     """The chance, from 0 to 1, that `reply` states."""
     text = re.sub(r"[*`]|\b0%? ?(?:-|–|to|and) ?100\b%?", "", reply.lower())
-    found = next(filter(None, (re.search(place, text) for place in _PLACES)), None)
-    if not found or cut and not found[2] and not text[found.end() :].strip("./ "):
+    found = next(filter(None, (list(re.finditer(place, text)) for place in _PLACES)), [])
+    if len({_written(each).number for each in found}) != 1:
         return None
-    written = _written(found)
-    return written.chance(1 if written.number <= 1 and not found[1].isdigit() else 100)
+    if cut and not found[0][2] and not text[found[0].end() :].strip("./ "):
+        return None
+    written = _written(found[0])
+    return written.chance(1 if written.number <= 1 and not found[0][1].isdigit() else 100)
 
 # %% ../../../nbs/confidence/parts/01_written.ipynb #febcc0ed
 def read_cell(cell: str) -> Written | None:
