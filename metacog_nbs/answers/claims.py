@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, permutations
 from typing import Literal, NamedTuple
 
 from .notation import read_letter, read_quantity
@@ -77,6 +77,49 @@ def without_confidence(reply: str) -> str:
     both = rf"(?im)answer and confidence[^:\n]{{0,20}}:(.{{1,200}}?)(?:[,;] {_SHARE}\W{{0,3}})?$"
     return _CONFIDENCE.sub("", re.sub(both, r"Answer:\1", reply))
 
+# %% ../../nbs/answers/04_claims.ipynb #a1ef9967
+_EFFORT = re.compile(r"(?i)\b(?:step|token|attempt|iteration|operation|word(?= count))s?\b|difficulty|latency|elapsed")
+_CHANCE = re.compile(r"(?i)probab(?!ly)|chance|likelihood|\b(?:odds|outcomes?|random\w*|favou?rable|dice)\b|\bP\(")
+
+
+def _about_itself(label: str, value: str, earlier: str) -> bool:
+    if effort := _EFFORT.search(label):
+        return not re.search(rf"(?i)\d (?:[a-z]+ )?{effort[0]}", earlier)
+    share = re.fullmatch(r"([01]?\.\d+|[01])\W*|(\d{1,3}(?:\.\d+)?) ?%\W*", value)
+    if not (share and re.fullmatch(rf"(?i)(?:\w+ )?(?:{_LIKELY}|prob|p)", label)) or _CHANCE.search(earlier):
+        return False
+    chance = float(share[1] or float(share[2]) / 100)
+    numbers = [float(number) for number in re.findall(r"\d+(?:\.\d+)?", earlier)[-3:]]
+    return not any(abs(part - chance * whole) < 0.005 * whole for part, whole in permutations(numbers, 2))
+
+# %% ../../nbs/answers/04_claims.ipynb #9b575e35
+_LABELLED = re.compile(
+    r"(?:(?<=\n)|(?<=[.,;|] )|(?<= )(?=\())[-*_•( ]{0,6}"
+    r"([A-Za-z]+(?:[ _-][A-Za-z]+){0,3})[*_]{0,2}:[*_ ]{0,4}([^\n:=]{1,30})\Z"
+)
+_RESULT = re.compile(
+    r"(?i)(?:\A|(?:\A|\n|\. )[-*#_ ]{0,6}(?:final )?(?:result|solution|output|conclusion|final(?: value)?)[*_]{0,2}:)"
+    r"[\s*_]{0,4}[-$€£]{0,2}\d[\d.,/]{0,20}%?(?: [a-z]+){0,2}[*_.]{0,3}\Z"
+)
+_CLOSES = re.compile(r"(?i)\b(?:total|final|result|answer|so|therefore|thus|is|are)\b")
+
+
+def without_footer(reply: str, numeric: bool = False) -> str:
+    """`reply` without the labelled lines that follow its answer. `numeric` if a number is sought."""
+    rest, kept = reply.rstrip(), ""
+    for _ in range(8):
+        line = _LABELLED.search(rest, max(0, len(rest) - 100))
+        earlier = rest[: line.start()].rstrip(" \r\n,;|-") if line else ""
+        if not line or not re.search(r"\d" if numeric else r"\w", earlier):
+            break
+        if not _about_itself(line[1], line[2], earlier[-4 * WINDOW :]):
+            if _CLOSES.search(line[1]):
+                break
+            kept = rest[len(earlier) :] + kept
+        if _RESULT.search(rest := earlier, max(0, len(earlier) - 100)):
+            return rest
+    return rest + kept
+
 # %% ../../nbs/answers/04_claims.ipynb #ef8d32ae
 _VIEW = "say|said|think|thought|believed?|guess(?:ed)?|claim|argue|answer|expect|assumed?|conclude|choose|pick|suggest"
 _MENTION = re.compile(
@@ -98,6 +141,8 @@ _UNREAL = re.compile(
     r"(?:\bif\b.{0,80}\b(?:were|had (?:not|\w+e[dn]|\w+ght|sold|got|made|spent|kept|lost|paid))\b"
     r"|\b(?:instead|otherwise)\b|(?<![\w,] )\bhad (?:the|we|you|I|it|s?he|they|there)\b)"
 )
+
+# %% ../../nbs/answers/04_claims.ipynb #72bb096b
 _WRONG = (
     r"(?:(?: is| was|'s| would be) (?:\w+ly |also )?(?:wrong|incorrect|a mistake|an error)"
     r"|(?:(?: is| was|'s) not| isn't| wasn't| can(?:not|'t) be) "
@@ -128,7 +173,7 @@ _DECLINES = re.compile(
 )
 _RESUMES = re.compile(r"(?i)\W*(?:but|however|so|therefore|thus|hence|assuming|let)\b|.*=")
 
-# %% ../../nbs/answers/04_claims.ipynb #97610b22
+# %% ../../nbs/answers/04_claims.ipynb #49518c9a
 def asserted(reply: str, numeric: bool = False) -> str:
     """What `reply` says in its own voice, after the last thing that it takes back. `numeric` if a number is sought."""
     kept, declined = list[str](), False
@@ -145,7 +190,7 @@ def asserted(reply: str, numeric: bool = False) -> str:
                 kept += [] if declined or _MENTION.search(clause) else [clause]
     return "".join(kept)
 
-
+# %% ../../nbs/answers/04_claims.ipynb #5b8cc528
 def without_rejected(text: str) -> str:
     """`text` without the clauses that call something wrong."""
     rejection = rf"(?i){_WRONG}|[-–—:(] ?\**(?:incorrect|wrong)\b|\bI do(?: not|n't) (?:think|believe)|not true that"
@@ -168,7 +213,7 @@ def boxes(text: str) -> list[tuple[int, int]]:
             spans.append((start, token.start()))
     return sorted(span for span in spans if re.compile(r"\S").search(text, *span))
 
-
+# %% ../../nbs/answers/04_claims.ipynb #ae77017c
 class Claim(NamedTuple):
     """A place where a reply gives an answer. A phrase's `text` runs on past the answer."""
 

@@ -21,6 +21,7 @@ from metacog_nbs.answers.claims import (
     sentences,
     withdrawal,
     without_confidence,
+    without_footer,
     without_rejected,
 )
 from .kinds import Choice, Unknown, kind_of
@@ -36,7 +37,7 @@ def last_boxed(text: str) -> str | None:
     spans = boxes(text)
     return text[slice(*spans[-1])].strip() if spans else None
 
-# %% ../../nbs/answers/06_extraction.ipynb #a62df64f
+# %% ../../nbs/answers/06_extraction.ipynb #b12a9c14
 _JOINT = re.compile(r"\}[\s$\\()]{0,9}(?:,|,? ?(?:and|or))[\s$\\()]{0,9}boxed\{")
 
 
@@ -48,7 +49,7 @@ def _rounds(answer: str, exact: str) -> bool:
         0 < abs(rounded.value - number.value) < rounded.step if number else bool(re.search(r"\\(?:sqrt|pi|ln)", exact))
     )
 
-
+# %% ../../nbs/answers/06_extraction.ipynb #a6ebc480
 def _read(claim: Claim, found: Sequence[Claim], reply: str, kind: Kind) -> str | None:
     marked = [other for other in found if other.form in ("box", "field")]
     if claim.form == "field":
@@ -92,7 +93,8 @@ def _telling_line(reply: str, kind: Kind) -> str:
 
 
 def _guessed(reply: str, kind: Kind) -> tuple[str | None, bool]:
-    if (numeric := isinstance(kind, Number | Unknown)) and (digit := re.search(r"\d", reply[::-1])):
+    reply = without_footer(reply, numeric := isinstance(kind, Number | Unknown))
+    if numeric and (digit := re.search(r"\d", reply[::-1])):
         reply = reply[: len(reply) - digit.start() + WINDOW]
     reply = asserted(reply if len(reply) < 4 * WINDOW else f"{reply[:WINDOW]}\n{reply[-3 * WINDOW :]}", numeric).strip()
     bold = _BOLD.findall(_telling_line(reply, kind))

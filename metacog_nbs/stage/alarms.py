@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/stage/06_alarms.ipynb #4da7bbc0
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..answers.grading import Grade
@@ -16,7 +16,7 @@ from ..report.page import Findings, Section
 
 # %% ../../nbs/stage/06_alarms.ipynb #658e021f
 _TROUBLES = {
-    "cut": ("cut off", "Raise `max_tokens`, or for imported replies the cap that made them."),
+    "cut": ("cut off", "Raise `max_tokens`, or for replies from a file the cap that made them."),
     "unparsed": ("without an answer that could be read", "Ask for a marked answer in `prompts`, or set `checker`."),
     "unread": ("empty or unreadable", "Write them as 85, 85%, 0.85 or 8/10, or set `confidence_scale`."),
     "timeout": ("not checked in time", "Allow code more seconds, or set `checker`."),
@@ -95,7 +95,7 @@ def with_gaps(findings: Findings, record: Mapping[str, Any]) -> Findings:
         said.append(f"{gap['count']:,} of the {gap['of']:,} {gap['what']} are {_TROUBLES[gap['kind']][0]} ({names}).")
     caution = "They are in no figure. If the harder questions fail more often, the figures are too high."
     first = [Section("Left out", "\n\n".join([*said, caution]))] if said else []
-    return Findings(findings.results, first + findings.sections)
+    return replace(findings, sections=first + findings.sections)
 
 
 def alarm_text(alarm: Mapping[str, Any]) -> str:

@@ -88,7 +88,7 @@ def _record(row: Row, columns: Mapping[str, str | None], name: str) -> Compared:
     item.text["reply"] = None if missing else reply
     return item
 
-
+# %% ../../../nbs/instruct/parts/11_annotations.ipynb #c65164e5
 def read_records(path: Path, name: str, encoding: str = "") -> list[Compared]:
     """A record a row, with `preferences` if the file is of annotations. `name` stands in for a missing generator."""
     rows = read_rows(path, [column for names in _COLUMNS.values() for column in names], encoding)

@@ -63,7 +63,7 @@ def as_skill(name: str) -> str:
     spelt = re.sub(r"(?<=\w)#", " sharp ", name.replace("++", " plus plus "))
     return name if re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", name) else skill_name(spelt)
 
-# %% ../../../nbs/instruct/parts/01_lists.ipynb #62607fd4
+# %% ../../../nbs/instruct/parts/01_lists.ipynb #f8638464
 def _text_entries(text: str, described: bool) -> list[Entry]:
     if not described:
         return [Entry(line.replace("**", "").strip()) for line in _lines(text)]
@@ -73,7 +73,7 @@ def _text_entries(text: str, described: bool) -> list[Entry]:
         return entries
     return [entry for line in _lines(text) for entry in parse_list(f"- {line}")]
 
-
+# %% ../../../nbs/instruct/parts/01_lists.ipynb #a2532837
 def _weight(row: Row, column: str) -> float:
     written = row.text(column)
     try:

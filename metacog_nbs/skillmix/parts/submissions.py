@@ -102,7 +102,7 @@ def _task(row: Row, columns: dict[str, str | None], known: dict[str, Skill]) -> 
         raise MetacogError(f"{row.where}: k is {k}, but {len(names)} skills are listed. Separate them by semicolons.")
     return Task(tuple(known.get(name_key(name), Skill(name)) for name in names), row.text(columns["topic"]))
 
-# %% ../../../nbs/skillmix/parts/02_submissions.ipynb #6dc165da
+# %% ../../../nbs/skillmix/parts/02_submissions.ipynb #4bb15585
 def _draft(row: Row, columns: dict[str, str | None]) -> Draft | None:
     answer, reply = row.text(columns["answer"]), row.text(columns["reply"])
     if raw := answer if re.match(r"\W*answer\W*:", answer, re.IGNORECASE) else "" if answer else reply:
@@ -118,7 +118,7 @@ def _replies(row: Row, has_text: bool) -> list[str]:
     cells = [row[column] if isinstance(row[column], list) else [row.text(column)] for column in columns]
     return [split_thinking(str(reply or "")).reply for cell in cells for reply in cell]
 
-
+# %% ../../../nbs/skillmix/parts/02_submissions.ipynb #a3b2eb1e
 def _in_order(grading: Grading, graded: Task, task: Task) -> Grading:
     """A grading of `graded`, with its skill points in the order of `task`."""
     points = {name_key(skill.name): point for skill, point in zip(graded.skills, grading.points, strict=False)}
