@@ -30,7 +30,7 @@ def _answered(sources: Sources, source: str, split: str, columns: Mapping[str, s
         sources.deviate(f"{longer} conversations of {name} have a system prompt or later turns, which were left out.")
     return kept
 
-
+# %% ../../../nbs/instruct/parts/06_examples.ipynb #9ab47b2e
 def _second_split(source: str) -> str:
     known = ["train", "test"] if source == "bundled" else splits(source)
     usual = ("validation", "valid", "val", "dev", "test")

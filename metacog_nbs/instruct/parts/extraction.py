@@ -111,7 +111,7 @@ def _from_instructions(
         groups = group_names(Teacher(params.teacher, merging, prompts, roster, sources.deviate), sizes)
     found.skills = sorted(set(groups.skill_of.values()))
 
-# %% ../../../nbs/instruct/parts/02_extraction.ipynb #cffc727d
+# %% ../../../nbs/instruct/parts/02_extraction.ipynb #48f9f3af
 def _ready(sources: Sources, source: str, described: bool = False) -> list[Entry]:
     entries: dict[str, Entry] = {}
     for path in sources.files(source):
@@ -122,7 +122,7 @@ def _ready(sources: Sources, source: str, described: bool = False) -> list[Entry
         raise MetacogError(f"Only some files of {short_name(source)} give weights. Give them in all, or in none.")
     return [entry for entry in entries.values() if entry.weight != 0]
 
-
+# %% ../../../nbs/instruct/parts/02_extraction.ipynb #79c0789e
 def find_skills(params: ExtractionParams, roster: Roster, sources: Sources, prompts: Mapping[str, str]) -> Found:
     """The skills and query types to draw from."""
     found = Found()

@@ -154,7 +154,7 @@ def grader_sections(results: Results, checked_by: str) -> list[Section]:
     counts = wide(results, "counts", WHO)
     return [*sections, Section("Counts", text, counts.iloc[:, :6]), Section("Gradings", table=counts.iloc[:, 6:])]
 
-
+# %% ../../../nbs/skillmix/parts/04_agreement.ipynb #05d72eb8
 def example_section(items: Texts, grader: str) -> Section:
     """The first text of each model at each k."""
     rows: dict[tuple[str, int], dict[str, str]] = {}

@@ -158,12 +158,12 @@ def names_skill(text: str, name: str) -> bool:
     bare = " ".join(re.sub(r"\(.*?\)", " ", name).split()) or name
     return bare.casefold() in " ".join(text.split()).casefold()
 
-# %% ../../../nbs/skillmix/parts/01_graders.ipynb #0551a3d3
+# %% ../../../nbs/skillmix/parts/01_graders.ipynb #c9428c3c
 def vote(gradings: Sequence[Sequence[float]]) -> list[int]:
     """For each criterion, 1 if its mean over the gradings is above a half."""
     return [int(sum(points) > len(points) / 2) for points in zip(*gradings, strict=True)]
 
-
+# %% ../../../nbs/skillmix/parts/01_graders.ipynb #88179140
 def final_points(gradings: Sequence[Sequence[float]], sentences: int, named: Sequence[bool] = ()) -> list[int]:
     """A text's k + 3 points. For the harsher rule, `named` says which of the skills it names."""
     voted = vote(gradings)

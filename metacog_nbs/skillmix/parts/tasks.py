@@ -25,7 +25,7 @@ from ...models.interface import Model, phase
 from ...models.records import Messages
 from ...models.shapes import filler
 
-# %% ../../../nbs/skillmix/parts/00_tasks.ipynb #16fc7f9b
+# %% ../../../nbs/skillmix/parts/00_tasks.ipynb #0db3bd54
 @dataclass(frozen=True)
 class Skill:
     """A language skill. A `common` one is frequent in ordinary text."""
@@ -35,12 +35,12 @@ class Skill:
     example: str = ""
     common: bool = False
 
-
+# %% ../../../nbs/skillmix/parts/00_tasks.ipynb #65519aa9
 def name_key(name: str) -> str:
     """What two spellings of a name share, whatever their case, spacing and punctuation."""
     return "".join(re.findall(r"[^\W_]+|(?<=\w)(?:\++|#)", name.casefold()))
 
-
+# %% ../../../nbs/skillmix/parts/00_tasks.ipynb #22f2df68
 def yes_or_no(row: Row, column: str | None) -> bool | None:
     """A cell as people tick it, or None if it is empty."""
     said = row.text(column).casefold()
