@@ -46,6 +46,7 @@ UNDRAWN = {
     "faults",
     "finetuning",
     "coverage",
+    "diagnosis",
     "plug_ins",
     "workbench",
     "sweep",

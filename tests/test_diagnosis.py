@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import writing
-from conftest import UNDRAWN
 from fake_server import completion, failure, fake_server
 from scipy.special import betainc
 from sklearn.metrics import roc_auc_score
@@ -27,8 +26,6 @@ from metacog_nbs.instruct import synthesis
 from metacog_nbs.launch.dry_run import rehearse
 from metacog_nbs.launch.stages import stage_params
 from metacog_nbs.models.scripted import ScriptedModel
-
-UNDRAWN.add("diagnosis")
 
 
 def figure(report, table, method, metric):

@@ -75,9 +75,9 @@ def test_the_reference_items_are_small():
 
 
 def test_the_reference_index_is_current(tmp_path):
-    ignored = shutil.ignore_patterns("figures", "*.jsonl", "*.html", "claims.csv")
+    ignored = shutil.ignore_patterns("figures", "*.jsonl", "*.html", "claims.csv", "README.md")
     write_index(copy := shutil.copytree(REPORTS, tmp_path / "reports", ignore=ignored))
-    for name in ("claims.csv", "index.html"):
+    for name in ("claims.csv", "index.html", "README.md"):
         assert (copy / name).read_text("utf-8") == (REPORTS / name).read_text("utf-8"), "run `make reports`"
 
 
@@ -175,6 +175,7 @@ def test_what_cannot_fail_is_never_supported_and_every_undecided_row_speaks_of_i
     claims = load_claims()[1]
     rows = judge_claims(claims, [read_run(REPORTS / name) for name in REFERENCE])
     checks = {"coverage_grows", "bound_holds", "tuples_emerge", "scale_doubles", "beats_earlier_data"}
+    checks.add("listed_above_official")
     assert set(rows[rows.verdict == "checked"].claim) == checks
     assert not checks & set(rows[rows.verdict == "supported"].claim)
     assert rows[rows.verdict == "undecided"].reason.str.contains(r"would need about \d|cannot be said: ").all()

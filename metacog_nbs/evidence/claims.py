@@ -189,7 +189,7 @@ def verdict(
 def _bare(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
-# %% ../../nbs/evidence/00_claims.ipynb #593900d3
+# %% ../../nbs/evidence/00_claims.ipynb #da5ac89a
 class Claim(_Strict):
     """One claim of a paper, and how results decide it."""
 
@@ -210,6 +210,9 @@ class Claim(_Strict):
     effects: list[Published] | Literal["published"] = []
     paired: bool = False
     sized_by: dict[str, str] = {}
+    least: float = 0
+    spread: float = 0
+    decider: dict[Literal["model", "dataset"], str] = {}
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -260,7 +263,7 @@ def load_claims() -> tuple[dict[str, str], dict[str, Claim]]:
     }
     return file["papers"], claims
 
-# %% ../../nbs/evidence/00_claims.ipynb #d19c5df8
+# %% ../../nbs/evidence/00_claims.ipynb #fd7eb9a1
 def _roughly(count: int) -> str:
     unit = 10 ** max(len(str(count)) - 2, 0)
     return f"about {-(-count // unit) * unit:,} questions"
@@ -270,6 +273,8 @@ def sizing(claim: Claim, dataset: str, low: float = math.nan, high: float = math
     """How many questions the paper's effect would need, if `n` gave this interval, or why that cannot be said."""
     effect, name = claim.effect(dataset)
     margin, sound, unknown = claim.margin(effect), low < high and n >= 10, "The questions needed cannot be said"
+    if not margin > 0 and claim.least:
+        margin, name = claim.least, f"least effect that we would count, {claim.least:g},"
     if not margin > 0:
         why = (
             "we hold no published effect on this scale" if math.isnan(effect) else f"the {name} breaks the rule itself"
@@ -282,9 +287,12 @@ def sizing(claim: Claim, dataset: str, low: float = math.nan, high: float = math
     if claim.paired:
         needed = questions_needed(margin / 100, share := max(0.2, margin / 100))
         return f"The {name} would need {_roughly(needed)}, supposing that the methods disagree on {share:.0%}."
+    if claim.spread:
+        needed = questions_like(margin, -1.96 * claim.spread, 1.96 * claim.spread, 1)
+        return f"The {name} would need {_roughly(needed)}, supposing a standard deviation of {claim.spread:g}."
     return f"{unknown}: for the {name}, that takes the spread of a sound run of ten or more."
 
-# %% ../../nbs/evidence/00_claims.ipynb #3ddd540c
+# %% ../../nbs/evidence/00_claims.ipynb #ff712620
 def _questions(claim: Claim, run: Run, figure: Mapping[str, Any]) -> float:
     own = run.results[(run.results.model == figure["model"]) & (run.results.dataset == figure["dataset"])]
     return float(_matching(own, claim.sized_by).n.max() if claim.sized_by else figure["n"])
@@ -356,3 +364,14 @@ def standing(verdicts: Iterable[str]) -> str:
     found = set(verdicts)
     split = found & {"supported", "checked"} and found & {"contradicted", "ruled out"}
     return "mixed" if split else min(found, key=VERDICTS.index)
+
+# %% ../../nbs/evidence/00_claims.ipynb #d895116f
+def plan(claim: Claim, rows: pd.DataFrame) -> str:
+    """What would decide `claim`, given its `rows`. Empty if they decide it already."""
+    if standing(rows.verdict) not in ("undecided", "not run"):
+        return ""
+    if not claim.decider:
+        return f"Any run of {claim.stage} that has the figure." if claim.check else claim.note
+    model, dataset = claim.decider["model"], claim.decider.get("dataset", "")
+    pilots = rows[(rows.dataset == dataset) & (rows.needs != "")].sort_values("n").needs
+    return f"{model}{f' on {dataset}' * bool(dataset)}. {pilots.iloc[-1] if len(pilots) else sizing(claim, dataset)}"

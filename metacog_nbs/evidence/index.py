@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_index']
 
-# %% ../../nbs/evidence/01_index.ipynb #3667c92f
+# %% ../../nbs/evidence/01_index.ipynb #b2a301f6
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,7 +16,18 @@ from jinja2 import Environment, StrictUndefined
 
 from ..core.records import short_name
 from ..core.settings import write_whole
-from .claims import VERDICTS, Claim, Run, judge_claims, load_claims, read_runs, shown, standing
+from metacog_nbs.evidence.claims import (
+    VERDICTS,
+    Claim,
+    Run,
+    judge_claims,
+    load_claims,
+    plan,
+    read_runs,
+    shown,
+    standing,
+)
+from .digest import write_digest
 from ..report.links import with_lab_links
 from ..report.page import Section, render_page
 from ..report.results import safe_csv
@@ -66,7 +77,7 @@ def _runs_html(runs: Sequence[Run]) -> str:
     called = [[spec for spec in run.record.get("models", {}) if not spec.startswith("epoch-")] for run in runs]
     return _RUNS.render(runs=[(run, [*map(short_name, specs)]) for run, specs in zip(runs, called, strict=True)])
 
-# %% ../../nbs/evidence/01_index.ipynb #da4e6a18
+# %% ../../nbs/evidence/01_index.ipynb #39591e22
 _CLAIM = _TEMPLATES.from_string("""\
 <details class="claim" id="{{ name }}">
 <summary>{{ claim.says }} {{ verdict | badge }} {{ "alarm" | badge if rows | selectattr("alarms") | list }}</summary>
@@ -88,17 +99,17 @@ _CLAIM = _TEMPLATES.from_string("""\
 {% endif %}
 {% if row.run and row.alarms %}<small>{{ "alarm" | badge }} {{ row.alarms }}</small>{% endif %}</p>
 {% endfor %}
+{% if plan %}<p><b>What would decide it:</b> {{ plan }}</p>{% endif %}
 </details>""")
 
 
 def _claim_html(name: str, claim: Claim, rows: pd.DataFrame) -> str:
     figures = rows[rows.verdict != "not run"]
     varying = [column for column in ("method", "metric") if figures[column].nunique() > 1]
-    return _CLAIM.render(
-        name=name, claim=claim, rows=rows.to_dict("records"), varying=varying, verdict=standing(rows.verdict)
-    )
+    outcome = {"verdict": standing(rows.verdict), "plan": plan(claim, rows)}
+    return _CLAIM.render(name=name, claim=claim, rows=rows.to_dict("records"), varying=varying, **outcome)
 
-# %% ../../nbs/evidence/01_index.ipynb #f1d0ce9f
+# %% ../../nbs/evidence/01_index.ipynb #9563fc3d
 _READING = """\
 Supported: the whole 95% interval lies where the claim says. Contradicted: all of it lies elsewhere. Ruled out: it \
 excludes an effect of the paper's size, though not a smaller one. Undecided: the run is too small to tell, or decides \
@@ -135,13 +146,14 @@ def _sections(papers: Mapping[str, str], claims: Mapping[str, Claim], judged: pd
 
 
 def write_index(folder: Path) -> pd.DataFrame:
-    """Write `index.html` and `claims.csv` for the runs in `folder`, and return the rows of the latter."""
+    """Write `index.html`, `README.md` and `claims.csv` for the runs in `folder`, and return the rows of the last."""
     (papers, claims), runs = load_claims(), read_runs(folder)
     judged, failed = judge_claims(claims, runs), [run for run in runs if run.failure or run.alarms]
     sections = _sections(papers, claims, judged)
     sections[1:1] = [Section("Runs that failed or raised an alarm", html=_runs_html(failed))] * bool(failed)
     sections.append(Section("Runs", "Each page lists how its run differs from the paper.", html=_runs_html(runs)))
     write_whole(folder / "claims.csv", safe_csv(judged))
+    write_digest(folder, runs, claims, judged)
     page = render_page("The papers' claims, and what these runs show", sections, {})
     write_whole(folder / "index.html", with_lab_links(page, folder / "index.html"))
     return judged

@@ -82,7 +82,7 @@ def gather(collect: Callable[[Any, Ledger], list[Item]], ledger: Ledger) -> list
 def _warn(text: str) -> None:
     warnings.warn_explicit(text, UserWarning, "metacog", 0)  # it is about the run, and not a line of code
 
-# %% ../../nbs/stage/05_running.ipynb #f34584ce
+# %% ../../nbs/stage/05_running.ipynb #632a1a75
 def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item], params: StageParams) -> Findings:
     if (every := variants(params)) == [{}]:
         return analyse(items, params)
@@ -94,7 +94,8 @@ def findings_of(analyse: Callable[[list[Item], Any], Findings], items: list[Item
         opening = f"{', '.join(names.values())}: "
         joined.sections += [replace(s, title=opening + s.title) for s in found.sections]
         joined.plot, joined.terms = joined.plot or found.plot and opening + found.plot, {**joined.terms, **found.terms}
-        said += [opening + found.finding] if found.finding else []
+        named = all(name in found.finding for name in names.values())
+        said += [opening * (not named) + found.finding] if found.finding else []
     return replace(joined, finding="\n\n".join(said))
 
 # %% ../../nbs/stage/05_running.ipynb #f82a2373

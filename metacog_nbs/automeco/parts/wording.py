@@ -122,7 +122,11 @@ def against(lead: pd.Series, rival: str) -> str:
     how = "better than" if lead.low > 0 else "worse than" if lead.high < 0 else "not clearly different from"
     return f"{how} {rival} (a lead of {shown(lead)} points)"
 
-# %% ../../../nbs/automeco/parts/13_wording.ipynb #359e99ac
+# %% ../../../nbs/automeco/parts/13_wording.ipynb #3bf40260
+def _mean_of(lenses: str) -> str:
+    return "the one lens" if (count := lenses.partition("_")[0]) == "1" else f"the mean of {count} lenses"
+
+
 def _lead_lens(frame: pd.DataFrame, who: Who, lenses: list[str]) -> tuple[str, pd.Series, pd.Series] | None:
     """A name for the scores that lead, their AUROC, and their lead over shortness."""
     means = [(name, "mean_") for name in dict.fromkeys(frame.method[frame.table == "lens_means"])]
@@ -130,7 +134,7 @@ def _lead_lens(frame: pd.DataFrame, who: Who, lenses: list[str]) -> tuple[str, p
         area, lead = (figure_of(frame, who, name, kind + metric) for metric in ("auroc", "lead_over_length"))
         if not math.isnan(area.value):
             plain = (LENS_TERMS | _METHODS).get(name, [name])[0]
-            return f"a lens of the paper (mean of {name.partition('_')[0]})" if kind else plain, area, lead
+            return _mean_of(name) if kind else plain, area, lead
     return None
 
 
@@ -146,17 +150,18 @@ def steps_finding(results: Results, lenses: dict[Who, list[str]]) -> tuple[str, 
     verb = f"{'tells' if area.low > 50 else 'is not shown to tell'} right steps from wrong"
     verb = "trusts wrong steps more than right ones" if area.high < 50 else verb
     text = f"On {area.n:,} steps of {who[1]}" + f" as {who[0]} reads them" * (who[0] != "none")
-    text += f", {name} {verb}, with an AUROC of {shown(area)} where 50 is chance. That is "
-    text += against(lead, "trusting the shorter step")
+    text += f", {name} {verb}, with an AUROC of {shown(area)} where 50 is chance, which is "
+    text, more = text + against(lead, "trusting the shorter step") + ".", []
     if len(lenses) > 1:
         ahead = sum(own[2].low > 0 and own[1].low > 50 for own in found.values())
-        text += f", and it clearly beats that control and chance in {ahead} of the run's {len(lenses)} settings"
+        more += [f"it clearly beats that control and chance in {ahead or 'none'} of the run's {len(lenses)} settings"]
     if not math.isnan((states := figure_of(frame, who, "probe-no_states", "auroc")).value):
         probe = shown(figure_of(frame, who, "probe", "auroc"))
-        text += f"; a trained probe reaches {probe}, {against(states, 'its control without hidden states')}"
-    return text + ".", who
+        more += [f"a trained probe reaches {probe}, {against(states, 'its control without hidden states')}"]
+    rest = "; ".join(more)
+    return text + f" {rest[:1].upper()}{rest[1:]}." * bool(rest), who
 
-# %% ../../../nbs/automeco/parts/13_wording.ipynb #296046f4
+# %% ../../../nbs/automeco/parts/13_wording.ipynb #240be5c6
 def picking_finding(results: Results, settings: list[Who], n: int) -> tuple[str, Who]:
     """The finding of `best_of_n`, and the setting that it quotes."""
     frame = results.frame
@@ -171,8 +176,8 @@ def picking_finding(results: Results, settings: list[Who], n: int) -> tuple[str,
     own, vote, blind = (
         figure_of(frame, who, means.iloc[0], f"mean_{m}") for m in ("accuracy", "lead_over_vote", "lead_over_random")
     )
-    text = f"Picking one of {n} samples of {who[0]} by a lens (mean of {means.iloc[0].partition('_')[0]}) "
-    text += f"gets {shown(own)} percent of {own.n:,} problem(s) of {who[1]} right. "
+    text = f"Picking one of {n} samples of {who[0]} by a lens gets {shown(own)} percent of {who[1]} right "
+    text += f"(n = {own.n:,}; {_mean_of(means.iloc[0])}). "
     if math.isnan(blind.low):
         return text + "That is too few to compare with anything.", who
     text += (

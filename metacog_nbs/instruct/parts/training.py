@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/instruct/parts/07_training.ipynb #e5668019
+# %% ../../../nbs/instruct/parts/07_training.ipynb #b29ce29b
 import json
 import math
 import shutil
@@ -25,6 +25,7 @@ from ...core.settings import user_path, write_whole
 from .checkpoints import Recipe, copy_settings, copy_weights, prepare, progress, whole_folder
 from .encoding import Encoded
 from .sharding import ShardedCheckpoints, export_weights, sharded_by
+from ...models.progress import bar_stream
 from ...report.page import holding
 
 # %% ../../../nbs/instruct/parts/07_training.ipynb #3177ef27
@@ -34,7 +35,7 @@ def _passes(batch_size: int, processes: int, micro_batch: int) -> tuple[int, int
     size = max(size for size in range(1, micro_batch + 1) if share % size == 0)
     return size, share // size
 
-# %% ../../../nbs/instruct/parts/07_training.ipynb #af2aae51
+# %% ../../../nbs/instruct/parts/07_training.ipynb #176e445f
 def _keeper(folder: Path, recipe: Recipe, save_steps: int) -> Any:
     from accelerate import PartialState
     from transformers import TrainerCallback
@@ -42,7 +43,8 @@ def _keeper(folder: Path, recipe: Recipe, save_steps: int) -> Any:
     class Keeper(TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             hidden = not state.is_world_process_zero
-            self.bar = tqdm(desc="train", total=state.max_steps, initial=state.global_step, delay=2, disable=hidden)
+            steps = {"total": state.max_steps, "initial": state.global_step}
+            self.bar = tqdm(desc="train", delay=2, disable=hidden, file=bar_stream(), **steps)
 
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
             if "loss" in logs and not math.isfinite(logs["loss"]):
