@@ -58,6 +58,7 @@ def test_the_table_is_the_mean_and_spread_of_each_settings_own_seeds(go):
         spreads.append(statistics.stdev(own.value))
         assert shown.value[name, "random", "accuracy_sd"] == pytest.approx(spreads[-1])
     assert "Accuracy (\\%): m, as means over each seed" in (report.out / "tables.tex").read_text()
+    assert report.finding.startswith("In this sweep, accuracy runs from") and "The seed alone moves" in report.finding
     assert any(spreads) and len(report.sections[0].table) == 4
     assert report.sections[0].text.endswith("Every seed was scored on the same questions.")
     assert set(pd.read_csv(report.out / "cells.csv").query("table == 'differences'").over_shots) == {1, 2}

@@ -182,6 +182,7 @@ def test_a_higher_brier_score_is_no_win(tmp_path):
 
     report = compare(told("a", 0.95), told("b", 0.05))
     assert gain(report, "stated", "brier_gain").value < -50 and not report.items
+    assert "shared questions" in report.finding and "figures" in report.finding
     assert "For brier, lower is better" in report.sections[0].text
 
 

@@ -185,11 +185,11 @@ def verdict(
         return "contradicted"
     return "ruled out" if above < effect < below and (high < effect or effect < low) else "undecided"
 
-# %% ../../nbs/evidence/00_claims.ipynb #7ecf8866
+# %% ../../nbs/evidence/00_claims.ipynb #ca4fbd00
 def _bare(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
-# %% ../../nbs/evidence/00_claims.ipynb #da5ac89a
+
 class Claim(_Strict):
     """One claim of a paper, and how results decide it."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['compare']
 
-# %% ../../nbs/evidence/05_compare.ipynb #2a06fe29
+# %% ../../nbs/evidence/05_compare.ipynb #9da3beea
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import product
@@ -26,6 +26,7 @@ from ..report.page import Findings, Section, holding, write_report
 from ..report.plots import interval_plot
 from ..report.results import Results
 from ..report.transcripts import Mark
+from ..report.wording import quoted
 from ..stage.items import Item
 from ..stage.running import Report
 from ..stats.intervals import GAIN, SHARE, Estimate, mean_estimate, paired_difference
@@ -227,7 +228,19 @@ def _sections(results: Results, flips: list[Item], differing: pd.DataFrame, abou
         sections.append(Section("Questions that flipped", about, shown))
     return sections
 
-# %% ../../nbs/evidence/05_compare.ipynb #7be54f26
+# %% ../../nbs/evidence/05_compare.ipynb #5b98683d
+def _finding(results: Results, a: str, b: str) -> str:
+    gains = results.frame.query("table == 'differences'")
+    first, clear = gains.iloc[0], (gains.low > 0) | (gains.high < 0)
+    metric = first.metric.removesuffix("_gain")
+    how = "higher than" if first.low > 0 else "lower than" if first.high < 0 else "not clearly different from"
+    said = (
+        f"On {first.n:,} shared questions, the {metric.replace('_', ' ')} of {first.method} in {a} is {how} that in {b}"
+    )
+    said += f", a difference of {quoted(first, digits=3 if metric == 'example_loss' else 1)}."
+    return said + f" Of all {len(gains)} figures, {clear.sum()} clearly differ." * (len(gains) > 1)
+
+# %% ../../nbs/evidence/05_compare.ipynb #17c0e364
 def compare(a: str | Path | Report, b: str | Path | Report, out: str | Path = "") -> Report:
     """A report of paired differences, `a` less `b`. Its items are the questions that flipped. `out` saves it."""
     runs = [run if isinstance(run, Report) else load_report(run) for run in (a, b)]
@@ -249,10 +262,12 @@ def compare(a: str | Path | Report, b: str | Path | Report, out: str | Path = ""
     record |= {"alarms": alarms, "deviations": []}
     about = f"Run a is {names[0]!r}, and run b is {names[1]!r}.{_unpaired(*sides)}"
     sections = _sections(results, flips, differing, about)
-    report = Report(results.frame, flips, sections, record, user_path(out))
+    report = Report(results.frame, flips, sections, record, user_path(out), finding=_finding(results, *names))
     if out:
         if (report.out / "run.json").is_file() and read_run(report.out).record["stage"] != "compare":
             raise MetacogError(f"{report.out} holds a run, which the comparison would replace. Name another `out`.")
         with holding(report.out):
-            write_report(report.out, " against ".join(names), Findings(results, sections), flips, record)
+            write_report(
+                report.out, " against ".join(names), Findings(results, sections, report.finding), flips, record
+            )
     return report

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/evidence/07_spread.ipynb #c7ecb324
+# %% ../../nbs/evidence/07_spread.ipynb #ef01b045
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +23,7 @@ from metacog_nbs.evidence.claims import Run, read_run
 from metacog_nbs.report.page import Findings, Section, write_report
 from metacog_nbs.report.plots import interval_plot
 from metacog_nbs.report.results import Results, safe_csv
+from metacog_nbs.report.wording import quoted
 from metacog_nbs.stage.alarms import alarm_text
 from metacog_nbs.stage.running import Report
 from metacog_nbs.stats.intervals import Estimate
@@ -131,7 +132,20 @@ def _over_seeds(rows: pd.DataFrame) -> pd.DataFrame:
     spread = groups.value.agg(sd=lambda v: v.std(skipna=False), lowest="min", highest="max", seeds="size", each=list)
     return means.join([spread, groups.n.agg(n="min", most="max")]).reset_index()
 
-# %% ../../nbs/evidence/07_spread.ipynb #d0591e62
+# %% ../../nbs/evidence/07_spread.ipynb #9ad51fe9
+def _finding(means: pd.DataFrame, metric: str, digits: int) -> str:
+    name, known = metric.replace("_", " "), list(means.dropna(subset="value").sort_values("value").itertuples())
+    if not known:
+        return f"No setting has a figure for {name}."
+    low, high = (
+        f"{quoted(row, digits=digits)} ({row.line}{f', {row.setting}' * bool(row.setting)})"
+        for row in (known[0], known[-1])
+    )
+    said = f"In this sweep, {name} " + (f"runs from {low} to {high}." if len(known) > 1 else f"is {low}.")
+    luck = (means.highest - means.lowest).max()
+    return said + f" The seed alone moves a figure by up to {luck:.{digits}f}." * bool(means.seeds.max() > 1)
+
+# %% ../../nbs/evidence/07_spread.ipynb #e7928776
 def _headline(rows: pd.DataFrame, seeds: int, text: str) -> Findings:
     results, means, (table, metric) = Results(), _over_seeds(rows), rows[["table", "metric"]].iloc[0]
     sides = [name for name in ("model", "dataset") if rows.groupby("cell")[name].nunique().max() > 1]
@@ -150,16 +164,16 @@ def _headline(rows: pd.DataFrame, seeds: int, text: str) -> Findings:
             line["seeds"] = str(seeds) if row["seeds"] == seeds else f"{row['seeds']} of {seeds}"
         lines.append(line | {"n": "" if n is None else str(n) if n == row["most"] else f"{n} to {row['most']:.0f}"})
     means["line"] = means[[*sides, "method"]].agg(", ".join, axis=1)
+    finding = _finding(means, metric, digits)
     brief = means.setting.str.replace(r"\w+=[^,]*/", "", regex=True)  # or the plot would cut off what tells them apart
     means["setting"] = brief if brief.nunique() == means.setting.nunique() else means.setting
     axis, series = ("setting", "line") if means.line.nunique() <= means.setting.nunique() else ("line", "setting")
     axis, group = (axis, series) if means.setting.any() else ("line", None)
     figure = interval_plot(means, metric, None, axis, group, "each" if seeds > 1 else None)
-    return Findings(
-        results, [Section(f"{table}: {metric}" if table != metric else metric, text, pd.DataFrame(lines), figure)]
-    )
+    section = Section(f"{table}: {metric}" if table != metric else metric, text, pd.DataFrame(lines), figure)
+    return Findings(results, [section], finding)
 
-# %% ../../nbs/evidence/07_spread.ipynb #0387ab52
+# %% ../../nbs/evidence/07_spread.ipynb #3fb0936b
 def summarise(home: Path, parameters: dict[str, Any]) -> Report:
     """Write the summary of the sweep in `home`, whose `parameters` name its cells."""
     cells = [_read(home / name, labels) for name, labels in parameters["cells"].items()]
@@ -180,8 +194,8 @@ def summarise(home: Path, parameters: dict[str, Any]) -> Report:
     record["caption"] = f", as means over each {' and '.join(seeds)}" if seeds else ""
     record["failures"] = {cell.run.name: cell.run.failure for cell in cells if cell.run.failure}
     first, items = findings.sections[0], json.loads(rows.drop(columns="setting").to_json(orient="records"))
-    told = [f"ALARM. {alarm_text(alarm)}" for alarm in record["alarms"]]
+    told = [findings.finding, *(f"ALARM. {alarm_text(alarm)}" for alarm in record["alarms"])]
     told += [first.text, pd.DataFrame(first.table).to_string(index=False), ""]
     more = {"cells.csv": safe_csv(figures.drop(columns="setting")), "summary.txt": "\n\n".join(told)}
     write_report(home, f"A sweep of {parameters['stage']}", findings, items, record, more)
-    return Report(findings.results.frame, items, findings.sections, record, home)
+    return Report(findings.results.frame, items, findings.sections, record, home, finding=findings.finding)

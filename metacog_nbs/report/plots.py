@@ -27,14 +27,14 @@ from PIL import Image
 
 from ..core.errors import MetacogError
 
-# %% ../../nbs/report/01_plots.ipynb #a1e6b871
+# %% ../../nbs/report/01_plots.ipynb #9f507877
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442"]
 
 
 def png(figure: Figure) -> bytes:
     """`figure` as a PNG image."""
     drawn, file = io.BytesIO(), io.BytesIO()
-    figure.savefig(drawn, format="png", dpi=150, pil_kwargs={"compress_level": 0})
+    figure.savefig(drawn, format="png", dpi=150, bbox_inches="tight", pad_inches=0.04, pil_kwargs={"compress_level": 0})
     image = Image.open(drawn).convert("RGB").quantize(128, Image.Quantize.FASTOCTREE)
     image.putpalette([255 if level > 252 else level for level in image.getpalette() or []])  # or white turns grey
     image.save(file, format="png", compress_level=9, dpi=(150, 150))

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/report/07_wording.ipynb #df2b08b9
+# %% ../../nbs/report/07_wording.ipynb #6a4c9e86
+import math
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -141,3 +142,11 @@ class Glossary:
             shown = for_page(figure, {name: new.text for name, new in worded.items() if new.text != name})
             self._figures[figure] = shown, [term for new in worded.values() for term in new.terms]
         return self._figures[figure]
+
+# %% ../../nbs/report/07_wording.ipynb #2fecbb23
+def quoted(figure: Any, unit: str = "", digits: int = 1) -> str:
+    """`figure`, which has a `value`, a `low` and a `high`, in words."""
+    if math.isnan(figure.value):
+        return "undefined"
+    value, low, high = (f"{end:z,.{digits}f}".replace("-", "−") for end in (figure.value, figure.low, figure.high))
+    return f"{value}{unit}" + f" [{low}, {high}]" * math.isfinite(figure.low + figure.high)

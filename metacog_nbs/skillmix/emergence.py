@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #e846a012
+# %% ../../nbs/skillmix/14_emergence.ipynb #d95d54d6
 import math
 from collections.abc import Mapping
 from itertools import product
@@ -20,8 +20,8 @@ from ..models.interface import Model
 from ..report.page import Findings, Section
 from ..report.plots import NARROW, dash, new_figure
 from ..report.results import Results
+from ..report.wording import quoted
 from .parts import bound as theory
-from .parts.findings import worded
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.params import StageParams
@@ -230,19 +230,19 @@ def _readings(results: Results, base: _Scale) -> Section:
     table = results.wide("ten_times", digits=3).replace("undefined", "never").rename_axis("what grows")
     return Section("Ten times the scale", text, table, figure)
 
-# %% ../../nbs/skillmix/14_emergence.ipynb #49716a83
+# %% ../../nbs/skillmix/14_emergence.ipynb #8f2bdbe5
 def _finding(frame: pd.DataFrame, params: Params) -> str:
     k, theta, alpha = params.k[0], params.theta[0], params.alpha[0]
     own = frame[(frame["table"] == "simulation") & (frame["dataset"] == f"alpha={alpha:g}")]
     rows = {row.method: row for row in own.itertuples()}
     if broken := int(frame.loc[frame["method"] == "below_bound", "value"].sum()):
         return f"{broken} simulated values fall below the theorem's bound, so it does not hold on graphs of this size."
-    promise = "nothing" if math.isnan(rows["bound"].value) else f"a competence of {worded(rows['bound'])}"
+    promise = "nothing" if math.isnan(rows["bound"].value) else f"a competence of {quoted(rows['bound'], '%')}"
     gains = frame[frame["metric"] == "gain_at_ten_times"].set_index("method")["value"]
     return (
         f"If a model fails {100 * theta:g}% of texts with k = {k} skills each, the theorem guarantees {promise} on "
         f"{100 * (1 - alpha):g}% of skills; in simulation, failures aimed at the rest leave even those at "
-        f"{worded(rows['adversarial'])}. By the scaling law, ten times both parameters and tokens lets "
+        f"{quoted(rows['adversarial'], '%')}. By the scaling law, ten times both parameters and tokens lets "
         f"{gains['parameters_and_tokens']:.2f} times as many skills be combined, and ten times the compute "
         f"{gains['compute']:.2f} times."
     )

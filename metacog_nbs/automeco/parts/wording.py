@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/automeco/parts/13_wording.ipynb #b72445d8
+# %% ../../../nbs/automeco/parts/13_wording.ipynb #a486c052
 import math
 import re
 
@@ -14,6 +14,7 @@ import pandas as pd
 from metacog_nbs.automeco.parts.lenses import LENS_TERMS
 from metacog_nbs.automeco.parts.tables import Who
 from metacog_nbs.report.results import Results
+from metacog_nbs.report.wording import quoted
 
 # %% ../../../nbs/automeco/parts/13_wording.ipynb #065c3d05
 Terms = dict[str, tuple[str, str]]
@@ -103,13 +104,7 @@ def terms(results: Results) -> Terms:
             found[name] = f"{found[moved[1]][0]} from {moved[2]}", f"Trained on {moved[2]}, less any shared questions."
     return found
 
-# %% ../../../nbs/automeco/parts/13_wording.ipynb #51c9efa0
-def shown(row: pd.Series) -> str:
-    if math.isnan(row.value):
-        return "undefined"
-    return f"{row.value:z.1f}" + ("" if math.isnan(row.low) else f" [{row.low:z.1f}, {row.high:z.1f}]")
-
-
+# %% ../../../nbs/automeco/parts/13_wording.ipynb #0f5a33ad
 def figure_of(frame: pd.DataFrame, who: Who, method: str, metric: str) -> pd.Series:
     rows = frame[
         (frame.model == who[0]) & (frame.dataset == who[1]) & (frame.method == method) & (frame.metric == metric)
@@ -120,9 +115,9 @@ def figure_of(frame: pd.DataFrame, who: Who, method: str, metric: str) -> pd.Ser
 def against(lead: pd.Series, rival: str) -> str:
     """What a paired `lead` allows one to say."""
     how = "better than" if lead.low > 0 else "worse than" if lead.high < 0 else "not clearly different from"
-    return f"{how} {rival} (a lead of {shown(lead)} points)"
+    return f"{how} {rival} (a lead of {quoted(lead, ' points')})"
 
-# %% ../../../nbs/automeco/parts/13_wording.ipynb #3bf40260
+# %% ../../../nbs/automeco/parts/13_wording.ipynb #1c36b09d
 def _mean_of(lenses: str) -> str:
     return "the one lens" if (count := lenses.partition("_")[0]) == "1" else f"the mean of {count} lenses"
 
@@ -150,18 +145,18 @@ def steps_finding(results: Results, lenses: dict[Who, list[str]]) -> tuple[str, 
     verb = f"{'tells' if area.low > 50 else 'is not shown to tell'} right steps from wrong"
     verb = "trusts wrong steps more than right ones" if area.high < 50 else verb
     text = f"On {area.n:,} steps of {who[1]}" + f" as {who[0]} reads them" * (who[0] != "none")
-    text += f", {name} {verb}, with an AUROC of {shown(area)} where 50 is chance, which is "
+    text += f", {name} {verb}, with an AUROC of {quoted(area)} where 50 is chance, which is "
     text, more = text + against(lead, "trusting the shorter step") + ".", []
     if len(lenses) > 1:
         ahead = sum(own[2].low > 0 and own[1].low > 50 for own in found.values())
         more += [f"it clearly beats that control and chance in {ahead or 'none'} of the run's {len(lenses)} settings"]
     if not math.isnan((states := figure_of(frame, who, "probe-no_states", "auroc")).value):
-        probe = shown(figure_of(frame, who, "probe", "auroc"))
+        probe = quoted(figure_of(frame, who, "probe", "auroc"))
         more += [f"a trained probe reaches {probe}, {against(states, 'its control without hidden states')}"]
     rest = "; ".join(more)
     return text + f" {rest[:1].upper()}{rest[1:]}." * bool(rest), who
 
-# %% ../../../nbs/automeco/parts/13_wording.ipynb #240be5c6
+# %% ../../../nbs/automeco/parts/13_wording.ipynb #25da8d09
 def picking_finding(results: Results, settings: list[Who], n: int) -> tuple[str, Who]:
     """The finding of `best_of_n`, and the setting that it quotes."""
     frame = results.frame
@@ -176,7 +171,7 @@ def picking_finding(results: Results, settings: list[Who], n: int) -> tuple[str,
     own, vote, blind = (
         figure_of(frame, who, means.iloc[0], f"mean_{m}") for m in ("accuracy", "lead_over_vote", "lead_over_random")
     )
-    text = f"Picking one of {n} samples of {who[0]} by a lens gets {shown(own)} percent of {who[1]} right "
+    text = f"Picking one of {n} samples of {who[0]} by a lens gets {quoted(own, '%')} of {who[1]} right "
     text += f"(n = {own.n:,}; {_mean_of(means.iloc[0])}). "
     if math.isnan(blind.low):
         return text + "That is too few to compare with anything.", who

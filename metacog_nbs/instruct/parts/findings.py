@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/instruct/parts/14_findings.ipynb #545f21de
+# %% ../../../nbs/instruct/parts/14_findings.ipynb #f570635e
 import math
 from typing import Any
 
 import pandas as pd
 
-from metacog_nbs.skillmix.parts.findings import worded
+from metacog_nbs.report.wording import quoted
 from metacog_nbs.stats.intervals import mean_estimate
 
 # %% ../../../nbs/instruct/parts/14_findings.ipynb #515e03a1
@@ -25,7 +25,7 @@ def _figures(frame: pd.DataFrame, method: str) -> _Figures:
 def _plain(*names: str) -> dict[str, tuple[str, str]]:
     return {name: (name.replace("_", " "), "") for name in names}
 
-# %% ../../../nbs/instruct/parts/14_findings.ipynb #a8f5272e
+# %% ../../../nbs/instruct/parts/14_findings.ipynb #cf8e8b0b
 def synthesis_finding(frame: pd.DataFrame) -> str:
     train = _figures(frame, "train")
     kept, tried, teacher = int(train["kept"].value), int(train["kept"].n), train["kept"].model
@@ -34,7 +34,7 @@ def synthesis_finding(frame: pd.DataFrame) -> str:
         return f"{teacher} wrote no usable training example of {tried:,} attempted: {lost}."
     share, covered = mean_estimate([1] * kept + [0] * (tried - kept)).percent(), train["skill_coverage"]
     return (
-        f"Of {tried:,} attempted by {teacher}, {kept:,} could be kept as training data, or {worded(share)}, "
+        f"Of {tried:,} attempted by {teacher}, {kept:,} could be kept as training data, or {quoted(share, '%')}, "
         f"asking for {covered.value:.0f}% of the {covered.n:,} skills listed. Nothing here checks that "
         "an example is right, or that it uses its skills."
     )
@@ -63,20 +63,20 @@ SYNTHESIS_TERMS = {
     "junk": ("junk", "Responses replaced by long, empty ones."),
 }
 
-# %% ../../../nbs/instruct/parts/14_findings.ipynb #2a306a6c
+# %% ../../../nbs/instruct/parts/14_findings.ipynb #889a3a22
 def _doubt(own: _Figures) -> str:
     """Why the win rate among these figures decides nothing, if it does not."""
     if own["win_rate"].n < 10:
         return f"there are too few judged pairs to tell (n = {own['win_rate'].n})"
     if (same := own.get("position_consistency")) and same.n and not same.low > 50:
-        return f"the judge failed its check, picking the same answer in both orders for {worded(same)} of pairs"
+        return f"the judge failed its check, picking the same answer in both orders for {quoted(same, '%')} of pairs"
     if any((cut := own.get(f"{side}_truncated")) and 2 * cut.value >= cut.n for side in ("model", "baseline")):
         return "half or more of one side's answers were cut off, so the judge saw only their openings"
     if "if_unjudged_lost" in own and own["if_unjudged_lost"].value < 50 < own["if_unjudged_won"].value:
         return "the unjudged pairs could put the rate on either side of 50"
     return ""
 
-# %% ../../../nbs/instruct/parts/14_findings.ipynb #f9530fe3
+# %% ../../../nbs/instruct/parts/14_findings.ipynb #ad1b9b5d
 def win_rate_finding(frame: pd.DataFrame) -> str:
     contests, clauses, doubts = (
         list(frame[frame["table"] != "leaderboard"].groupby(["model", "method"], sort=False)),
@@ -92,7 +92,7 @@ def win_rate_finding(frame: pd.DataFrame) -> str:
             doubts.append(doubt + f" for {model}" * (len(contests) > 1))
         side = "beats" if rate.low > 50 else "loses to" if rate.high < 50 else "cannot be told from"
         opening = f"against {baseline} has" if doubt else f"{side} {baseline}, with"
-        clauses.append(f"{model} {opening} a win rate of {worded(rate)}")
+        clauses.append(f"{model} {opening} a win rate of {quoted(rate, '%')}")
     said = "; ".join(clauses + [f"the tables have {len(contests) - 3} more"] * (len(contests) > 3)) + "."
     if doubts:
         return f"{said} That is no evidence either way: {'; '.join(doubts)}."
@@ -124,7 +124,7 @@ WIN_RATE_TERMS = {
     "baseline_truncated": ("baseline's answers cut off", ""),
 }
 
-# %% ../../../nbs/instruct/parts/14_findings.ipynb #a6a240f1
+# %% ../../../nbs/instruct/parts/14_findings.ipynb #3cbdb808
 def finetuning_finding(frame: pd.DataFrame) -> str:
     before, after, gain = (_figures(frame, method) for method in ("untuned", "tuned", "tuned-untuned"))
     change, epochs = gain["heldout_loss"], frame.loc[frame["table"] == "epochs", "method"].nunique() - 1
@@ -135,13 +135,13 @@ def finetuning_finding(frame: pd.DataFrame) -> str:
         verdict += ", which also chose the epoch" * (epochs > 1)
     said = (
         f"Fine-tuning takes the held-out loss from {before['heldout_loss'].value:.2f} to "
-        f"{after['heldout_loss'].value:.2f} nats a token, a change of {worded(change, '', 2)}: {verdict}."
+        f"{after['heldout_loss'].value:.2f} nats a token, a change of {quoted(change, '', 2)}: {verdict}."
     )
     if "win_rate" not in after:
         return f"{said} No judge compared the answers, so this does not show that they are better."
     if doubt := _doubt(after) or _doubt(before):
         return f"{said} The win rates are no evidence: {doubt}."
-    rates = f"{worded(before['win_rate'])} before, and {worded(after['win_rate'])} after"
+    rates = f"{quoted(before['win_rate'], '%')} before, and {quoted(after['win_rate'], '%')} after"
     return f"{said} Its win rate against the held-out responses is {rates}."
 
 

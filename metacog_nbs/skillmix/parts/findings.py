@@ -5,39 +5,36 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/skillmix/parts/07_findings.ipynb #4a40b3b6
-import math
+# %% ../../../nbs/skillmix/parts/07_findings.ipynb #0357c1d1
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
 import pandas as pd
 
+from metacog_nbs.report.wording import quoted
 from metacog_nbs.skillmix.parts.scores import DECOY
 
-# %% ../../../nbs/skillmix/parts/07_findings.ipynb #c96dd89b
-def worded(row: Any, unit: str = "%", digits: int = 1) -> str:
-    ends = "" if math.isnan(row.low) else f" [{row.low:z.{digits}f}, {row.high:z.{digits}f}]"
-    return f"{row.value:z.{digits}f}{unit}{ends}".replace("-", "−")
-
-# %% ../../../nbs/skillmix/parts/07_findings.ipynb #a488ca6c
+# %% ../../../nbs/skillmix/parts/07_findings.ipynb #735bf0e3
 def _doubt(rows: pd.DataFrame) -> str:
     """Why one grader's scores are no evidence, if its rows of the table `decoys` give a reason."""
     if (decoys := rows[rows["table"] == "decoys"]).empty:
         return ""
     own, other, lead = decoys.tail(3).itertuples()  # of all the students together, if there are several
-    rates = f"it awards {worded(other)} of skills that were not asked for, and {worded(own)} of those that were"
+    rates = (
+        f"it awards {quoted(other, '%')} of skills that were not asked for, and {quoted(own, '%')} of those that were"
+    )
     if other.value >= 50:
         return f"The grader failed its check: {rates}. So these scores are no evidence of skill."
     if own.value and not lead.low > 0:
         return f"The grader was not shown to tell skills apart: {rates}. So these scores are no evidence of skill."
     return ""
 
-# %% ../../../nbs/skillmix/parts/07_findings.ipynb #fb7c931f
+# %% ../../../nbs/skillmix/parts/07_findings.ipynb #117fd45b
 def _fall(full: pd.DataFrame, changes: pd.DataFrame) -> str:
     """From one student's rows of full marks, in order of k, and of their change."""
     rows = list(full.itertuples())
-    ends = [f"{worded(row)} of tasks at {row.dataset.replace('=', ' = ')} (n = {row.n})" for row in rows]
+    ends = [f"{quoted(row, '%')} of tasks at {row.dataset.replace('=', ' = ')} (n = {row.n})" for row in rows]
     said = f"{rows[0].model} earns full marks on {' and '.join([ends[0], *ends[1:][-1:]])}"
     if not full["value"].any():
         return f"{said}: it is at the floor."
@@ -46,11 +43,11 @@ def _fall(full: pd.DataFrame, changes: pd.DataFrame) -> str:
     change = next(changes.itertuples())
     if change.n < 10 or change.low <= 0 <= change.high:
         return f"{said}: too few tasks to tell whether that changes with k."
-    return f"{said}: they {'fall' if change.value < 0 else 'rise'} with k, a change of {worded(change, ' points')}."
+    return f"{said}: they {'fall' if change.value < 0 else 'rise'} with k, a change of {quoted(change, ' points')}."
 
-# %% ../../../nbs/skillmix/parts/07_findings.ipynb #18e15797
+# %% ../../../nbs/skillmix/parts/07_findings.ipynb #29f2af29
 def _lead(row: Any) -> str:
-    first, gap = row.dataset.removeprefix("against "), worded(row, " points")
+    first, gap = row.dataset.removeprefix("against "), quoted(row, " points")
     if row.n < 10 or not (row.low > 0 or row.high < 0):
         return f"there are too few tasks to tell {first} from {row.model} (a lead of {gap})"
     side = "leads" if row.value > 0 else "trails"
