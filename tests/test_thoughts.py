@@ -427,3 +427,32 @@ def test_the_episodes_are_scored_on_traces_that_were_not_tuned_on(public_data):
 )
 def test_the_finding(write, row, count, said):
     assert said in finding(measured(responses=write("r.jsonl", [row | {"id": i} for i in range(count)])))[0]
+
+
+def test_a_failed_call_is_not_the_shortest_trace(write):
+    row = {"gold": "7", "answers": ["", "7", "7", "7"], "tokens": [0, 100, 130, 200]}
+    results = measured(responses=write("r.jsonl", [row]))
+    assert figure(results, "overview", "accuracy") == 100 and figure(results, "counts", "error") == 1
+    assert figure(results, "peak", "accuracy_change", "second-first_bin") == 0
+
+
+def test_a_fall_that_the_token_cap_makes_is_gone_short_of_it(write):
+    row = {"gold": "7", "answers": ["7", "7", "7", "", ""], "tokens": [100, 600, 700, 990, 1000]}
+    results = measured(responses=write("r.jsonl", [row]))
+    assert figure(results, "peak", "accuracy_change", "last-previous_bin") == -100
+    assert figure(results, "short_of_cap", "near_longest") == 2
+    row = row | {"answers": ["7", *row["answers"]], "tokens": [500, *row["tokens"]]}
+    assert figure(measured(responses=write("s.jsonl", [row])), "short_of_cap", "accuracy_change") == 0
+
+
+def test_items_without_text_give_the_same_figures(write):
+    rows = [{"id": last, "gold": "7", "answers": ["7", last], "tokens": [5, 9]} for last in "71"]
+    whole, bare = (collected(responses=write("r.jsonl", rows), keep_text=keep) for keep in (True, False))
+    assert ["correct" in item for item in bare] == [False, True]
+    assert tabulate(whole).frame.equals(tabulate(bare).frame)
+
+
+def test_models_with_a_file_each_go_by_their_names_alone(write):
+    rows = [{"id": i, "gold": "7", "answers": ["7", "1"], "tokens": [5, 9]} for i in range(12)]
+    files = [write(f"{name}.jsonl", [row | {"model": name} for row in rows]) for name in ("small", "large")]
+    assert ".jsonl" not in finding(measured(responses=files))[0]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/thoughts/10_thoughtology.ipynb #57987835
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #bf7395f4
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -39,6 +39,7 @@ from metacog_nbs.thoughts.parts.items import (
     Twin,
     UnderBudget,
     case_items,
+    compact,
     equal_length,
     faults,
     imported_cases,
@@ -253,7 +254,7 @@ def _judge(params: Params, name: str, splitter: Model, ledger: Ledger, items: li
     ledger.alarms.missing("splits asked for", failed, len(drawn), "unjudged")
     sources.deviate(f"{short_name(name)} was asked to split {len(drawn)} of the {len(every)} traces, with no examples.")
 
-# %% ../../nbs/thoughts/10_thoughtology.ipynb #0a5e9152
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #b0b81fc2
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each problem, model and data set."""
     if stray := {*params.premise_removed, *params.premise_removed.values()} - {"", *params.responses}:
@@ -271,7 +272,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         )
     if not any(item.traces for item in items):
         ledger.deviate("There is no text of any trace, so phases and repetition were not measured.")
-        return [item.stored() for item in items]
+        return [item.stored() if params.keep_text else compact(item.stored()) for item in items]
     ledger.deviate("Phases were found by cue words, not by GPT-4o, and the thresholds for kinds of cycle are ours.")
     if splitter:
         _judge(params, splitter, ledger.roster.judge(splitter), ledger, items)

@@ -105,12 +105,17 @@ def _read_files(params: Params, sources: Sources) -> list[Samples]:
         found += own
     return found
 
-# %% ../../../nbs/sampling/parts/07_drawing.ipynb #20f32cd6
+# %% ../../../nbs/sampling/parts/07_drawing.ipynb #85cfffb9
 def read(params: Params, sources: Sources) -> tuple[list[Drawn], dict[str, str]]:
     """The problems to use, and the gold answers of all that were not skipped, from which the control guesses."""
     found, what = _read_files(params, sources), ", ".join(map(short_name, [params.responses, *params.against]))
     _check_names(params, names := list(dict.fromkeys(samples.model for samples in found)))
     sources.deviate(f"The samples come from {what}, with whatever prompts and settings made them.")
+    if any(name in _WRITERS and "boinf" in name for name in [params.responses, *params.against]):
+        sources.deviate(
+            "These records garble a few answers that list several values, and keep no reply to read again. Such "
+            "answers count as wrong, so coverage is a little understated."
+        )
     if len(names) > 1:
         sources.deviate("The files give no prompt lengths, so costs leave the prompt out.")
     bare = not any(s.gold or s.correct or s.n_correct is not None for s in found)

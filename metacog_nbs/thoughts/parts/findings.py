@@ -69,6 +69,18 @@ def _right_and_wrong(add: Add, items: Sequence[ProblemItem]) -> None:
         if defined(wrong - right):
             add("verdicts", "wrong-right", metric, amount(wrong - right, scale))
 
+# %% ../../../nbs/thoughts/parts/06_findings.ipynb #d0814c42
+def _short_of_cap(add: Add, items: Sequence[ProblemItem], bins: int) -> None:
+    near = 0.95 * max(max(item.lengths) for item in items)
+    kept = [[pair for pair in zip(item.lengths, item.correct, strict=True) if pair[0] < near] for item in items]
+    if not (scalable := [pairs for pairs in kept if len({length for length, _ in pairs}) > 1]):
+        return
+    shares = np.array([binned_accuracy([n for n, _ in pairs], [ok for _, ok in pairs], bins) for pairs in scalable])
+    gaps = [mean(n for n, ok in pairs if not ok) - mean(n for n, ok in pairs if ok) for pairs in kept]
+    add("short_of_cap", "all", "near_longest", sum(len(item.lengths) for item in items) - sum(map(len, kept)))
+    add("short_of_cap", "last-previous_bin", "accuracy_change", rate(shares[:, -1] - shares[:, -2], GAIN))
+    add("short_of_cap", "wrong-right", f"length_in_{items[0].unit}", amount(gaps))
+
 # %% ../../../nbs/thoughts/parts/06_findings.ipynb #ba3c8aed
 def _at_equal_length(items: Sequence[ProblemItem]) -> Estimate:
     """Repetition in wrong traces less that in right ones, in points."""
@@ -97,7 +109,7 @@ def _at_equal_length(items: Sequence[ProblemItem]) -> Estimate:
     few = min(len(set(problems[columns[0] == side])) for side in (0, 1)) < 5
     return estimate._replace(low=math.nan, high=math.nan) if few else estimate
 
-# %% ../../../nbs/thoughts/parts/06_findings.ipynb #03d56ea2
+# %% ../../../nbs/thoughts/parts/06_findings.ipynb #43a4f95c
 def _accuracy_sections(results: Results, frame: pd.DataFrame, down: list[str]) -> Iterator[Section]:
     if len(rows := frame.query("table == 'length'")):
         text = (
@@ -105,7 +117,7 @@ def _accuracy_sections(results: Results, frame: pd.DataFrame, down: list[str]) -
             "Problems whose samples all have one length are left out. Bins hold different problems, so the second "
             "figure gives the points by which a problem's accuracy in the bin exceeds its own overall. The paper finds "
             "that accuracy climbs, peaks and drops. This is an association: it does not show that cutting a trace "
-            "short would help. A trace that a token cap cut off is wrong because it is long: see Counts."
+            "short would help."
         )
         labels = {"accuracy": "accuracy (%)", "above_own_mean": "above the problem's own (points)"}
         panels = {label: rows[rows["metric"] == metric] for metric, label in labels.items()}
@@ -121,8 +133,14 @@ def _accuracy_sections(results: Results, frame: pd.DataFrame, down: list[str]) -
             "repeat more."
         )
         yield Section("Right and wrong samples", text, results.wide("verdicts", down))
+    if "short_of_cap" in set(frame["table"]):
+        text = (
+            "A trace that a token cap cut off is wrong because it is long, and files seldom say which were cut. These "
+            "figures leave out the samples within 5% of the model's longest, where a cap would show."
+        )
+        yield Section("Short of the token cap", text, results.wide("short_of_cap", down))
 
-# %% ../../../nbs/thoughts/parts/06_findings.ipynb #a39ba5a9
+# %% ../../../nbs/thoughts/parts/06_findings.ipynb #c536f04b
 _Items = Sequence[Item | ProblemItem]
 
 
@@ -146,6 +164,7 @@ def tabulate(items: _Items, bins: int = 5, long_cycle: int = 100, novelty: float
         if measured := [item for item in graded if item.lengths and item.unit == unit]:
             _by_length(add, measured, bins)
             _right_and_wrong(add, measured)
+            _short_of_cap(add, measured, bins)
             if all(item.traces for item in measured):
                 add("verdicts", "wrong-right_equal_length", "repetition", _at_equal_length(measured))
         if limited := [item for item in group if item.budgets or item.probed]:
@@ -156,14 +175,15 @@ def tabulate(items: _Items, bins: int = 5, long_cycle: int = 100, novelty: float
             anatomy.add_twins(add, paired, problems)
     return results
 
-# %% ../../../nbs/thoughts/parts/06_findings.ipynb #26cea133
+# %% ../../../nbs/thoughts/parts/06_findings.ipynb #ba5152ed
 def sections(
     results: Results, items: _Items, show: str = "", long_cycle: int = 100, novelty: float = 0.5
 ) -> list[Section]:
     """The page for the `results` of `items`. `show` is the id of the problem whose trace is drawn."""
     frame, problems = results.frame, ProblemItem.parse(items)
-    by = ["model", "dataset"] if frame["model"].nunique() > 1 else ["dataset"]
-    frame["group"] = frame[["model"] if len(by) > frame["dataset"].nunique() else by].agg(", ".join, axis=1)
+    models, groups = frame["model"].nunique(), frame.groupby(["model", "dataset"]).ngroups
+    by = ["dataset"] if models == 1 else ["model"] if models == groups else ["model", "dataset"]
+    frame["group"] = frame[by].agg(", ".join, axis=1)
     frame["x"] = frame["method"].str.extract(r"_(\d+)$", expand=False).astype(float)
     text = (
         "Unless `checker` is set, a file's own verdicts stand, or answers are graded by equivalence. Accuracy is in "

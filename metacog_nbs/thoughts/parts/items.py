@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe', 'thought_of', 'faults', 'problem_item', 'imported_items', 'equal_length']
 
-# %% ../../../nbs/thoughts/parts/02_items.ipynb #d2f6eaa6
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #128521c9
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import PlainSerializer
+from pydantic import PlainSerializer, model_validator
 
 from ...answers.checkers import has_tests
 from ...answers.grading import Grade
@@ -51,7 +51,7 @@ class TraceItem(StageItem):
     judged: Judged | None = None
     people: People | None = None
 
-# %% ../../../nbs/thoughts/parts/02_items.ipynb #00e0f960
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #8767c4ab
 class Probed(StageItem):
     """Totals over a problem's traces. A list has an entry for each budget of `step`, 2 `step`, ... tokens."""
 
@@ -94,6 +94,19 @@ class ProblemItem(StageItem):
     twin: Twin | None = None
     probed: Probed | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _spelt_out(cls, item: Any) -> Any:
+        if isinstance(item, dict) and item.get("all_right"):
+            return item | {"correct": [True] * len(item.get("lengths", []))}
+        return item
+
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #9a3e5624
+def compact(item: Item) -> Item:
+    if len(item["lengths"]) < 2 or item["correct"] != [True] * len(item["lengths"]):
+        return item
+    return {key: value for key, value in item.items() if key != "correct"} | {"all_right": True}
+
 # %% ../../../nbs/thoughts/parts/02_items.ipynb #2e166227
 def _stored(value: float) -> float | None:
     return None if math.isnan(value) else round(value, 6)
@@ -126,7 +139,7 @@ def faults(grades: Sequence[Grade]) -> Counter[str]:
     counts = Counter[str](g.status for g in grades if g.status in ("unparsed", "timeout"))
     return counts + Counter(last_number=sum(g.fallback for g in grades))
 
-# %% ../../../nbs/thoughts/parts/02_items.ipynb #9fd20ed7
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #9273b74d
 class Case(NamedTuple):
     """A problem's samples. `traces` is empty if there is no text, and `truncated` unless they are fresh."""
 
@@ -137,7 +150,10 @@ class Case(NamedTuple):
 
     @property
     def kept(self) -> list[int]:
-        return [i for i in range(self.samples.n) if not self.traces or self.traces[i].status != "error"]
+        if self.traces:
+            return [i for i, trace in enumerate(self.traces) if trace.status != "error"]
+        n, tokens, answers = self.samples.n, self.samples.tokens, self.samples.answers
+        return [i for i in range(n) if not (tokens and answers) or tokens[i] or answers[i]]
 
     @property
     def replies(self) -> Samples:
@@ -166,6 +182,7 @@ class Case(NamedTuple):
         samples, traces, cut, kept = self.samples, self.traces, self.truncated, self.kept
         described = [describe(traces[i], bool(cut) and cut[i]) for i in kept] if traces else []
         counts = Counter(samples=samples.n, truncated=sum(cut) or samples.truncated, ungraded=samples.n - len(grades))
+        counts["error"] = 0 if traces else samples.n - len(kept)
         return {
             "id": samples.id,
             "correct": [grade.correct for grade in grades],

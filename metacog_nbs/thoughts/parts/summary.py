@@ -43,13 +43,14 @@ _ANATOMY = {
     "too_long": ("too long to send", ""),
 }
 
-# %% ../../../nbs/thoughts/parts/07_summary.ipynb #babfda0a
+# %% ../../../nbs/thoughts/parts/07_summary.ipynb #4c73ac50
 _ACCURACY = {
     "problems": ("problems", ""),
     "above_own_mean": ("above the problem's own accuracy", ""),
     "accuracy_change": ("change in accuracy", "In percentage points, on the same problems."),
     "second-first_bin": ("second bin minus first", ""),
     "last-previous_bin": ("last bin minus the one before", ""),
+    "near_longest": ("samples left out", "Those within 5% of the model's longest."),
     "right": ("right samples", ""),
     "wrong": ("wrong samples", ""),
     "wrong-right": ("wrong minus right, within problems", ""),
@@ -72,7 +73,7 @@ _ACCURACY = {
     "closed": ("finished thinking", "Thinking, and then a reply."),
     "unclosed": ("never finished thinking", "There is no reply, so the sample is wrong."),
     "untagged": ("no thinking", "The reply stood in for a trace."),
-    "error": ("server's error", "A message in place of a response, left out of every figure."),
+    "error": ("server's error", "A message or nothing in place of a response, left out of every figure."),
     "ungraded": ("not graded", ""),
     "accuracy_pct": ("accuracy (%)", ""),
     "accuracy_change_pct_unit_unclear": ("change in accuracy (%)", ""),
@@ -86,7 +87,7 @@ def terms(frame: pd.DataFrame) -> dict[str, tuple[str, str]]:
     own = {f"{kind}_{n}": (forms[kind].format(int(n)), "") for kind, _, n in numbered if kind in forms}
     return _ANATOMY | _ACCURACY | own
 
-# %% ../../../nbs/thoughts/parts/07_summary.ipynb #2c75a6e8
+# %% ../../../nbs/thoughts/parts/07_summary.ipynb #99b07956
 _Row = Mapping[Any, Any]
 
 
@@ -101,7 +102,8 @@ def _rows(frame: pd.DataFrame, **names: str) -> list[dict[Any, Any]]:
 
 def _each(frame: pd.DataFrame, rows: list[dict[Any, Any]], unit: str = "", digits: int = 1) -> str:
     """The figures of `rows`, each with what tells it from the others."""
-    names = [(word, key) for word, key in [("for", "model"), ("on", "dataset")] if frame[key].nunique() > 1]
+    names = [("for", "model")] * (frame["model"].nunique() > 1)
+    names += [("on", "dataset")] * int(frame.groupby("model")["dataset"].nunique().max() > 1)
     said = [" ".join([_figure(row, unit, digits), *(f"{word} {row[key]}" for word, key in names)]) for row in rows[:4]]
     listed = ", ".join(said[:-1]) + " and " * (len(said) > 1) + said[-1] + " (the page has more)" * (len(rows) > 4)
     return listed + ", from too few problems to tell" * all(row["n"] < 10 for row in rows)
