@@ -456,3 +456,12 @@ def test_models_with_a_file_each_go_by_their_names_alone(write):
     rows = [{"id": i, "gold": "7", "answers": ["7", "1"], "tokens": [5, 9]} for i in range(12)]
     files = [write(f"{name}.jsonl", [row | {"model": name} for row in rows]) for name in ("small", "large")]
     assert ".jsonl" not in finding(measured(responses=files))[0]
+
+
+def test_twins_of_release_0_1_still_pair(write):
+    ordinary, removed = (
+        write(name, [{"id": "p", "response": f"{EXAMPLE}</think>25"}]) for name in ("a.jsonl", "b.jsonl")
+    )
+    items = collected(responses=[ordinary, removed], premise_removed={removed: ordinary})
+    results = analyse([item | {"model": "imported"} for item in items], Params()).results.frame
+    assert figure(results, "twins", "words", "premise_removed-ordinary") == 0 and "imported" not in set(results.model)

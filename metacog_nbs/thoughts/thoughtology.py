@@ -181,9 +181,9 @@ def _samples(params: Params, sources: Sources, name: str) -> list[Samples]:
     sources.data |= {short_name(str(path)): file_sha256(path) for path in paths}
     return [replace(samples, model=path.parent.name) for path in paths for samples in read_forced(path)]
 
-# %% ../../nbs/thoughts/10_thoughtology.ipynb #c0de2f4d
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #497c90fe
 def _read(params: Params, ledger: Ledger, name: str, grader: Grader | None) -> Iterator[ProblemItem]:
-    sources = ledger.sources
+    sources, source = ledger.sources, (_TWINS | params.premise_removed).get(name) or name
     found = _samples(params, sources, name)
     pairs = [(samples.problem, samples) for samples in found]
     if grader and params.dataset != "bundled":
@@ -197,7 +197,7 @@ def _read(params: Params, ledger: Ledger, name: str, grader: Grader | None) -> I
     pairs = [(problem, samples) for problem, samples in pairs if samples.id not in gone]
     for writer in dict.fromkeys(samples.model for _, samples in pairs):
         cases = imported_cases([pair for pair in pairs if pair[1].model == writer], params.tagless)
-        model = writer or _WRITERS.get(name, short_name(name))
+        model = writer or _WRITERS.get(source, short_name(source))
         who = " in ".join(dict.fromkeys([model, short_name(name)]))
         for case, made in zip(cases, case_items(cases, grader, ledger.alarms, who), strict=True):
             item = ProblemItem(model=model, dataset=short_name(name), **made)
@@ -254,7 +254,7 @@ def _judge(params: Params, name: str, splitter: Model, ledger: Ledger, items: li
     ledger.alarms.missing("splits asked for", failed, len(drawn), "unjudged")
     sources.deviate(f"{short_name(name)} was asked to split {len(drawn)} of the {len(every)} traces, with no examples.")
 
-# %% ../../nbs/thoughts/10_thoughtology.ipynb #b0b81fc2
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #53365b1b
 def collect(params: Params, ledger: Ledger) -> list[Item]:
     """An item for each problem, model and data set."""
     if stray := {*params.premise_removed, *params.premise_removed.values()} - {"", *params.responses}:
@@ -281,23 +281,26 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     return [item.stored() for item in items]
 
 
-def _named(item: Item) -> Item:
+def _named(items: list[Item]) -> Iterator[Item]:
     """Release 0.1 had one name for every model that its file did not name."""
-    return item | {"model": item["dataset"]} if item.get("model") == "imported" else item
+    twins = {item.get("dataset"): item["twin"].get("dataset") for item in items if item.get("twin")}
+    for item in items:
+        source = twins.get(item.get("dataset"), item.get("dataset"))
+        yield item | {"model": source} if item.get("model") == "imported" else item
 
 
 def analyse(items: list[Item], params: Params) -> Findings:
     """Phases, cycles, repetition, and accuracy against length and budget, as far as the items allow."""
-    problems = ProblemItem.parse(map(_named, items))
+    problems = ProblemItem.parse(_named(items))
     results = tabulate(problems, params.bins, params.long_cycle, params.novelty)
     page = sections(results, problems, params.show, params.long_cycle, params.novelty)
     finding, plot = summary.finding(results.frame)
     plot = plot if any(section.title == plot for section in page) else ""
     return Findings(results, page, finding, plot, summary.terms(results.frame))
 
-# %% ../../nbs/thoughts/10_thoughtology.ipynb #4bfa4b44
+# %% ../../nbs/thoughts/10_thoughtology.ipynb #28c457bd
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:
-    for item in map(ProblemItem.model_validate, map(_named, items)):
+    for item in map(ProblemItem.model_validate, _named(items)):
         said = [("".join(trace.text["pieces"]), trace.text["reply"]) for trace in item.traces if trace.text]
         ways: dict[str, Any] = {"all": (item.correct, said)}
         ways |= {f"budget_{under.budget}": (under.correct, under.text) for under in item.budgets}

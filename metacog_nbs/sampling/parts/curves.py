@@ -63,7 +63,7 @@ class Curve:
             results.add(table, self.model, self.dataset, method, f"{metric}@{k}", estimate)
         return estimates
 
-# %% ../../../nbs/sampling/parts/05_curves.ipynb #9ad38e91
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #95df6e6b
 def _draw(axes: Axes, xs: Sequence[float], estimates: Sequence[Estimate], label: str, **style: Any) -> None:
     values, lows, highs, _ = zip(*estimates, strict=True)
     axes.plot(xs, values, markersize=5, label=plain(label, 50), **style)
@@ -77,7 +77,7 @@ def _finish(figure: Figure, ylabel: str, ks: Sequence[int] = ()) -> Figure:
     axes.set(xscale="log", ylabel=ylabel, ylim=np.clip(axes.get_ylim(), -1, 101))
     if ks:
         ticks = [k for k, after in zip(ks, [*ks[1:], np.inf], strict=True) if after / k > ks[-1] ** 0.06]
-        axes.set(xticks=ticks, xticklabels=list(map(str, ticks)), xlabel="samples, k")
+        axes.set(xticks=ticks, xticklabels=list(map(str, ticks)), xlabel="samples a problem")
         axes.xaxis.set_minor_locator(NullLocator())
     elif 4 < axes.get_xlim()[1] / axes.get_xlim()[0] < 300:
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:.0e}", minor_locator=NullLocator())

@@ -175,7 +175,7 @@ def tabulate(items: _Items, bins: int = 5, long_cycle: int = 100, novelty: float
             anatomy.add_twins(add, paired, problems)
     return results
 
-# %% ../../../nbs/thoughts/parts/06_findings.ipynb #ba5152ed
+# %% ../../../nbs/thoughts/parts/06_findings.ipynb #0e25841c
 def sections(
     results: Results, items: _Items, show: str = "", long_cycle: int = 100, novelty: float = 0.5
 ) -> list[Section]:
@@ -186,7 +186,7 @@ def sections(
     frame["group"] = frame[by].agg(", ".join, axis=1)
     frame["x"] = frame["method"].str.extract(r"_(\d+)$", expand=False).astype(float)
     text = (
-        "Unless `checker` is set, a file's own verdicts stand, or answers are graded by equivalence. Accuracy is in "
+        "Unless a checker is named, a file's own verdicts stand, or answers are graded by equivalence. Accuracy is in "
         "percent, and undefined where there is no valid gold answer. Throughout, figures are averaged within a "
         "problem first, and n counts problems."
     )

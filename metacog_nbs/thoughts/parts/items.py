@@ -101,10 +101,10 @@ class ProblemItem(StageItem):
             return item | {"correct": [True] * len(item.get("lengths", []))}
         return item
 
-# %% ../../../nbs/thoughts/parts/02_items.ipynb #9a3e5624
+# %% ../../../nbs/thoughts/parts/02_items.ipynb #2ad6a9f4
 def compact(item: Item) -> Item:
     if len(item["lengths"]) < 2 or item["correct"] != [True] * len(item["lengths"]):
-        return item
+        return item | {"correct": list(map(int, item["correct"]))}
     return {key: value for key, value in item.items() if key != "correct"} | {"all_right": True}
 
 # %% ../../../nbs/thoughts/parts/02_items.ipynb #2e166227

@@ -133,7 +133,7 @@ def _on_budgets(frame: pd.DataFrame) -> _Said:
     if lost := _rows(frame, table="changes", metric="lost"):
         yield f"The share of traces that have a right answer and then lose it is {_each(frame, lost, '%')}.", ""
 
-# %% ../../../nbs/thoughts/parts/07_summary.ipynb #13169648
+# %% ../../../nbs/thoughts/parts/07_summary.ipynb #9723dc4d
 def _on_traces(frame: pd.DataFrame) -> _Said:
     if shares := _rows(frame, table="phases", metric="reconstruction"):
         text = "By cue words, the share of a trace spent going back over its work is"
@@ -150,6 +150,9 @@ def _on_traces(frame: pd.DataFrame) -> _Said:
             where = "to the same problem" if within else "when hard and easy problems are pooled"
             text = f"Wrong answers' traces {verdict} than those of right answers {where}"
             yield f"{text}: the difference is {_each(frame, rows, f' {unit}', 0)}.", "Accuracy against scaled length"
+        if rows := _rows(frame, table="short_of_cap", metric=f"length_in_{unit}"):
+            text = "Without the very longest samples, which a token cap may have cut, it is"
+            yield f"{text} {_each(frame, rows, f' {unit}', 0)}.", ""
 
 # %% ../../../nbs/thoughts/parts/07_summary.ipynb #8d98be99
 def finding(frame: pd.DataFrame) -> tuple[str, str]:
