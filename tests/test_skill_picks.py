@@ -129,6 +129,18 @@ def test_a_failed_pick_is_no_agreement(run_skills, stage, values, n):
     assert figure(report, "pick", "agreement")[["value", "n"]].tolist() == [90, n]
 
 
+@pytest.mark.parametrize("by_topic", [False, True])
+@pytest.mark.slow
+def test_picks_that_only_follow_the_topic_are_no_better_than_chance_within_it(run_skills, by_topic):
+    def by_topic_alone(text, seed):
+        return f"Skill: {questions(text)[-1].topic}" if "Do not solve it" in text else teach(text, seed)
+
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        report, _ = run_skills(by_topic_alone, methods="skill", by_topic=by_topic, skill_level="fine")
+    assert figure(report, "pick", "above_chance").value == pytest.approx(0 if by_topic else 90)
+    assert any("not shown to beat chance" in str(warning.message) for warning in heard) == by_topic
+
+
 class Started(ScriptedModel):
     can_prefill = True
 
@@ -139,6 +151,7 @@ class Started(ScriptedModel):
         ('Long Division." It is shared.', ("long_division", "It is shared.")),
         ("ratios”", ("ratios", "")),
         ("ratios.", ("ratios", "")),
+        ('ratios". _', ("ratios", "")),
         ('12 + 30"', ("", "")),
     ],
 )

@@ -105,10 +105,12 @@ def _solver(params: Params, model: Model, grader: Grader, sources: Sources, data
     decoding = params.shots, params.temperature, params.max_tokens, params.seed
     return Solver(model, templates, params.domain, *decoding, grader.limits, params.allow_unsandboxed, grader)
 
-# %% ../../nbs/skills/03_inference.ipynb #6e4c862a
-def _check_picks(deviate: Deviate, teacher: str, picks: Sequence[str], own: Sequence[str]) -> None:
+# %% ../../nbs/skills/03_inference.ipynb #25434263
+def _check_picks(
+    deviate: Deviate, teacher: str, picks: Sequence[str], own: Sequence[str], topics: Sequence[str] = ()
+) -> None:
     kept = [i for i, label in enumerate(own) if label]
-    lead = pick_agreement([picks[i] for i in kept], [own[i] for i in kept], ())["above_chance"]
+    lead = pick_agreement(*([column[i] for i in kept if column] for column in (picks, own, topics)))["above_chance"]
     if len(own) >= 20 and not lead.low > 0:
         warn_of_collapse(
             deviate,
@@ -116,15 +118,16 @@ def _check_picks(deviate: Deviate, teacher: str, picks: Sequence[str], own: Sequ
             f"have a label of their own, and {sum(picks[i] == own[i] for i in kept)} got that skill.",
         )
 
-# %% ../../nbs/skills/03_inference.ipynb #c1047eba
+# %% ../../nbs/skills/03_inference.ipynb #9de8b51e
 def _solve_set(
     params: Params, solver: Solver, matcher: Matcher, dataset: str, problems: Sequence[Problem], ledger: Ledger
 ) -> list[Solved]:
     picks, methods = matcher.pick(problems, solver.prompts), {name: Method.parse(name) for name in params.methods}
     checked = params.check_picks and any("skills" in needs(method.rule) for method in methods.values())
     labelled = matcher.own_skills(problems, solver.prompts) if checked else {}
+    topics = [problem.topic for problem in problems if params.by_topic]
     for teacher, named in labelled.items():
-        _check_picks(ledger.deviate, teacher, ["".join(pick.skills) for pick in picks[teacher]], named)
+        _check_picks(ledger.deviate, teacher, ["".join(pick.skills) for pick in picks[teacher]], named, topics)
     pooled, items = {question_key(exemplar.question) for exemplar in matcher.pool}, []
     for name, method in methods.items():
         for teacher, draws in matcher.draw(method.rule, problems, picks, method.text_shots(params.shots)).items():

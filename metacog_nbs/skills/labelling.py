@@ -76,7 +76,7 @@ def _parse_several(reply: str) -> tuple[str, str]:
     names = "+".join(sorted(set(map(skill_name, texts)) - {""}))
     return (names, _field(reply, "reason")[0].strip()) if names else _parse(reply)
 
-# %% ../../nbs/skills/01_labelling.ipynb #1a508e0b
+# %% ../../nbs/skills/01_labelling.ipynb #63905edb
 class Label(NamedTuple):
     """A fine skill, which is "" if none was usable after all `attempts`."""
 
@@ -107,7 +107,8 @@ def label_questions(
         asked = [fill(prompts[name], question=bare_question(questions[i]), domain=domain) for i in open_]
         replies = answer_briefly(model, asked, 1, temperature, max_tokens, seed, prefill=prefill, stop=stop)
         for i, [reply] in zip(open_, replies, strict=True):
-            labels[i] = Label(*parse(reply.text if reply.truncated or not stop else reply.text + '"'), attempt + 1)
+            skill, reason = parse(reply.text if reply.truncated or not stop else reply.text + '"')
+            labels[i] = Label(skill, reason if any(map(str.isalnum, reason)) else "", attempt + 1)
     return labels
 
 # %% ../../nbs/skills/01_labelling.ipynb #49740bd9

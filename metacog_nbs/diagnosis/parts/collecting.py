@@ -73,7 +73,7 @@ class PoolParams(SkillParams, GradedParams):
             raise MetacogError("A vote needs n_samples of at least 3")
         return self
 
-# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #64494afa
+# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #9419818e
 def _watch(alarms: Alarms, who: str, samples: Samples, grades: Sequence[Grade]) -> None:
     """Only the number of cut samples is known, so those without an announced answer are taken for them."""
     replies = samples.texts or samples.answers or [""] * samples.n
@@ -94,7 +94,7 @@ def _graded(grader: Grader, alarms: Alarms, pairs: Sequence[tuple[Problem, Sampl
             drawn[-1].tokens = samples.tokens
     return drawn
 
-
+# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #ca6fc000
 def _group(parts: Sequence[Drawn], rule: str) -> None:
     answers = [answer for part in parts for answer in part.text["answers"]]
     numbers = iter(reply_groups(answers, [reply for part in parts for reply in part.text["replies"] or []], rule))
@@ -136,7 +136,7 @@ def _read(params: PoolParams, roster: Roster, items: list[Diagnosed], asked: lis
         if params.responses or spec != params.model:
             item.reader = short_name(spec)
 
-# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #2305b4d1
+# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #9c1481a5
 def _gives_logprobs(params: PoolParams, generate: Callable[..., list[list[Reply]]], prompt: str) -> bool:
     if (
         not (gives := gives_logprobs(generate, prompt, params.offline and params.confidence == "auto"))
@@ -145,7 +145,7 @@ def _gives_logprobs(params: PoolParams, generate: Callable[..., list[list[Reply]
         raise CapabilityError(f"{params.model} gives no log-probabilities. Set confidence=agreement.")
     return gives
 
-
+# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #da47ac4f
 def _fresh(
     grader: Grader, ledger: Ledger, model: str, problems: Sequence[Problem], sampled: list[list[Reply]], how: str = ""
 ) -> list[tuple[Samples, Drawn]]:
@@ -206,7 +206,7 @@ def sampled_items(params: PoolParams, ledger: Ledger) -> list[Item]:
         _read(params, ledger.roster, items, asked, start)
     return [item.stored() for item in items]
 
-# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #b328618a
+# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #5a1a611d
 def _sample_columns(params: PoolParams) -> dict[str, str]:
     return {role: name for role, name in params.columns.items() if role != "topic"}
 
@@ -226,7 +226,7 @@ def _own_topics(params: PoolParams, sources: Sources) -> dict[str, str]:
             return {s.id: s.model for s in read_responses(paths, roles, params.encoding) if s.model}
     return {}
 
-
+# %% ../../../nbs/diagnosis/parts/03_collecting.ipynb #77a9e227
 def _with_problems(params: PoolParams, sources: Sources, found: list[Samples]) -> list[tuple[Problem, Samples]]:
     name = "" if params.dataset == ["bundled"] else params.dataset[0]
     needs_gold = params.checker in ("auto", "maths", "exact")

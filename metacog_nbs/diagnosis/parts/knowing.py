@@ -102,7 +102,7 @@ def solving_section(sheet: Sheet) -> Section:
     figure = interval_plot(shown, "Questions solved (%)", group="metric")
     return Section("What it solves", about, sheet.by_skill("solving"), figure)
 
-# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #37d1fae3
+# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #317f6758
 def _add_aurocs(sheet: Sheet, table: str, name: str, aurocs: Sequence[Array]) -> None:
     correct = sheet.pool.correct[sheet.rows[name]]
     count = informative(correct.ravel(), np.indices(correct.shape)[0].ravel().tolist())
@@ -110,7 +110,7 @@ def _add_aurocs(sheet: Sheet, table: str, name: str, aurocs: Sequence[Array]) ->
     figures |= {"lead_over_shortness": from_redraws(aurocs[0] - aurocs[1], count, GAIN)} if aurocs[1:] else {}
     sheet.add(table, name, {metric: each._replace(n=len(correct)).percent() for metric, each in figures.items()})
 
-
+# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #245e3a96
 def _one_other_section(sheet: Sheet) -> Section:
     pool, order = sheet.pool, np.random.default_rng(abs(sheet.seed)).permutation(sheet.pool.correct.shape[1])
     partner = np.roll(order, 1)[order.argsort()]
@@ -167,7 +167,7 @@ def separation_sections(sheet: Sheet) -> list[Section]:
         Section("Risk and coverage", risk, sheet.by_skill("risk"), curves),
     ]
 
-# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #739cf5e2
+# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #375d957b
 def _rate(redraws: Redraws, hits: Array, among: Array) -> Estimate:
     """The percentage of `hits` among some of the samples."""
     with np.errstate(invalid="ignore"):
@@ -186,7 +186,7 @@ def _reliability(chances: Array, correct: Array, axes: Axes, rows: Array) -> Non
         axes.scatter(promised, right.value, 8 + 90 * inside.mean(), COLOURS[0], zorder=3)
     axes.set(xlim=(-5, 105), ylim=(-5, 105))
 
-
+# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #5e6d23bb
 def calibration_section(sheet: Sheet, chances: Array) -> Section:
     """The Brier score and the reliability plot."""
     correct = sheet.pool.correct
@@ -204,7 +204,7 @@ def calibration_section(sheet: Sheet, chances: Array) -> Section:
     figure = sheet.panels(partial(_reliability, chances, correct), "Calibrated confidence (%)", "Right (%)")
     return Section("Calibration", about, sheet.by_skill("calibration"), figure)
 
-# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #50b56283
+# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #85a9dc31
 def _sure(pool: Pool) -> tuple[Array, str]:
     """Which samples are sure, and a sentence on them."""
     confidence = pool.confidence
@@ -216,7 +216,7 @@ def _sure(pool: Pool) -> tuple[Array, str]:
         f"and {100 * (1 - pool.correct[sure].mean()):.1f}% of those are wrong."
     )
 
-
+# %% ../../../nbs/diagnosis/parts/04_knowing.ipynb #36e6e79f
 def verdict_section(sheet: Sheet, chances: Array, fewest: int) -> Section:
     """Names the skills that fall short of their confidence."""
     promised, accuracy = chances.mean(1), sheet.pool.correct.mean(1)

@@ -92,7 +92,7 @@ class Pool:
             return self.shortness
         return self._short(self.tokens + (self.tokens.sum(1)[:, None] - self.tokens) / (self.tokens.shape[1] - 1))
 
-# %% ../../../nbs/diagnosis/parts/00_pool.ipynb #2992dbc0
+# %% ../../../nbs/diagnosis/parts/00_pool.ipynb #eb0bbba6
 def shortfall_p(promised: Array, accuracy: Array) -> float:
     """The chance of so low an `accuracy`, if each question were right as often as `promised`."""
     from scipy.special import betainc
@@ -100,7 +100,7 @@ def shortfall_p(promised: Array, accuracy: Array) -> float:
     count, right = len(accuracy), float(accuracy.sum())
     return float(betainc(count - right, right + 1, 1 - min(promised.mean(), 1))) if right < count else 1.0
 
-
+# %% ../../../nbs/diagnosis/parts/00_pool.ipynb #0d1e16e0
 def holm(p_values: Mapping[str, float]) -> dict[str, float]:
     """Adjusted p-values. Naming those under 0.05 names a sound skill in at most 5% of runs."""
     order = sorted(p_values, key=p_values.__getitem__)

@@ -24,7 +24,7 @@ from ...skills.parts.repository import Draw, Exemplar, Repository, filed
 from ...stage.ledger import Ledger
 from ...stage.roster import Roster
 
-# %% ../../../nbs/diagnosis/parts/02_skills.ipynb #814707c4
+# %% ../../../nbs/diagnosis/parts/02_skills.ipynb #e6b330aa
 class SkillParams(PickingParams, DataParams):
     """Where the questions and their skills come from."""
 
@@ -35,7 +35,7 @@ class SkillParams(PickingParams, DataParams):
     shots: NonNegativeInt = Field(default=2, description="Exemplars in a prompt")
     responses: str = Field(default="", description="A file or catalogue name of samples to use in place of sampling")
 
-
+# %% ../../../nbs/diagnosis/parts/02_skills.ipynb #dd31d195
 class Matched(NamedTuple):
     """By question: its skills, its fixed exemplars, and those of its skill. `pick_tokens` is a pick's mean cost."""
 
@@ -58,7 +58,7 @@ def _by_topic(
         raise MetacogError(f"No exemplar from {source} has a test question's topic. Set picking=nearest.")
     return skill_exemplars(problems, topics, repository, params.shots, params.seed)
 
-# %% ../../../nbs/diagnosis/parts/02_skills.ipynb #c20441f7
+# %% ../../../nbs/diagnosis/parts/02_skills.ipynb #6511cd9f
 def _source(params: SkillParams, problems: Sequence[Problem]) -> str:
     if params.skills_from != "auto":
         return params.skills_from
@@ -66,7 +66,7 @@ def _source(params: SkillParams, problems: Sequence[Problem]) -> str:
         return "teacher"
     return "topics" if any(problem.topic for problem in problems) else "none" if params.responses else "teacher"
 
-
+# %% ../../../nbs/diagnosis/parts/02_skills.ipynb #7ee37242
 def _used(roster: Roster, spec: str) -> int:
     teacher = roster.models.get(spec)
     return teacher.usage["prompt_tokens"] + teacher.usage["tokens"] if teacher else 0

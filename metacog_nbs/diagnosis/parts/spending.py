@@ -51,7 +51,7 @@ def _plot(points: Mapping[str, Outcome], lines: Mapping[str, Sequence[Outcome]],
     figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
     return figure
 
-# %% ../../../nbs/diagnosis/parts/05_spending.ipynb #97e1707d
+# %% ../../../nbs/diagnosis/parts/05_spending.ipynb #00750a58
 def _strategies(
     replay: Replay, extra: int, settled: float, passes: int
 ) -> tuple[dict[str, Outcome], dict[str, list[Outcome]], float]:
@@ -76,7 +76,7 @@ def _strategies(
         points["control_length_vote"] = replay.weighted(pool.shortness)[n]
     return points, lines, float(goes.mean())
 
-
+# %% ../../../nbs/diagnosis/parts/05_spending.ipynb #af566688
 def _costs(sheet: Sheet, passes: int) -> str:
     pool, unit, scored = sheet.pool, sheet.pool.unit, sheet.pool.scores is not None
     sentences = {

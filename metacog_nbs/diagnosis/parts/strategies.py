@@ -81,12 +81,12 @@ class Replay:
             outcomes[k] = Outcome(*(np.take_along_axis(part, ends, 2).mean((1, 2)) for part in (self.hits, self.spent)))
         return outcomes | {1: self.votes[1]}
 
-# %% ../../../nbs/diagnosis/parts/01_strategies.ipynb #b39564a0
+# %% ../../../nbs/diagnosis/parts/01_strategies.ipynb #f74415f2
 def stopping_curve(replay: Replay, settled: float) -> dict[int, Outcome]:
     n = max(replay.votes)
     return replay.early_stop(settled) | {n + 1: replay.votes[n]}
 
-
+# %% ../../../nbs/diagnosis/parts/01_strategies.ipynb #1043d14b
 def tuned_stop(replay: Replay, outcome: Outcome) -> dict[int, Outcome]:
     curves = [stopping_curve(replay, settled) for settled in (0.8, 0.85, 0.9, 0.95, 0.98, 0.99)]
     every = np.array([list(curve.values()) for curve in curves])  # by curve, size, accuracy or cost, and question

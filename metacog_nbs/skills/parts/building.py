@@ -50,7 +50,7 @@ def group_names(teacher: Teacher, sizes: Mapping[str, int], where: str = "") -> 
     )
     return group_by_embedding(teacher.roster.model(params.embedder), sizes, target, params.seed)
 
-# %% ../../../nbs/skills/parts/06_building.ipynb #d049df6f
+# %% ../../../nbs/skills/parts/06_building.ipynb #38e6e678
 def _cluster(teacher: Teacher, labelled: Sequence[Exemplar]) -> Repository:
     by_topic, counts, merged = teacher.params.by_topic, Counter[str](), dict[str, str]()
     unpicked, placed = [], []
@@ -76,7 +76,7 @@ def _cluster(teacher: Teacher, labelled: Sequence[Exemplar]) -> Repository:
     source = {"counts": counts, "groups": merged, "by_topic": by_topic, "unpicked": unpicked}
     return Repository(dict(sorted(filed(placed).items())), source)
 
-
+# %% ../../../nbs/skills/parts/06_building.ipynb #052e986f
 def _build(teacher: Teacher, training: Training, fine: bool) -> Repository:
     params, who = teacher.params, short_name(teacher.spec)
     problems = training.load(params.train_limit)
@@ -91,13 +91,13 @@ def _build(teacher: Teacher, training: Training, fine: bool) -> Repository:
     source = {"dataset": training.name, "teacher": teacher.roster.model(teacher.spec).name, "domain": params.domain}
     return Repository(built.skills, source | built.source | {"counts": counts})
 
-
+# %% ../../../nbs/skills/parts/06_building.ipynb #1e62199c
 def check_topics(problems: Sequence[Problem] | Sequence[Exemplar], name: str, need: str) -> None:
     """Refuse questions of which none has a topic."""
     if not any(problem.topic for problem in problems):
         raise MetacogError(f"{need} needs topics, and {name} has none. Name their column with columns topic=NAME.")
 
-# %% ../../../nbs/skills/parts/06_building.ipynb #efcb2a65
+# %% ../../../nbs/skills/parts/06_building.ipynb #350c5fca
 def _existing(file: str, sources: Sources, training: Training) -> tuple[Repository, bool]:
     """The repository in `file`, and whether it had to be made from labels."""
     paths = sources.files(file, "train")
@@ -108,7 +108,7 @@ def _existing(file: str, sources: Sources, training: Training) -> tuple[Reposito
     sources.deviate(f"Skill labels were imported; {made.source['unlabelled_questions']} training questions have none.")
     return made, True
 
-
+# %% ../../../nbs/skills/parts/06_building.ipynb #2a01a13a
 def _built(teachers: Sequence[Teacher], training: Training, fine: bool) -> dict[str, Repository]:
     found, faults = {}, []
     for teacher in teachers:
@@ -121,7 +121,7 @@ def _built(teachers: Sequence[Teacher], training: Training, fine: bool) -> dict[
         raise MetacogError(" ".join(faults))
     return found
 
-
+# %% ../../../nbs/skills/parts/06_building.ipynb #9251b08e
 def get_repositories(
     params: RepositoryParams, ledger: Ledger, training: Training, fine: bool = False
 ) -> dict[str, Repository]:

@@ -83,13 +83,13 @@ def _mismatched(
 ) -> list[Draw]:
     return skill_exemplars(problems, skills, repository, shots, seed, wrong=True, by_topic=by_topic)
 
-# %% ../../../nbs/skills/parts/07_exemplars.ipynb #6a062204
+# %% ../../../nbs/skills/parts/07_exemplars.ipynb #d9f650b9
 @SELECTORS.register("topic")
 def _topical(problems: _Problems, topics: Sequence[str], pool: _Pool, shots: int, seed: int) -> list[Draw]:
     of_topic = {topic: [e for e in pool if topic and e.topic == topic] for topic in set(topics)}
     return [draw(p.question, of_topic[p.topic], pool, shots, seed, "topic", p.question) for p in problems]
 
-
+# %% ../../../nbs/skills/parts/07_exemplars.ipynb #e4fe8126
 @SELECTORS.register("complex_cot")
 def _complex(problems: _Problems, pool: _Pool, shots: int, deviate: Deviate) -> list[Draw]:
     def complexity(exemplar: Exemplar) -> tuple[bool, int, int]:
@@ -101,7 +101,7 @@ def _complex(problems: _Problems, pool: _Pool, shots: int, deviate: Deviate) -> 
     ranks = [[exemplar] for exemplar in sorted(pool, key=complexity, reverse=True)]
     return [draw_by_rank(problem.question, ranks, pool, shots) for problem in problems]
 
-
+# %% ../../../nbs/skills/parts/07_exemplars.ipynb #17d1da58
 def _nearest_first(likeness: NDArray[Any]) -> Iterator[int]:
     """Places by falling likeness. All but the first few are sorted only if they are wanted."""
     near = likeness >= np.partition(likeness, few := max(len(likeness) - 32, 0))[few]
@@ -114,7 +114,7 @@ def _nearest(problems: _Problems, pool: _Pool, shots: int, known: Any, asked: An
     ranks = (([pool[i]] for i in _nearest_first(row)) for row in rows)
     return [draw_by_rank(p.question, nearest, pool, shots) for p, nearest in zip(problems, ranks, strict=True)]
 
-
+# %% ../../../nbs/skills/parts/07_exemplars.ipynb #56ab020a
 @SELECTORS.register("similar")
 def _similar(problems: _Problems, pool: _Pool, shots: int, embedder: Model, deviate: Deviate) -> list[Draw]:
     deviate(f"similar retrieves by embedding ({embedder.name}). It is not the paper's Retrieval-RSD.")
@@ -134,7 +134,7 @@ def _latent(problems: _Problems, pool: _Pool, shots: int, seed: int, embedder: M
     questions, solutions, asked = map(embedder.embed, texts)
     return _nearest(problems, pool, shots, *latent_skills(questions, solutions, asked, seed))
 
-# %% ../../../nbs/skills/parts/07_exemplars.ipynb #731e49e7
+# %% ../../../nbs/skills/parts/07_exemplars.ipynb #084b10f3
 def _rival_draws(
     shared: Counter[Exemplar], part: Repository, pool: _Pool, shots: int, seed: int
 ) -> Callable[[str], Draw]:
@@ -149,7 +149,7 @@ def _rival_draws(
 
     return one
 
-
+# %% ../../../nbs/skills/parts/07_exemplars.ipynb #b9e54489
 @SELECTORS.register("skill")
 def skill_exemplars(
     problems: Sequence[Problem],

@@ -70,7 +70,7 @@ def _parse_groups(reply: str, names: Sequence[str]) -> dict[str, str]:
                     placed[name] = skill_name(title)
     return placed
 
-# %% ../../../nbs/skills/parts/04_grouping.ipynb #e8496de7
+# %% ../../../nbs/skills/parts/04_grouping.ipynb #996642dd
 def _group_once(
     model: Model, names: list[str], target: int | None, batch: int, template: str, seed: int
 ) -> dict[str, str]:
@@ -91,7 +91,7 @@ def _group_once(
             placed |= _parse_groups(reply.text, part)
     return placed
 
-
+# %% ../../../nbs/skills/parts/04_grouping.ipynb #a6d1fb16
 def group_by_model(
     model: Model,
     names: Sequence[str],

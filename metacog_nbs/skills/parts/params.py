@@ -20,7 +20,7 @@ from .prompts import PROMPTS
 from ...stage.params import Paper, StageParams
 from ...stage.sources import Sources
 
-# %% ../../../nbs/skills/parts/01_params.ipynb #f578437d
+# %% ../../../nbs/skills/parts/01_params.ipynb #585d50c2
 _FROM_LIST = Paper("list", "a pick from the list, not a free name moved to the nearest by embedding", "test_labels")
 
 
@@ -44,7 +44,7 @@ class LabelParams(StageParams):
             raise MetacogError("Two teachers' paths end alike, so tables could not tell them apart. Rename one")
         return self
 
-
+# %% ../../../nbs/skills/parts/01_params.ipynb #a8898431
 class RepositoryParams(LabelParams):
     """How fine names become a repository."""
 
@@ -56,7 +56,7 @@ class RepositoryParams(LabelParams):
     embedder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", description="The embedding model")
     calibrate: bool = Field(default=True, description="Correct a local teacher's picks for its liking of a skill")
 
-
+# %% ../../../nbs/skills/parts/01_params.ipynb #3f3af8ea
 class PickingParams(RepositoryParams):
     """How a test question is matched to the repository."""
 

@@ -32,7 +32,7 @@ from ...stage.ledger import Ledger
 from ...stage.roster import Roster
 from ...stage.sources import Deviate, Sources
 
-# %% ../../../nbs/skills/parts/05_picking.ipynb #5cb7556b
+# %% ../../../nbs/skills/parts/05_picking.ipynb #6419f536
 class Pick(NamedTuple):
     """A question's skills, which are none if no reply was usable, and whether a reply had to be mended."""
 
@@ -46,7 +46,7 @@ def _read_list(reply: str, listed: Mapping[str, str]) -> Pick:
     found = tuple(dict.fromkeys(listed[name] for name in names if name in listed))
     return Pick(found, any(name not in listed for name in names))
 
-
+# %% ../../../nbs/skills/parts/05_picking.ipynb #51010102
 def pick_from_list(
     model: Model,
     questions: Sequence[str],
@@ -122,7 +122,7 @@ def lists_for(problems: Sequence[Problem], whole: Repository, by_topic: bool) ->
         if (part := whole.within(topic)).skills:
             yield [i for i, problem in enumerate(problems) if topic in (None, problem.topic)], part
 
-# %% ../../../nbs/skills/parts/05_picking.ipynb #6d33b6ac
+# %% ../../../nbs/skills/parts/05_picking.ipynb #c4a0baa0
 def _imported(file: str, sources: Sources, repository: Repository, problems: Sequence[Problem]) -> list[Pick]:
     labels, name = read_labels(sources.files(file, "test")), short_name(file)
     picks = [Pick(tuple(dict.fromkeys(labels.get(question_key(problem.question), [])))) for problem in problems]
@@ -133,7 +133,7 @@ def _imported(file: str, sources: Sources, repository: Repository, problems: Seq
     sources.deviate(f"The test questions' skills were imported from {name}.")
     return picks
 
-
+# %% ../../../nbs/skills/parts/05_picking.ipynb #95b2a110
 def _asked(params: PickingParams, teacher: Teacher, repository: Repository, problems: Sequence[Problem]) -> list[Pick]:
     picks: dict[int, Pick] = {}
     for rows, part in lists_for(problems, repository, params.by_topic):

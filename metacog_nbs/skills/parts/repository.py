@@ -27,7 +27,7 @@ from ...models.loading import load_model
 from ...models.records import Choice
 from .prompts import PROMPTS
 
-# %% ../../../nbs/skills/parts/03_repository.ipynb #23b25b70
+# %% ../../../nbs/skills/parts/03_repository.ipynb #b3bbf88e
 @dataclass(frozen=True)
 class Exemplar:
     """A worked example. `fine_skill` is the label that it had before clustering."""
@@ -48,7 +48,7 @@ def in_order(exemplars: Iterable[Exemplar]) -> list[Exemplar]:
     """`exemplars` sorted by question, without repeats."""
     return sorted(set(exemplars), key=lambda exemplar: (exemplar.question, exemplar.id, exemplar.solution))
 
-
+# %% ../../../nbs/skills/parts/03_repository.ipynb #94b99e02
 def fine_skills(label: str) -> list[str]:
     """The names in a fine label. Several are joined by +."""
     return [name for name in label.split("+") if name]
@@ -259,7 +259,7 @@ def _from_json(content: Any, path: Path) -> Repository:
         raise MetacogError(f'{path}: "source" is not as it was written. It may be deleted whole.')
     return Repository(skills, source)
 
-# %% ../../../nbs/skills/parts/03_repository.ipynb #f50b6a6c
+# %% ../../../nbs/skills/parts/03_repository.ipynb #6650f53a
 def read_labels(paths: Sequence[Path]) -> dict[str, list[str]]:
     """The skills in label files, by `question_key`."""
     labels: dict[str, list[str]] = {}
@@ -274,7 +274,7 @@ def read_labels(paths: Sequence[Path]) -> dict[str, list[str]]:
             labels.setdefault(question_key(question), []).extend(name.strip() for name in names)
     return labels
 
-
+# %% ../../../nbs/skills/parts/03_repository.ipynb #5c7e78ae
 def import_labels(paths: Sequence[Path], problems: Sequence[Problem]) -> Repository:
     """The repository of those `problems` that the label files cover. `source` counts what was left unmatched."""
     labels, keys = read_labels(paths), [question_key(problem.question) for problem in problems]

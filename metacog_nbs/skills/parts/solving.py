@@ -78,7 +78,7 @@ def find_program(reply: str) -> str:
     start = re.search(r"^(?:def |import \w|from [\w.]+ import )", reply, re.MULTILINE)
     return reply[start.start() :].partition("```")[0] if start else ""
 
-# %% ../../../nbs/skills/parts/09_solving.ipynb #88f31ce5
+# %% ../../../nbs/skills/parts/09_solving.ipynb #2795b168
 _SHOW = """
 def _shown(value):
     import sys
@@ -101,7 +101,7 @@ if callable(globals().get("solution")):
     print("\\n=> " + (_value if len(_value) < 1500 else ""))
 """
 
-
+# %% ../../../nbs/skills/parts/09_solving.ipynb #5ad0597d
 class Execution(NamedTuple):
     """A program's answer, if it gave one. `status` is ok, no_program, no_answer, or how the sandbox saw it fail."""
 
@@ -202,7 +202,7 @@ class Solver:
         attempts = (Attempt(r.text, grade, r.n_tokens, r.truncated, status) for r, grade, status in graded)
         return [[replace(next(attempts), prompt=p) for _ in own] for p, own in zip(prompts, samples, strict=True)]
 
-# %% ../../../nbs/skills/parts/09_solving.ipynb #c070fc17
+# %% ../../../nbs/skills/parts/09_solving.ipynb #8eaea7c5
 def _choose_between(
     solver: Solver, problems: Sequence[Problem], words: list[list[Attempt]], code: list[list[Attempt]]
 ) -> list[list[Attempt]]:
@@ -228,7 +228,7 @@ def _choose_between(
 
     return [[kept(i, j) for j in range(len(samples))] for i, samples in enumerate(words)]
 
-
+# %% ../../../nbs/skills/parts/09_solving.ipynb #7a49d75e
 def _elect(problem: Problem, samples: Sequence[Attempt], seed: int) -> Attempt:
     groups = group_answers([sample.grade.answer for sample in samples])
     winner = samples[vote(groups, rng=seeded(seed, "vote", problem.question)) or 0]

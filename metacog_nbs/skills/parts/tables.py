@@ -70,13 +70,13 @@ def draw_troubles(rows: pd.DataFrame) -> dict[str, pd.Series]:
         troubles["commonest_skill"] = commonest_skill(rows.skills)
     return troubles
 
-# %% ../../../nbs/skills/parts/11_tables.ipynb #dee46cdf
+# %% ../../../nbs/skills/parts/11_tables.ipynb #771547f8
 def commonest_skill(skills: pd.Series) -> pd.Series:
     """Which questions got the commonest list of skills."""
     names = skills.map(lambda own: "\n".join(sorted(own)))
     return names == names.mode()[0]
 
-
+# %% ../../../nbs/skills/parts/11_tables.ipynb #75b18354
 def count_section(results: Results, who: tuple[str, str], frame: pd.DataFrame) -> Section:
     """How many questions of each method met each kind of trouble."""
     for method, rows in frame.groupby("method", sort=False):

@@ -12,14 +12,14 @@ from collections.abc import Iterable
 from metacog_nbs.report.results import Results
 from metacog_nbs.stats.intervals import Estimate
 
-# %% ../../../nbs/skills/parts/13_wording.ipynb #15eda4d0
+# %% ../../../nbs/skills/parts/13_wording.ipynb #3591c9d4
 def look_up(results: Results, table: str, **names: str) -> Estimate:
     """The one figure of `table` that has these names."""
     rows = [row for row in results._rows if row.table == table and row.names(list(names)) == tuple(names.values())]
     [(value, low, high, n)] = [row[5:] for row in rows] or [(math.nan, math.nan, math.nan, 0)]
     return Estimate(value, low, high, n or 0)
 
-
+# %% ../../../nbs/skills/parts/13_wording.ipynb #317e4e99
 def said(estimate: Estimate, unit: str = "", digits: int = 1) -> str:
     """A figure with its unit, and its interval if it has one."""
     value, low, high = (f"{number:z.{digits}f}".replace("-", "−") for number in estimate[:3])
