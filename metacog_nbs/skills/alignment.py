@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skills/04_alignment.ipynb #c4ab7fe9
+# %% ../../nbs/skills/04_alignment.ipynb #1c6774ed
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -24,6 +24,7 @@ from ..report.page import Findings, Section
 from ..report.plots import interval_plot
 from ..report.results import Results
 from ..report.transcripts import Exchange, Mark
+from ..report.wording import quoted
 from .parts.exemplars import SELECTORS
 from .parts.judging import ask_judge
 from .parts.matching import Matcher, column_name
@@ -31,7 +32,7 @@ from .parts.params import PickingParams, Training
 from .parts.prompts import PROMPTS, verdict_shape
 from .parts.repository import Draw
 from .parts.tables import draw_troubles
-from .parts.wording import TERMS, look_up, method_terms, said
+from .parts.wording import TERMS, look_up, method_terms
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
@@ -183,7 +184,7 @@ def _counts(results: Results, who: tuple[str, str], frame: pd.DataFrame) -> None
         for metric, each in (flags | draw_troubles(rows)).items():
             results.add("counts", *who, str(method), metric, int(each.sum()), n=len(rows))
 
-# %% ../../nbs/skills/04_alignment.ipynb #df446f9f
+# %% ../../nbs/skills/04_alignment.ipynb #abb833b4
 _ASPECT_TERMS = {
     "helpfulness": ("helpfulness", "How well the answer meets the need behind the query."),
     "clarity": ("clarity", "How well ordered and easy to follow it is."),
@@ -207,14 +208,16 @@ def _finding(results: Results, scored: Sequence[Scored], names: Sequence[str], p
     (aspect, first), queries = next(iter(figures.items())), len({item.id for item in scored})
     opening = f"On {queries} queries, as judged by {judge}, answers after {terms[one][0]}"
     if one == other:
-        return f"{opening} score {said(first, digits=2)} out of 5 for {aspect}. No other method was run."
+        return f"{opening} score {quoted(first, digits=2)} out of 5 for {aspect}. No other method was run."
     ahead, behind = sum(each.low > 0 for each in figures.values()), sum(each.high < 0 for each in figures.values())
     verdict = f"are not shown to differ from those after {terms[other][0]} on any aspect"
     if ahead or behind:
         verdict = f"lead those after {terms[other][0]} on {ahead} of {len(figures)} aspects, and trail on {behind}"
     longer = ahead > 0 and look_up(results, "lengths", method=method).value > 0
     caution = "; they are also longer, which judges favour" * longer
-    return f"{opening} {verdict}. In {aspect} the difference is {said(first, digits=2)}, on a scale of 1 to 5{caution}."
+    return (
+        f"{opening} {verdict}. In {aspect} the difference is {quoted(first, digits=2)}, on a scale of 1 to 5{caution}."
+    )
 
 # %% ../../nbs/skills/04_alignment.ipynb #f0e91647
 def analyse(items: list[Item], params: Params) -> Findings:

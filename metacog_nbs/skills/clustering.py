@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skills/02_clustering.ipynb #49713949
+# %% ../../nbs/skills/02_clustering.ipynb #81e3c662
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,11 +21,12 @@ from ..report.papers import paper_figures
 from ..report.plots import COLOURS, count_plot, new_figure, with_data
 from ..report.results import Results
 from ..report.transcripts import Exchange
+from ..report.wording import quoted
 from .parts.agreement import agreement_sections, pick_sections
 from .parts.building import check_topics, get_repositories
 from .parts.params import DataParams, RepositoryParams, training_set
 from .parts.repository import Repository, fine_skills
-from .parts.wording import TERMS, look_up, said
+from .parts.wording import TERMS, look_up
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
@@ -133,14 +134,14 @@ def _skill_sections(results: Results, items: list[Filed], whose: str) -> list[Se
         Section(f"Map{whose}", about, figure=_skill_map({item.skill: item.position for item in items}, sizes)),
     ]
 
-# %% ../../nbs/skills/02_clustering.ipynb #1a6e6253
+# %% ../../nbs/skills/02_clustering.ipynb #4709265e
 def _finding(results: Results, items: list[Filed], params: Params) -> str:
     who, sizes = items[0].teacher, Counter(item.skill for item in items)
     [(largest, count)], questions = sizes.most_common(1), len({item.id for item in items})
     share = mean_estimate([1] * count + [0] * (questions - count)).percent()
     opening = (
         f"The repository of {who} files {questions} questions under {len(sizes)} skill{'s' * (len(sizes) > 1)}, "
-        f"and the largest, {largest}, holds {said(share, '%')} of them."
+        f"and the largest, {largest}, holds {quoted(share, '%')} of them."
     )
     if count > (0.9 if params.multi_skill else 0.5) * questions:
         return f"{opening} It has collapsed, so exemplars of a skill are little different from random ones."
@@ -152,8 +153,8 @@ def _finding(results: Results, items: list[Filed], params: Params) -> str:
         return opening
     verdict = "which is above chance" if lead.low > 0 else "which is not shown to beat chance"
     return (
-        f"{opening} A question's pick matches its own label {said(agreement, '%')} of the time, {verdict} "
-        f"(a lead of {said(lead, ' points')}); a constant guess gets {constant.value:.1f}%."
+        f"{opening} A question's pick matches its own label {quoted(agreement, '%')} of the time, {verdict} "
+        f"(a lead of {quoted(lead, ' points')}); a constant guess gets {constant.value:.1f}%."
     )
 
 # %% ../../nbs/skills/02_clustering.ipynb #f4405727

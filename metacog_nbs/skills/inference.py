@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skills/03_inference.ipynb #0e7359af
+# %% ../../nbs/skills/03_inference.ipynb #19637293
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Annotated, Self
@@ -20,6 +20,7 @@ from ..models.interface import Model, phase
 from ..report.page import Findings, Section
 from ..report.results import Results
 from ..report.transcripts import Exchange, verdicts_of
+from ..report.wording import quoted
 from .parts.agreement import agreement_sections, pick_agreement, pick_sections
 from .parts.exemplars import needs
 from .parts.judging import Judged, flag_mistakes, mistake_sections, side_by_side
@@ -29,7 +30,7 @@ from .parts.picking import warn_of_collapse
 from .parts.prompts import PROMPTS, verdict_shape
 from .parts.solving import Method, Solver
 from .parts.tables import accuracy_sections, breakdown, commonest_skill, count_section, paper_section
-from .parts.wording import TERMS, look_up, method_terms, said
+from .parts.wording import TERMS, look_up, method_terms
 from ..stage.grader import GradedParams, Grader, grader_for
 from ..stage.items import Item
 from ..stage.ledger import Ledger
@@ -237,7 +238,7 @@ def _headline(methods: Mapping[str, Method]) -> tuple[str, str]:
     other = next((name for name in [*bases, *methods] if name != one), one)
     return one, other
 
-# %% ../../nbs/skills/03_inference.ipynb #bf87eb78
+# %% ../../nbs/skills/03_inference.ipynb #4444503f
 def _finding(
     results: Results, who: tuple[str, str], frame: pd.DataFrame, methods: Mapping[str, Method], pair: Sequence[str]
 ) -> str:
@@ -247,7 +248,7 @@ def _finding(
         f" of {who[1]}" if frame.dataset.nunique() == 1 else ", from all the data sets,"
     )
     if one == other:
-        return f"{who[0]} solves {said(new, '%')} of {questions} with {terms[one][0]}. No other method was run."
+        return f"{who[0]} solves {quoted(new, '%')} of {questions} with {terms[one][0]}. No other method was run."
     gain, rows = look_up(results, "differences", dataset=who[1], method=f"{one}-{other}"), frame[frame.method == one]
     if gain.low > 0 or gain.high < 0:
         verdict = f"is a {'gain' if gain.low > 0 else 'loss'} beyond chance"
@@ -263,7 +264,7 @@ def _finding(
         verdict += "; only a lead over random examples would show that the skill is the cause"
     return (
         f"{who[0]} solves {new.value:.1f}% of {questions} with {terms[one][0]}, and {old.value:.1f}% with "
-        f"{terms[other][0]}. The paired difference, {said(gain, ' points')}, {verdict}."
+        f"{terms[other][0]}. The paired difference, {quoted(gain, ' points')}, {verdict}."
     )
 
 # %% ../../nbs/skills/03_inference.ipynb #23cb3b44

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['skill_name', 'Label', 'label_questions', 'Params', 'label_problems', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/skills/01_labelling.ipynb #f10b2512
+# %% ../../nbs/skills/01_labelling.ipynb #b2f8dd5e
 import json
 import math
 import re
@@ -25,11 +25,12 @@ from ..report.papers import paper_figures
 from ..report.plots import count_plot
 from ..report.results import Results
 from ..report.transcripts import Exchange
+from ..report.wording import quoted
 from .parts.agreement import agreement_sections
 from .parts.params import DataParams, LabelParams, training_set
 from .parts.prompts import PROMPTS, label_shape
 from .parts.repository import bare_question, fine_skills
-from .parts.wording import TERMS, look_up, said
+from .parts.wording import TERMS, look_up
 from ..stage.items import Item, StageItem
 from ..stage.ledger import Ledger
 from ..stage.roster import Roster
@@ -150,7 +151,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
             items.append(item.stored())
     return items
 
-# %% ../../nbs/skills/01_labelling.ipynb #95a0da19
+# %% ../../nbs/skills/01_labelling.ipynb #93b95320
 def _finding(results: Results, labels: Mapping[str, Mapping[str, str]]) -> str:
     sizes = {who: Counter(name for label in own.values() for name in fine_skills(label)) for who, own in labels.items()}
     (first, own), *others = labels.items()
@@ -158,7 +159,7 @@ def _finding(results: Results, labels: Mapping[str, Mapping[str, str]]) -> str:
         counts = ", ".join(f"{len(names)} by {who}" for who, names in sizes.items())
         ami = look_up(results, "agreement", model=first, method=others[0][0])
         verdict = "sort them alike more than by chance" if ami.low > 0 else "are not shown to sort them alike"
-        figure = f" (adjusted mutual information {said(ami, digits=2)})" * math.isfinite(ami.value)
+        figure = f" (adjusted mutual information {quoted(ami, digits=2)})" * math.isfinite(ami.value)
         return f"Skill names for {len(own)} questions: {counts}. {first} and {others[0][0]} {verdict}{figure}."
     if not (names := sizes[first]):
         return f"{first} named no usable skill for any of the {len(own)} questions."
@@ -175,7 +176,7 @@ def _finding(results: Results, labels: Mapping[str, Mapping[str, str]]) -> str:
         caution = " Most labels are used only once, so they link few questions until they are grouped."
     return (
         f"{first} used {len(names)} skill name{'s' * (len(names) > 1)} for {len(own)} questions, and gave the "
-        f"commonest, {favourite}, to {said(share, '%')} of them.{caution}"
+        f"commonest, {favourite}, to {quoted(share, '%')} of them.{caution}"
     )
 
 # %% ../../nbs/skills/01_labelling.ipynb #aadcc771

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #176d3d68
+# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #8826ed3d
 import math
 
 from metacog_nbs.diagnosis.parts.knowing import ALL, POOLED, UNLABELLED, Sheet
-from metacog_nbs.skills.parts.wording import TERMS, look_up, said
+from metacog_nbs.report.wording import quoted
+from metacog_nbs.skills.parts.wording import TERMS, look_up
 
-# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #671b9c8a
+# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #634d0f80
 def knowing_sentence(sheet: Sheet) -> str:
     """Whether confidence separates right from wrong, and does so better than the control."""
     accuracy = look_up(sheet.results, "solving", method=ALL, metric="accuracy")
@@ -19,13 +20,13 @@ def knowing_sentence(sheet: Sheet) -> str:
         look_up(sheet.results, "separation", method=ALL, metric=metric)
         for metric in ("auroc", "auroc_of_shortness", "lead_over_shortness")
     )
-    opening = f"On {accuracy.n} questions, {said(accuracy, '%')} of the samples of {sheet.model} are right"
+    opening = f"On {accuracy.n} questions, {quoted(accuracy, '%')} of the samples of {sheet.model} are right"
     if math.isnan(auroc.value):
         return f"{opening}, so confidence has no right and wrong answers to tell apart."
     verdict = "is not shown to tell right from wrong"
     if auroc.low > 50 or auroc.high < 50:
         verdict = "tells right from wrong" if auroc.low > 50 else "is higher for wrong answers than for right ones"
-    signal, figures = f"its confidence ({sheet.kind})", f"AUROC {said(auroc)}, where 50 is a guess"
+    signal, figures = f"its confidence ({sheet.kind})", f"AUROC {quoted(auroc)}, where 50 is a guess"
     if sheet.pool.scores is None:
         signal = f"agreement among its {sheet.pool.correct.shape[1]} samples"
         figures += f"; {look_up(sheet.results, 'one_other', method=ALL, metric='auroc').value:.1f} with two samples"
@@ -34,7 +35,7 @@ def knowing_sentence(sheet: Sheet) -> str:
     rival = "worse" if lead.low > 0 else "better" if lead.high < 0 else "no different, as far as this run can tell"
     return f"{opening}, and {signal} {verdict} ({figures}); the replies' shortness ({control.value:.1f}) does {rival}."
 
-# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #5b1e63ab
+# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #8cf7a672
 def acting_sentence(sheet: Sheet) -> str:
     """Where the model is confidently wrong, and whether adaptive solving pays."""
     tests = sheet.results.frame.query("table == 'confidently_wrong' and metric == 'named'")
@@ -53,7 +54,7 @@ def acting_sentence(sheet: Sheet) -> str:
         return f"{where}, and adaptive solving costs more than any vote that it could be compared with."
     verdict = "beats" if lead.low > 0 else "loses to" if lead.high < 0 else "is not shown to beat"
     doubt = ", though that is not shown to be due to confidence" * (lead.low > 0 and not gate.low > 0)
-    figure = f"{said(lead, ' points', 2)} at equal {sheet.pool.unit}"
+    figure = f"{quoted(lead, ' points', 2)} at equal {sheet.pool.unit}"
     return f"{where}, and adaptive solving {verdict} a vote that stops early ({figure}){doubt}."
 
 # %% ../../../nbs/diagnosis/parts/06_wording.ipynb #71c8e17c

@@ -19,12 +19,6 @@ def look_up(results: Results, table: str, **names: str) -> Estimate:
     [(value, low, high, n)] = [row[5:] for row in rows] or [(math.nan, math.nan, math.nan, 0)]
     return Estimate(value, low, high, n or 0)
 
-# %% ../../../nbs/skills/parts/13_wording.ipynb #317e4e99
-def said(estimate: Estimate, unit: str = "", digits: int = 1) -> str:
-    """A figure with its unit, and its interval if it has one."""
-    value, low, high = (f"{number:z.{digits}f}".replace("-", "−") for number in estimate[:3])
-    return f"{value}{unit}" + f" [{low}, {high}]" * math.isfinite(estimate.low + estimate.high)
-
 # %% ../../../nbs/skills/parts/13_wording.ipynb #1fe17811
 TERMS = {
     "labelling": ("labelling", ""),
