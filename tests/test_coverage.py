@@ -312,3 +312,9 @@ def test_the_four_boinf_models_at_equal_flops(public_data):
         weights, layers, width = map(float, size.split(":"))
         costs = [2 * weights * t + 2 * layers * width * t * (t + 1) for row in rows for _, t in row["all_answers"]]
         assert found["costs", model, "sample", "flops"] == pytest.approx(np.mean(costs))
+
+
+def test_the_interval_of_the_gain_in_coverage_stays_above_zero():
+    items = [{"id": str(i), "model": "m", "checker": "given", "n": 8, "c": c} for i, c in enumerate([3, 0, 0, 0])]
+    [gain] = analyse(items, Params()).results.frame.query("table == 'growth'").itertuples()
+    assert gain.low == 0 and gain.value == pytest.approx(15.625)

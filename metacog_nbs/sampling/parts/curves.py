@@ -105,13 +105,14 @@ def coverage_section(results: Results, curves: Sequence[Curve], asked: Sequence[
     table = results.wide("coverage", "metric", "model", 2)
     return Section("Coverage", about, table, _finish(figure, "coverage (%)", ks))
 
-# %% ../../../nbs/sampling/parts/05_curves.ipynb #4ca1f799
+# %% ../../../nbs/sampling/parts/05_curves.ipynb #9833f26a
 def growth_section(results: Results, curves: Sequence[Curve], seed: int) -> Section | None:
     """What all the samples add to coverage, and how much of it the selectors miss."""
     for curve in (curve for curve in curves if curve.n > 1):
         ks, ranks = [math.isqrt(curve.n), curve.n], [item.gold_rank for item in Tally.parse(curve.items)]
         single, few, every = pass_table(curve.counts, [1, *ks]).T
-        figures = {("oracle", "gain"): paired_difference(every, single)}
+        rise = paired_difference(every, single)
+        figures = {("oracle", "gain"): rise._replace(low=max(rise.low, 0.0))}  # coverage cannot fall
         if None not in ranks:
             figures["oracle", "lead_over_guessing"] = paired_difference(every, np.array(ranks) <= curve.n)
         for name, (picked, _) in selector_tables(curve.items, ks, seed, curve.selectors).items():
