@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/sampling/parts/09_findings.ipynb #554a3bce
-import math
+# %% ../../../nbs/sampling/parts/09_findings.ipynb #84bcdb1e
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import pandas as pd
 
@@ -17,6 +16,7 @@ from metacog_nbs.core.records import short_name
 from metacog_nbs.report.page import Findings, Section
 from metacog_nbs.report.papers import paper_figures
 from metacog_nbs.report.results import Results
+from metacog_nbs.report.wording import quoted
 from metacog_nbs.sampling.parts import curves
 from metacog_nbs.sampling.parts.collecting import Tried, curves_of
 from metacog_nbs.sampling.parts.drawing import UNNAMED, writer_of
@@ -52,14 +52,9 @@ TERMS = {
     "accuracy_pct": ("accuracy (%)", ""),
 }
 
-# %% ../../../nbs/sampling/parts/09_findings.ipynb #7ae01083
-def _figure(row: Mapping[Any, Any]) -> str:
-    ends = "" if math.isnan(row["low"]) else f" [{row['low']:z.1f}, {row['high']:z.1f}]"
-    return f"{row['value']:z.1f}{ends}".replace("-", "−")
-
-
-def _rows(frame: pd.DataFrame, **names: str) -> list[dict[Any, Any]]:
-    return frame[(frame[list(names)] == list(names.values())).all(axis=1)].to_dict("records")
+# %% ../../../nbs/sampling/parts/09_findings.ipynb #fb767499
+def _rows(frame: pd.DataFrame, **names: str) -> list[pd.Series]:
+    return [row for _, row in frame[(frame[list(names)] == list(names.values())).all(axis=1)].iterrows()]
 
 
 def _rise(frame: pd.DataFrame, curve: curves.Curve) -> str:
@@ -73,11 +68,11 @@ def _rise(frame: pd.DataFrame, curve: curves.Curve) -> str:
     doubt = ", which is not shown to beat blind guessing" * any(not lead["low"] > 0 for lead in leads)
     return (
         f"{curve.model} goes from {first:.1f}% solved with one sample to {last:.1f}% with any of {curve.n:,}, "
-        f"a gain of {_figure(gain)} points{doubt}"
+        f"a gain of {quoted(gain)} points{doubt}"
     )
 
-# %% ../../../nbs/sampling/parts/09_findings.ipynb #0b875cfe
-def _side(row: Mapping[Any, Any], more: str, fewer: str, unclear: str) -> str:
+# %% ../../../nbs/sampling/parts/09_findings.ipynb #a81fca5b
+def _side(row: pd.Series, more: str, fewer: str, unclear: str) -> str:
     return more if row["low"] > 0 else fewer if row["high"] < 0 else unclear
 
 
@@ -90,7 +85,7 @@ def _at_equal_cost(frame: pd.DataFrame, unit: str) -> str:
     verdict = _side(gain, "solves more", "solves less", "is not shown to solve more or less")
     return (
         f"Within the {'FLOPs' if unit == 'flops' else 'price'} of one sample of {rival}, {gain['model']} with "
-        f"{bought[gain['model']]:,.0f} and a perfect checker {verdict}: {_figure(gain)} points."
+        f"{bought[gain['model']]:,.0f} and a perfect checker {verdict}: {quoted(gain)} points."
     )
 
 
@@ -98,7 +93,7 @@ def _by_vote(frame: pd.DataFrame, curve: curves.Curve) -> str:
     for gain in _rows(frame, table="selector_gains", model=curve.model, method="majority"):
         verdict = _side(gain, "beats one sample", "does worse than one sample", "is not shown to beat one sample")
         k = gain["metric"].partition("@")[2]
-        return f"With no checker, its majority vote of {k} {verdict}: {_figure(gain)} points."
+        return f"With no checker, its majority vote of {k} {verdict}: {quoted(gain)} points."
     return ""
 
 

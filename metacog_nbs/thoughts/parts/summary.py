@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/thoughts/parts/07_summary.ipynb #47b880e7
-import math
-from collections.abc import Iterator, Mapping
+# %% ../../../nbs/thoughts/parts/07_summary.ipynb #90b81a2f
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
+
+from metacog_nbs.report.wording import quoted
 
 # %% ../../../nbs/thoughts/parts/07_summary.ipynb #c8164214
 _ANATOMY = {
@@ -87,24 +88,21 @@ def terms(frame: pd.DataFrame) -> dict[str, tuple[str, str]]:
     own = {f"{kind}_{n}": (forms[kind].format(int(n)), "") for kind, _, n in numbered if kind in forms}
     return _ANATOMY | _ACCURACY | own
 
-# %% ../../../nbs/thoughts/parts/07_summary.ipynb #99b07956
-_Row = Mapping[Any, Any]
-
-
-def _figure(row: _Row, unit: str = "", digits: int = 1) -> str:
-    ends = "" if math.isnan(row["low"]) else f" [{row['low']:z,.{digits}f}, {row['high']:z,.{digits}f}]"
-    return f"{row['value']:z,.{digits}f}{unit}{ends}".replace("-", "−")
-
-
-def _rows(frame: pd.DataFrame, **names: str) -> list[dict[Any, Any]]:
-    return frame[(frame[list(names)] == list(names.values())).all(axis=1) & frame["value"].notna()].to_dict("records")
+# %% ../../../nbs/thoughts/parts/07_summary.ipynb #25f04e42
+def _rows(frame: pd.DataFrame, **names: str) -> list[pd.Series]:
+    return [
+        row
+        for _, row in frame[
+            (frame[list(names)] == list(names.values())).all(axis=1) & frame["value"].notna()
+        ].iterrows()
+    ]
 
 
 def _each(frame: pd.DataFrame, rows: list[dict[Any, Any]], unit: str = "", digits: int = 1) -> str:
     """The figures of `rows`, each with what tells it from the others."""
     names = [("for", "model")] * (frame["model"].nunique() > 1)
     names += [("on", "dataset")] * int(frame.groupby("model")["dataset"].nunique().max() > 1)
-    said = [" ".join([_figure(row, unit, digits), *(f"{word} {row[key]}" for word, key in names)]) for row in rows[:4]]
+    said = [" ".join([quoted(row, unit, digits), *(f"{word} {row[key]}" for word, key in names)]) for row in rows[:4]]
     listed = ", ".join(said[:-1]) + " and " * (len(said) > 1) + said[-1] + " (the page has more)" * (len(rows) > 4)
     return listed + ", from too few problems to tell" * all(row["n"] < 10 for row in rows)
 
