@@ -216,7 +216,7 @@ def _add_agreement(results: Results) -> None:
         for metric, share in pd.DataFrame(own).mean(skipna=False).items():
             results.add("ranking_agreement", name, "all", "rankings", metric, 100 * share, n=len(own))
 
-# %% ../../nbs/automeco/09_best_of_n.ipynb #32fc4ded
+# %% ../../nbs/automeco/09_best_of_n.ipynb #2fd5b48b
 def analyse(items: list[Item], params: Params) -> Findings:
     """Accuracy by method, Table 2 in full, and the agreement between the two rankings of lenses."""
     results, sections, settings = Results(), [], by_setting(Solved.parse(items))
@@ -245,8 +245,8 @@ def analyse(items: list[Item], params: Params) -> Findings:
     paper = paper_table("best_of_n_accuracy_pct", [name for _, name in settings])
     sections.append(Section("The paper's best-of-6 accuracy", "Ma et al., Table 2.", paper))
     finding, who = picking_finding(results, list(settings), params.n_samples)
-    plot = f"Table 2, best of {params.n_samples}: {who[0]} on {who[1]}"
-    return Findings(results, sections, finding, plot, terms(results))
+    lead = f"Table 2, best of {params.n_samples}: {who[0]} on {who[1]}"
+    return Findings(results, sections, finding, lead, terms(results))
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #59aa86d0
 def _pools(items: list[Item]) -> Iterator[list[Sampled]]:
