@@ -115,13 +115,13 @@ def topic_sections(panel: Panel, fewest: int) -> Iterator[Section]:
         shown = pd.DataFrame(cells)[sizes[names].nlargest(12).sort_index().index]
         yield Section("By topic", about, table.round(1).rename_axis("topic"), topic_plot(shown) if len(shown) else None)
 
-# %% ../../../nbs/confidence/parts/08_page.ipynb #af21f1c4
+# %% ../../../nbs/confidence/parts/08_page.ipynb #517b187a
 def control_sections(panel: Panel, seed: int) -> Iterator[Section]:
     lines = {}
     for signal, scores in panel.scores.items():
         ranked, every, tail = (
             np.apply_along_axis(ranks, 0, scores),
-            defaultdict(list),
+            defaultdict[str, list[Any]](list),
             f" ({signal})" * (signal != panel.first),
         )
         for i, model in enumerate(panel.models):
