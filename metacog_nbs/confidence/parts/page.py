@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/confidence/parts/08_page.ipynb #b4ef613d
+# %% ../../../nbs/confidence/parts/08_page.ipynb #36e938e9
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -115,15 +116,12 @@ def topic_sections(panel: Panel, fewest: int) -> Iterator[Section]:
         shown = pd.DataFrame(cells)[sizes[names].nlargest(12).sort_index().index]
         yield Section("By topic", about, table.round(1).rename_axis("topic"), topic_plot(shown) if len(shown) else None)
 
-# %% ../../../nbs/confidence/parts/08_page.ipynb #517b187a
+# %% ../../../nbs/confidence/parts/08_page.ipynb #f9fd61ff
 def control_sections(panel: Panel, seed: int) -> Iterator[Section]:
     lines = {}
     for signal, scores in panel.scores.items():
-        ranked, every, tail = (
-            np.apply_along_axis(ranks, 0, scores),
-            defaultdict[str, list[Any]](list),
-            f" ({signal})" * (signal != panel.first),
-        )
+        ranked, tail = np.apply_along_axis(ranks, 0, scores), f" ({signal})" * (signal != panel.first)
+        every = defaultdict[tuple[str, bool], list[Any]](list)
         for i, model in enumerate(panel.models):
             correct, found = control(ranked, i, panel.correct[:, i], panel.redraws, seed)
             for name, draws in found.items():
