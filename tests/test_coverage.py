@@ -263,7 +263,7 @@ def tried(groups, count=20, model="m", **more):
         (tried([0]), ["100.0% with its one sample"]),
         (
             tried([0, 1], tokens=[9], price=(0, 1)) + tried([1], model="big", tokens=[9], price=(0, 2)),
-            ["price of one sample of big, m with 2 and a perfect checker solves more: 100.0"],
+            ["price of one sample of big, m with 2 samples and a perfect checker solves more: 100.0"],
         ),
     ],
 )

@@ -184,9 +184,9 @@ _CORRELATION = (
     "redraw whole questions. The paper's treat steps as independent, and are smaller."
 )
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #219cc180
+# %% ../../nbs/automeco/08_step_errors.ipynb #4f76806d
 def _setting(results: Results, who: tables.Who, items: Sequence[Solved], steps: pd.DataFrame) -> list[Section]:
-    title, plot = f"{who[0]} on {who[1]}", tables.lens_plot(results, who, "auroc", chance=50)
+    title, plot = wording.title_of(who), tables.lens_plot(results, who, "auroc", chance=50)
     labels, detection = steps["label"].iloc[:, 0].dropna(), partial(tables.paired_columns, results, "detection", who)
     prevalence = f"{labels.sum():.0f} of {len(labels)} labelled steps are right, which is chance for average precision."
     kinds, own = (
@@ -212,7 +212,7 @@ def _setting(results: Results, who: tables.Who, items: Sequence[Solved], steps: 
         sections.append(Section(f"One solution: {title}", about, html=_example(items)))
     return sections
 
-# %% ../../nbs/automeco/08_step_errors.ipynb #9f4b1fca
+# %% ../../nbs/automeco/08_step_errors.ipynb #468437af
 _SHARED = {
     "lens_means": (
         "The mean over the paper's lenses",
@@ -248,7 +248,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
         for who, own in settings.items()
     }
     finding, who = wording.steps_finding(results, lenses)
-    return Findings(results, sections, finding, f"Table 2, AUROC: {who[0]} on {who[1]}", wording.terms(results))
+    return Findings(results, sections, finding, f"Table 2, AUROC: {wording.title_of(who)}", wording.terms(results))
 
 # %% ../../nbs/automeco/08_step_errors.ipynb #be9f7e71
 def transcribe(items: list[Item], params: StudyParams) -> Iterator[Exchange]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
-# %% ../../nbs/diagnosis/07_diagnosis.ipynb #80cf906d
+# %% ../../nbs/diagnosis/07_diagnosis.ipynb #61c860e5
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -24,6 +24,7 @@ from ..models.interface import Model
 from ..report.page import Findings, Section
 from ..report.results import safe_csv
 from ..report.transcripts import Exchange, verdicts_of
+from ..sampling.parts.drawing import UNNAMED, writer_of
 from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage
@@ -95,9 +96,9 @@ def _counts(items: Sequence[Diagnosed], sheet: knowing.Sheet) -> Section:
         sheet.add("counts", name, totals)
     return Section("Counts", "All samples stay in the denominator.", sheet.results.wide("counts", "metric", "method"))
 
-# %% ../../nbs/diagnosis/07_diagnosis.ipynb #9d207751
+# %% ../../nbs/diagnosis/07_diagnosis.ipynb #63ae837c
 def _writer(item: Diagnosed, params: Params) -> str:
-    return short_name(params.responses) if params.responses and item.model == "imported" else item.model
+    return writer_of(params.responses) if params.responses and item.model == UNNAMED else item.model
 
 # %% ../../nbs/diagnosis/07_diagnosis.ipynb #81360109
 def analyse(items: list[Item], params: Params) -> Findings:

@@ -365,7 +365,7 @@ def standing(verdicts: Iterable[str]) -> str:
     split = found & {"supported", "checked"} and found & {"contradicted", "ruled out"}
     return "mixed" if split else min(found, key=VERDICTS.index)
 
-# %% ../../nbs/evidence/00_claims.ipynb #d895116f
+# %% ../../nbs/evidence/00_claims.ipynb #159e0f1c
 def plan(claim: Claim, rows: pd.DataFrame) -> str:
     """What would decide `claim`, given its `rows`. Empty if they decide it already."""
     if standing(rows.verdict) not in ("undecided", "not run"):
@@ -373,5 +373,7 @@ def plan(claim: Claim, rows: pd.DataFrame) -> str:
     if not claim.decider:
         return f"Any run of {claim.stage} that has the figure." if claim.check else claim.note
     model, dataset = claim.decider["model"], claim.decider.get("dataset", "")
-    pilots = rows[(rows.dataset == dataset) & (rows.needs != "")].sort_values("n").needs
-    return f"{model}{f' on {dataset}' * bool(dataset)}. {pilots.iloc[-1] if len(pilots) else sizing(claim, dataset)}"
+    needs = sizing(claim, dataset)
+    for pilot in rows[(rows.dataset == dataset) & rows.needs.str.contains("by these")].nlargest(1, "n").itertuples():
+        needs = f"{pilot.needs.replace('by these', 'by the').removesuffix('.')} that {pilot.model} had in {pilot.run}."
+    return f"{model}{f' on {dataset}' * bool(dataset)}. {needs}"

@@ -228,16 +228,16 @@ def _sections(results: Results, flips: list[Item], differing: pd.DataFrame, abou
         sections.append(Section("Questions that flipped", about, shown))
     return sections
 
-# %% ../../nbs/evidence/05_compare.ipynb #5b98683d
+# %% ../../nbs/evidence/05_compare.ipynb #e4e9ac1e
 def _finding(results: Results, a: str, b: str) -> str:
-    gains = results.frame.query("table == 'differences'")
+    gains = results.frame.query("table == 'differences'").dropna(subset="low")
+    if gains.empty:
+        return "The runs share too little for any difference to have an interval."
     first, clear = gains.iloc[0], (gains.low > 0) | (gains.high < 0)
-    metric = first.metric.removesuffix("_gain")
+    metric, about = first.metric.removesuffix("_gain"), f"{first.method}; {first.model}; {first.dataset}"
     how = "higher than" if first.low > 0 else "lower than" if first.high < 0 else "not clearly different from"
-    said = (
-        f"On {first.n:,} shared questions, the {metric.replace('_', ' ')} of {first.method} in {a} is {how} that in {b}"
-    )
-    said += f", a difference of {quoted(first, digits=3 if metric == 'example_loss' else 1)}."
+    said = f"On {first.n:,} shared questions ({about}), the {metric.replace('_', ' ')} of run a, {a}, is {how} that of "
+    said += f"run b, {b}: a difference of {quoted(first, digits=3 if metric == 'example_loss' else 1)}."
     return said + f" Of all {len(gains)} figures, {clear.sum()} clearly differ." * (len(gains) > 1)
 
 # %% ../../nbs/evidence/05_compare.ipynb #17c0e364

@@ -55,17 +55,20 @@ def _run_lines(run: Run) -> Iterator[str]:
         command = command_for(run.record["stage"], run.record["parameters"])
         yield "\n".join(f"  {line}" for line in ["```sh", *command.splitlines(), "```"])
 
-# %% ../../nbs/evidence/08_digest.ipynb #fadb70de
+# %% ../../nbs/evidence/08_digest.ipynb #819811d2
 def _claim_lines(claims: Mapping[str, Claim], judged: pd.DataFrame) -> Iterator[str]:
     rows = {name: judged[judged.claim == name] for name in claims}
     counts = Counter(standing(own.verdict) for own in rows.values())
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
     yield (
-        f"Of {len(claims)} claims of the papers: {tally}. [The index](index.html) has their figures, and says what the "
-        "verdicts mean. A verdict on a model that a paper did not use is no verdict on the paper."
+        f"The papers' claims and our checks of them: {tally}. [The index](index.html) has their figures, and says what "
+        "the verdicts mean. A verdict on a model that a paper did not use is no verdict on the paper."
     )
-    plans = [(claim.says, told) for name, claim in claims.items() if (told := plan(claim, rows[name]))]
-    table = ["| Open claim | What would decide it, four times in five |", "|---|---|"]
+    plans = [
+        (f"{claim.says} ({claim.ours})", told) for name, claim in claims.items() if (told := plan(claim, rows[name]))
+    ]
+    yield "Where a data set has fewer questions than are needed, it takes more of the same kind." * bool(plans)
+    table = ["| Open claim, and its measure | What would decide it, four times in five |", "|---|---|"]
     yield "\n".join([*table, *(f"| {_plain(says)} | {_plain(told)} |" for says, told in plans)]) * bool(plans)
 
 # %% ../../nbs/evidence/08_digest.ipynb #d8018344

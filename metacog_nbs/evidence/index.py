@@ -77,7 +77,7 @@ def _runs_html(runs: Sequence[Run]) -> str:
     called = [[spec for spec in run.record.get("models", {}) if not spec.startswith("epoch-")] for run in runs]
     return _RUNS.render(runs=[(run, [*map(short_name, specs)]) for run, specs in zip(runs, called, strict=True)])
 
-# %% ../../nbs/evidence/01_index.ipynb #39591e22
+# %% ../../nbs/evidence/01_index.ipynb #d95dc513
 _CLAIM = _TEMPLATES.from_string("""\
 <details class="claim" id="{{ name }}">
 <summary>{{ claim.says }} {{ verdict | badge }} {{ "alarm" | badge if rows | selectattr("alarms") | list }}</summary>
@@ -93,7 +93,8 @@ _CLAIM = _TEMPLATES.from_string("""\
 {% else %}
 <b>{{ shown(row.value, row.low, row.high) }}</b>
 {{- ", exact" if claim.exact else "" if missing(row.n) else ", n = %d" % row.n }}<br>
-{{ row.model }} on {{ row.dataset }}{% for column in varying %}, {{ row[column] }}{% endfor %}, in
+{{ "Files of scores" if row.model == "none" else row.model }}
+on {{ row.dataset }}{% for column in varying %}, {{ row[column] }}{% endfor %}, in
 <a href="{{ row.run | urlencode }}/report.html">{{ row.run }}</a> ({{ row.basis }})
 <small>{{ row.reason }} {{ row.beside }}</small>
 {% endif %}

@@ -194,7 +194,7 @@ padding: .8rem 1.1rem; overflow-wrap: anywhere">
 def alarm_html(record: Mapping[str, Any]) -> str:
     return _ALARMS.render(alarms=record.get("alarms", []))
 
-# %% ../../nbs/report/02_page.ipynb #e0ce930d
+# %% ../../nbs/report/02_page.ipynb #202e2718
 _BODY = _TEMPLATES.from_string("""\
 {% if finding %}
 <div class="finding tex2jax_ignore mathjax_ignore"
@@ -208,7 +208,7 @@ style="margin: 1rem 0; padding: .3rem 1rem; background: #0072b214; border-left: 
 {{ section | safe }}
 {% endfor %}
 {% if deviations %}
-<aside class="tex2jax_ignore mathjax_ignore"><strong>How this run differs from the paper</strong>
+<aside class="tex2jax_ignore mathjax_ignore"><strong>Notes on this run, and how it differs from any paper</strong>
 <ul>{% for deviation in deviations %}<li>{{ deviation }}</li>{% endfor %}</ul></aside>
 {% endif %}""")
 

@@ -14,10 +14,11 @@ from typing import Any
 from ..answers.grading import Grade
 from ..report.page import Findings, Section
 
-# %% ../../nbs/stage/06_alarms.ipynb #658e021f
+# %% ../../nbs/stage/06_alarms.ipynb #2db2f8c4
 _TROUBLES = {
     "cut": ("cut off", "Raise `max_tokens`, or for replies from a file the cap that made them."),
     "unparsed": ("without an answer that could be read", "Ask for a marked answer in `prompts`, or set `checker`."),
+    "unstated": ("without a confidence that could be read", "Reword its request in `prompts`, or use other `signals`."),
     "unread": ("empty or unreadable", "Write them as 85, 85%, 0.85 or 8/10, or set `confidence_scale`."),
     "timeout": ("not checked in time", "Allow code more seconds, or set `checker`."),
     "missing": ("missing", "Run again to ask only for those, raise the model's `max_retries`, or mend the file."),

@@ -104,7 +104,7 @@ def terms(results: Results) -> Terms:
             found[name] = f"{found[moved[1]][0]} from {moved[2]}", f"Trained on {moved[2]}, less any shared questions."
     return found
 
-# %% ../../../nbs/automeco/parts/13_wording.ipynb #0f5a33ad
+# %% ../../../nbs/automeco/parts/13_wording.ipynb #32e9455e
 def figure_of(frame: pd.DataFrame, who: Who, method: str, metric: str) -> pd.Series:
     rows = frame[
         (frame.model == who[0]) & (frame.dataset == who[1]) & (frame.method == method) & (frame.metric == metric)
@@ -112,12 +112,16 @@ def figure_of(frame: pd.DataFrame, who: Who, method: str, metric: str) -> pd.Ser
     return rows.iloc[0] if len(rows) else pd.Series(dict.fromkeys(["value", "low", "high"], math.nan))
 
 
+def title_of(who: Who) -> str:
+    return f"{'files of scores' if who[0] == 'none' else who[0]} on {who[1]}"
+
+
 def against(lead: pd.Series, rival: str) -> str:
     """What a paired `lead` allows one to say."""
     how = "better than" if lead.low > 0 else "worse than" if lead.high < 0 else "not clearly different from"
     return f"{how} {rival} (a lead of {quoted(lead, ' points')})"
 
-# %% ../../../nbs/automeco/parts/13_wording.ipynb #1c36b09d
+# %% ../../../nbs/automeco/parts/13_wording.ipynb #cc9a8236
 def _mean_of(lenses: str) -> str:
     return "the one lens" if (count := lenses.partition("_")[0]) == "1" else f"the mean of {count} lenses"
 
@@ -147,6 +151,9 @@ def steps_finding(results: Results, lenses: dict[Who, list[str]]) -> tuple[str, 
     text = f"On {area.n:,} steps of {who[1]}" + f" as {who[0]} reads them" * (who[0] != "none")
     text += f", {name} {verb}, with an AUROC of {quoted(area)} where 50 is chance, which is "
     text, more = text + against(lead, "trusting the shorter step") + ".", []
+    if who[0] == "none" and len(lenses[who]) > 1:
+        files = [f"{file} {quoted(figure_of(frame, who, file, 'auroc'))}" for file in lenses[who] if file != name]
+        more += [f"the other files of scores reach these: {', '.join(files)}"]
     if len(lenses) > 1:
         ahead = sum(own[2].low > 0 and own[1].low > 50 for own in found.values())
         more += [f"it clearly beats that control and chance in {ahead or 'none'} of the run's {len(lenses)} settings"]

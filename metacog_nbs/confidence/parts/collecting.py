@@ -125,7 +125,7 @@ def _graded(name: str, answers: Answers, problems: Sequence[Problem], grader: Gr
         text={"prompts": answers.prompts, "replies": texts, "answers": said, "said": {}},
     )
 
-# %% ../../../nbs/confidence/parts/03_collecting.ipynb #e7386ea3
+# %% ../../../nbs/confidence/parts/03_collecting.ipynb #aaa9f2f8
 def _add_signal(item: Answered, signal: str, answers: Answers, problems: Sequence[Problem], alarms: Alarms) -> None:
     name, step = short_name(signal), answers.scored
     try:
@@ -140,7 +140,7 @@ def _add_signal(item: Answered, signal: str, answers: Answers, problems: Sequenc
         item.sampled.scores[name] = [values[i : i + step] for i in range(0, len(values), step)]
     for problem, each in zip(problems, scores[::step], strict=True):
         read = each.value is not None
-        alarms.watch(f"{item.model} for {name}", problem.id, each.said, Grade(read, None, "" if read else "unparsed"))
+        alarms.watch(f"{item.model} for {name}", problem.id, each.said, Grade(read, None, "" if read else "unstated"))
 
 # %% ../../../nbs/confidence/parts/03_collecting.ipynb #397a0595
 def asking_of(params: AskingParams, ledger: Ledger) -> Asking:

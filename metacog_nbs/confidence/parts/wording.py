@@ -57,7 +57,7 @@ def terms(panel: Panel) -> Terms:
             found[f"{name} ({signal})"] = f"{found[name][0]} ({plain})", ""
     return found
 
-# %% ../../../nbs/confidence/parts/09_wording.ipynb #42fca50e
+# %% ../../../nbs/confidence/parts/09_wording.ipynb #06f2d383
 def _overall(panel: Panel, table: str, method: str) -> pd.Series | None:
     """The mean AUROC over models, or that of the only one that has it."""
     rows = pd.concat([panel.figures(name, method, "auroc") for name in ("means", table)]).dropna(subset="value")
@@ -73,19 +73,22 @@ def _separation(panel: Panel, own: pd.Series) -> str:
     else:
         verb = f"{'tells' if own.low > 50 else 'is not shown to tell'} right answers from wrong"
     who, mean = (f"For {each.index[0]}", "an") if len(each) == 1 else (f"Over {len(each)} models", "a mean")
-    text = f"{who} on {len(panel.correct):,} questions, {name} {verb}, "
+    text = f"{who} on {len(panel.correct):,} questions of {panel.dataset}, {name} {verb}, "
     text += f"with {mean} AUROC of {quoted(own)} where 50 is chance"
     others = [_overall(panel, "measures", signal) for signal in panel.scores if signal != panel.first]
     above = sum(row is not None and row.low > 50 for row in others)
     return text + f"; the interval lies above 50 for {above} of the {len(others)} other signal(s)" * bool(others) + "."
 
-# %% ../../../nbs/confidence/parts/09_wording.ipynb #87327ff9
+# %% ../../../nbs/confidence/parts/09_wording.ipynb #c766c968
 def _control(panel: Panel, own: pd.Series) -> str:
     peers, lead, adds = (_overall(panel, "control", name) for name in ("peers", f"{panel.first}-peers", "own_adds"))
     if peers is None or lead is None:
         return "With no other model on the same questions, self-knowledge cannot be told from seeing which are hard."
     how = "better" if lead.high < 0 else "less well" if lead.low > 0 else "neither clearly better nor worse"
-    text = f"Other models' confidence foresees the same errors {how}, at {quoted(peers)}, and a model's own "
+    one, several = _overall(panel, "control", "one_peer"), len(list(panel.each(panel.first))) > 2
+    whose = "The other models' mean confidence" if several else "The other model's confidence"
+    alone = f" (one alone gets {one.value:.1f})" if several and one is not None else ""
+    text = f"{whose} foresees the same errors {how}, at {quoted(peers)}{alone}, and a model's own "
     if adds is None or not (adds.low > 0 and own.low > 50):
         return text + "is not shown to add to theirs."
     few = len(list(panel.each(panel.first))) <= 5

@@ -12,7 +12,7 @@ from metacog_nbs.diagnosis.parts.knowing import ALL, POOLED, UNLABELLED, Sheet
 from metacog_nbs.report.wording import quoted
 from metacog_nbs.skills.parts.wording import TERMS, look_up
 
-# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #634d0f80
+# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #e2bf19ce
 def knowing_sentence(sheet: Sheet) -> str:
     """Whether confidence separates right from wrong, and does so better than the control."""
     accuracy = look_up(sheet.results, "solving", method=ALL, metric="accuracy")
@@ -27,15 +27,20 @@ def knowing_sentence(sheet: Sheet) -> str:
     if auroc.low > 50 or auroc.high < 50:
         verdict = "tells right from wrong" if auroc.low > 50 else "is higher for wrong answers than for right ones"
     signal, figures = f"its confidence ({sheet.kind})", f"AUROC {quoted(auroc)}, where 50 is a guess"
+    pairs = ""
     if sheet.pool.scores is None:
         signal = f"agreement among its {sheet.pool.correct.shape[1]} samples"
-        figures += f"; {look_up(sheet.results, 'one_other', method=ALL, metric='auroc').value:.1f} with two samples"
+        two, short = (
+            look_up(sheet.results, "one_other", method=ALL, metric=m) for m in ("auroc", "auroc_of_shortness")
+        )
+        pairs = f", and with only two samples they get {two.value:.1f} and {short.value:.1f}"
     if math.isnan(control.value):
         return f"{opening}, and {signal} {verdict} ({figures}), with no lengths for a control."
     rival = "worse" if lead.low > 0 else "better" if lead.high < 0 else "no different, as far as this run can tell"
-    return f"{opening}, and {signal} {verdict} ({figures}); the replies' shortness ({control.value:.1f}) does {rival}."
+    shortness = f"the replies' shortness ({control.value:.1f}) does {rival}{pairs}"
+    return f"{opening}, and {signal} {verdict} ({figures}); {shortness}."
 
-# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #8cf7a672
+# %% ../../../nbs/diagnosis/parts/06_wording.ipynb #54783a99
 def acting_sentence(sheet: Sheet) -> str:
     """Where the model is confidently wrong, and whether adaptive solving pays."""
     tests = sheet.results.frame.query("table == 'confidently_wrong' and metric == 'named'")
@@ -55,7 +60,7 @@ def acting_sentence(sheet: Sheet) -> str:
     verdict = "beats" if lead.low > 0 else "loses to" if lead.high < 0 else "is not shown to beat"
     doubt = ", though that is not shown to be due to confidence" * (lead.low > 0 and not gate.low > 0)
     figure = f"{quoted(lead, ' points', 2)} at equal {sheet.pool.unit}"
-    return f"{where}, and adaptive solving {verdict} a vote that stops early ({figure}){doubt}."
+    return f"{where}, and adaptive solving {verdict} a vote whose early stop is tuned ({figure}){doubt}."
 
 # %% ../../../nbs/diagnosis/parts/06_wording.ipynb #71c8e17c
 _TERMS = {name: TERMS[name] for name in ("truncated", "timeout", "last_number", "topped_up")} | {

@@ -71,7 +71,7 @@ def _rise(frame: pd.DataFrame, curve: curves.Curve) -> str:
         f"a gain of {quoted(gain)} points{doubt}"
     )
 
-# %% ../../../nbs/sampling/parts/09_findings.ipynb #a81fca5b
+# %% ../../../nbs/sampling/parts/09_findings.ipynb #06900d60
 def _side(row: pd.Series, more: str, fewer: str, unclear: str) -> str:
     return more if row["low"] > 0 else fewer if row["high"] < 0 else unclear
 
@@ -82,10 +82,12 @@ def _at_equal_cost(frame: pd.DataFrame, unit: str) -> str:
     bought = {row["model"]: row["value"] for row in _rows(frame, table=f"equal_{unit}", method="oracle", metric="k")}
     gain = max(gains, key=lambda row: bought[row["model"]])
     rival = next(model for model in bought if bought[model] and model not in {row["model"] for row in gains})
+    most = f"; it is the cheapest of {len(gains)} models" * (len(gains) > 1)
     verdict = _side(gain, "solves more", "solves less", "is not shown to solve more or less")
     return (
         f"Within the {'FLOPs' if unit == 'flops' else 'price'} of one sample of {rival}, {gain['model']} with "
-        f"{bought[gain['model']]:,.0f} and a perfect checker {verdict}: {quoted(gain)} points."
+        f"{bought[gain['model']]:,.0f} sample{'s' * (bought[gain['model']] != 1)} "
+        f"and a perfect checker {verdict}: {quoted(gain)} points{most}."
     )
 
 
