@@ -140,7 +140,7 @@ def test_a_stages_page_is_fit_to_print(run, compiled):
 def test_a_curves_numbers_are_those_of_the_results():
     found = reanalyse(REPORTS / "skillmix_small")
     [figure] = [section.figure for section in found.sections if section.figure]
-    drawn = drawn_data(figure).query("panel == 'skill fraction (%)' and series == 'smol-135m'").groupby("x").first()
+    drawn = drawn_data(figure).query("panel == 'Skill fraction (%)' and series == 'smol-135m'").groupby("x").first()
     own = found.results.frame.query("table == 'skillmix' and metric == 'skill_fraction' and model == 'smol-135m'")
     own = own[~own.method.str.endswith("decoy")]
     assert list(drawn.index) == [1, 2, 3]

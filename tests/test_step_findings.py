@@ -56,8 +56,8 @@ def test_a_setting_with_nothing_to_measure_does_not_lead():
 @pytest.mark.parametrize(
     ("right", "scores", "count", "said"),
     [
-        ([1, 0, 0], [0.9, 0.1, 0.1], 30, "gets 100.0 .* better than a majority vote .* better than a random pick"),
-        ([1, 1, 0], [0.1, 0.1, 0.9], 30, "gets 0.0 .* worse than a majority vote"),
+        ([1, 0, 0], [0.9, 0.1, 0.1], 30, "gets 100.0% .* better than a majority vote .* better than a random pick"),
+        ([1, 1, 0], [0.1, 0.1, 0.9], 30, "gets 0.0% .* worse than a majority vote"),
         ([1, 0, 0], [0.5, 0.5, 0.5], 30, "not clearly different from a random pick"),
         ([0, 0, 0], [0.9, 0.1, 0.1], 2, "at the floor"),
         ([1, 1, 1], [0.9, 0.1, 0.1], 2, "at the ceiling"),

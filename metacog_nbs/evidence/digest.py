@@ -30,13 +30,14 @@ def _typed(value: Any) -> str:
         return ",".join(f'"{part}"' if "," in str(part) else str(part) for part in value)
     return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
-# %% ../../nbs/evidence/08_digest.ipynb #e7d06c75
+# %% ../../nbs/evidence/08_digest.ipynb #a3bd518a
 def command_for(stage: str, parameters: Mapping[str, Any]) -> str:
     """A `metacog run` that gives a stage these parameters, with the fewest flags."""
     given = stage_params(stage, given=parameters).model_dump(exclude={"out", "store", "keep_text", "offline"})
-    presets, commands = [name.split(".")[1] for name in settings() if name.startswith("preset.")], []
-    for preset in dict.fromkeys(["", *presets]):
-        with suppress(MetacogError):  # it is another stage's preset
+    sections = [name.split(".") for name in settings() if name.startswith("preset.")]
+    commands = []
+    for preset in ["", *(parts[1] for parts in sections if parts[-1] in (stage, STAGES[stage]))]:
+        with suppress(MetacogError):  # a preset that is broken, or is another stage's
             start = stage_params(stage, preset).model_dump()
             flags = [word for name in given if given[name] != start[name] for word in ("-p", name, _typed(given[name]))]
             commands.append(shlex.join(["metacog", "run", stage, *["--preset", preset] * bool(preset), *flags]))

@@ -267,7 +267,7 @@ def _finding(
         f"{terms[other][0]}. The paired difference, {quoted(gain, ' points')}, {verdict}."
     )
 
-# %% ../../nbs/skills/03_inference.ipynb #23cb3b44
+# %% ../../nbs/skills/03_inference.ipynb #7fe01505
 def analyse(items: list[Item], params: Params) -> Findings:
     """The paper's tables, from the items alone."""
     frame, results = pd.DataFrame(map(dict, solved := Solved.parse(items))), Results()
@@ -292,7 +292,8 @@ def analyse(items: list[Item], params: Params) -> Findings:
         one, other = chosen or (names[-1], names[0])
         sections.append(side_by_side(solved, one, other))
     finding = _finding(results, who, frame, methods, chosen if len(set(chosen)) == 2 else _headline(methods))
-    return Findings(results, sections, finding, "Accuracy", TERMS | method_terms(names))
+    own = {"calculation": ("calculations sound", "The judge saw no wrong calculation.")}  # elsewhere a skill's name
+    return Findings(results, sections, finding, "Accuracy", TERMS | own | method_terms(names))
 
 # %% ../../nbs/skills/03_inference.ipynb #8a51b452
 def transcribe(items: list[Item], params: Params) -> Iterator[Exchange]:

@@ -19,7 +19,7 @@ def look_up(results: Results, table: str, **names: str) -> Estimate:
     [(value, low, high, n)] = [row[5:] for row in rows] or [(math.nan, math.nan, math.nan, 0)]
     return Estimate(value, low, high, n or 0)
 
-# %% ../../../nbs/skills/parts/13_wording.ipynb #1fe17811
+# %% ../../../nbs/skills/parts/13_wording.ipynb #549c4b90
 TERMS = {
     "labelling": ("labelling", ""),
     "clustering": ("clustering", ""),
@@ -61,7 +61,6 @@ TERMS = {
     "mean_tokens": ("mean tokens written", ""),
     "main_skill": ("main skill sound", "The judge saw no misuse of the question's skill."),
     "secondary_skill": ("other skills sound", "The judge saw no misuse of any other skill."),
-    "calculation": ("calculations sound", "The judge saw no wrong calculation."),
     "wrong": ("wrong answers", ""),
     "unflagged": ("no fault found", "Wrong answers that the judge passed; many mean that it is too weak."),
     "unjudged": ("no verdict", ""),
