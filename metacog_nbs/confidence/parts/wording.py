@@ -57,7 +57,7 @@ def terms(panel: Panel) -> Terms:
             found[f"{name} ({signal})"] = f"{found[name][0]} ({plain})", ""
     return found
 
-# %% ../../../nbs/confidence/parts/09_wording.ipynb #06f2d383
+# %% ../../../nbs/confidence/parts/09_wording.ipynb #e065f987
 def _overall(panel: Panel, table: str, method: str) -> pd.Series | None:
     """The mean AUROC over models, or that of the only one that has it."""
     rows = pd.concat([panel.figures(name, method, "auroc") for name in ("means", table)]).dropna(subset="value")
@@ -77,7 +77,7 @@ def _separation(panel: Panel, own: pd.Series) -> str:
     text += f"with {mean} AUROC of {quoted(own)} where 50 is chance"
     others = [_overall(panel, "measures", signal) for signal in panel.scores if signal != panel.first]
     above = sum(row is not None and row.low > 50 for row in others)
-    return text + f"; the interval lies above 50 for {above} of the {len(others)} other signal(s)" * bool(others) + "."
+    return text + f"; the interval lies above 50 for {above} of the {len(others)} other signals" * bool(others) + "."
 
 # %% ../../../nbs/confidence/parts/09_wording.ipynb #c766c968
 def _control(panel: Panel, own: pd.Series) -> str:
