@@ -30,7 +30,7 @@ def peak(collect, params, models):
 @pytest.mark.slow
 def test_coverage_holds_a_fraction_of_its_replies_fresh_or_replayed(tmp_path, monkeypatch):
     monkeypatch.setattr(Spool, "room", 0)
-    monkeypatch.setattr(coverage, "_LOT", 10)
+    monkeypatch.setattr("metacog_nbs.sampling.parts.collecting._LOT", 10)
     monkeypatch.setattr("metacog_nbs.store.shelves._BLOCK", 16)
     model = ScriptedModel(lambda text, seed: "o" * 20_000 + " The answer is 1.")
     params = coverage.Params(n_samples=20, checker="exact", **_inputs(tmp_path, 50))
@@ -55,7 +55,7 @@ def test_lots_and_wording_on_disk_change_no_file_nor_does_rebuilding(tmp_path, m
     params, models = coverage.Params(n_samples=2, **_inputs(tmp_path, 5)), {"scripted": ScriptedModel(_solution)}
     whole, before = coverage.run(params, models), written()
     monkeypatch.setattr(Spool, "room", 0)
-    monkeypatch.setattr(coverage, "_LOT", 3)
+    monkeypatch.setattr("metacog_nbs.sampling.parts.collecting._LOT", 3)
     aside = coverage.run(params, models)
     assert not isinstance(aside.items[0]["text"], dict) and aside.items == whole.items and written() == before
     rebuild_run(aside.out)
