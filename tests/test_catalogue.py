@@ -100,3 +100,10 @@ def test_checksums_match_the_public_files(public_data):
         assert catalogue._matches(entry, (public_data / entry.path).read_bytes()), entry.path
         assert not catalogue._matches(entry, b"[]")
     assert len(locate("math_skills", "train")) == len(locate("math_skills", "test")) == 7
+
+
+def test_a_set_that_is_joined_from_several_files_says_so_and_asks_no_server(monkeypatch):
+    monkeypatch.delenv("METACOG_DATA", raising=False)
+    monkeypatch.setattr(catalogue, "urlopen", lambda *_, **__: pytest.fail("It tried to download."))
+    with pytest.raises(MetacogError, match="joined from several files .* METACOG_DATA"):
+        locate("skillmix_ladder")

@@ -70,9 +70,12 @@ def _matches(entry: Entry, data: bytes) -> bool:
             return False
     return hashlib.sha256(data).hexdigest() == entry.sha256
 
-# %% ../../nbs/data/01_catalogue.ipynb #b340e4fd
+# %% ../../nbs/data/01_catalogue.ipynb #924bf840
 def _download(entry: Entry, target: Path) -> None:
     remedy = f"Try again, or fetch it elsewhere and save it as {entry.path} in the folder that METACOG_DATA names."
+    if entry.url.endswith("/"):  # a folder, whose files were joined
+        joined = f"{entry.name} is joined from several files under {entry.url}, so it cannot be downloaded."
+        raise MetacogError(f"{joined} Join them, and save {entry.path} in the folder that METACOG_DATA names.")
     try:
         with urlopen(entry.url, timeout=60) as response:
             data = response.read(_MAX_DOWNLOAD)
