@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/evidence/08_digest.ipynb #838ad253
+# %% ../../nbs/evidence/08_digest.ipynb #47cd9b25
 import re
 import shlex
 from collections import Counter
@@ -20,7 +20,7 @@ import pandas as pd
 from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.core.settings import settings, write_whole
 from metacog_nbs.evidence.claims import VERDICTS, Claim, Run, plan, standing
-from metacog_nbs.launch.stages import STAGES, stage_params
+from metacog_nbs.launch.stages import STAGES, preset_names, stage_params
 
 # %% ../../nbs/evidence/08_digest.ipynb #ca5dc065
 def _typed(value: Any) -> str:
@@ -30,14 +30,13 @@ def _typed(value: Any) -> str:
         return ",".join(f'"{part}"' if "," in str(part) else str(part) for part in value)
     return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
-# %% ../../nbs/evidence/08_digest.ipynb #a3bd518a
+# %% ../../nbs/evidence/08_digest.ipynb #0bbd24e5
 def command_for(stage: str, parameters: Mapping[str, Any]) -> str:
     """A `metacog run` that gives a stage these parameters, with the fewest flags."""
     given = stage_params(stage, given=parameters).model_dump(exclude={"out", "store", "keep_text", "offline"})
-    sections = [name.split(".") for name in settings() if name.startswith("preset.")]
     commands = []
-    for preset in ["", *(parts[1] for parts in sections if parts[-1] in (stage, STAGES[stage]))]:
-        with suppress(MetacogError):  # a preset that is broken, or is another stage's
+    for preset in ["", *preset_names(stage, settings())]:
+        with suppress(MetacogError):  # a broken preset of the user's must not cost the command
             start = stage_params(stage, preset).model_dump()
             flags = [word for name in given if given[name] != start[name] for word in ("-p", name, _typed(given[name]))]
             commands.append(shlex.join(["metacog", "run", stage, *["--preset", preset] * bool(preset), *flags]))

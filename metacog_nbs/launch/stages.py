@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['STAGES', 'stage_notebook', 'stage_module', 'preset_values', 'stage_params', 'run_notebook']
 
-# %% ../../nbs/launch/00_stages.ipynb #8f706249
+# %% ../../nbs/launch/00_stages.ipynb #d50fd64c
 import logging
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -50,15 +50,23 @@ def stage_module(stage: str) -> Any:
     stage_notebook(stage)
     return import_module(f"metacog_nbs.{STAGES[stage]}.{stage}")
 
-# %% ../../nbs/launch/00_stages.ipynb #d71ea05e
+# %% ../../nbs/launch/00_stages.ipynb #c0a7a111
+def _study(stage: str) -> str:
+    return stage if STAGES[stage] in STAGES else STAGES[stage]  # a section named after a stage is that stage's alone
+
+
+def preset_names(stage: str, sections: Iterable[str]) -> list[str]:
+    """The stage's presets among the `sections` of the settings."""
+    names = [name.split(".") for name in sections if name.startswith("preset.")]
+    return list(dict.fromkeys(parts[1] for parts in names if parts[-1] in (stage, _study(stage))))
+
+# %% ../../nbs/launch/00_stages.ipynb #374d9613
 def preset_values(stage: str, preset: str) -> dict[str, Any]:
     """What `preset` sets for the stage."""
     kind, sections, values = stage_module(stage).Params, settings(), dict[str, Any]()
-    study = stage if STAGES[stage] in STAGES else STAGES[stage]  # a section named after a stage is that stage's alone
     if preset:
-        names = [name.split(".") for name in sections if name.startswith("preset.")]
-        if preset not in (known := [parts[1] for parts in names if parts[-1] in (stage, study)]):
-            raise unknown(f"preset of {stage}", preset, dict.fromkeys(known))
+        if preset not in (known := preset_names(stage, sections)):
+            raise unknown(f"preset of {stage}", preset, known)
         fields = {
             name
             for other in STAGES
@@ -66,7 +74,7 @@ def preset_values(stage: str, preset: str) -> dict[str, Any]:
             for name in stage_module(other).Params.model_fields
         }
         for layer in dict.fromkeys([preset.partition(":")[0], preset]):
-            shared = sections.get(f"preset.{layer}.{study}", {})
+            shared = sections.get(f"preset.{layer}.{_study(stage)}", {})
             values |= {name: value for name, value in shared.items() if name in kind.model_fields or name not in fields}
             values |= sections.get(f"preset.{layer}.{stage}", {})
     return values

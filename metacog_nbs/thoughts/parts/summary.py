@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../../nbs/thoughts/parts/07_summary.ipynb #90b81a2f
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 
@@ -88,7 +87,7 @@ def terms(frame: pd.DataFrame) -> dict[str, tuple[str, str]]:
     own = {f"{kind}_{n}": (forms[kind].format(int(n)), "") for kind, _, n in numbered if kind in forms}
     return _ANATOMY | _ACCURACY | own
 
-# %% ../../../nbs/thoughts/parts/07_summary.ipynb #25f04e42
+# %% ../../../nbs/thoughts/parts/07_summary.ipynb #4a9f0036
 def _rows(frame: pd.DataFrame, **names: str) -> list[pd.Series]:
     return [
         row
@@ -98,7 +97,7 @@ def _rows(frame: pd.DataFrame, **names: str) -> list[pd.Series]:
     ]
 
 
-def _each(frame: pd.DataFrame, rows: list[dict[Any, Any]], unit: str = "", digits: int = 1) -> str:
+def _each(frame: pd.DataFrame, rows: list[pd.Series], unit: str = "", digits: int = 1) -> str:
     """The figures of `rows`, each with what tells it from the others."""
     names = [("for", "model")] * (frame["model"].nunique() > 1)
     names += [("on", "dataset")] * int(frame.groupby("model")["dataset"].nunique().max() > 1)
