@@ -12,6 +12,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import IO, Any
 
 import numpy as np
@@ -194,24 +195,29 @@ def train_probe(
     groups = [q for q, steps in zip(questions, labels, strict=True) for label in steps if label is not None]
     folds = list(_folds(y, groups, 4, seed))
 
-    def held_out(layer: int, c: float) -> NDArray[Any]:
+    def seen(layer: int, pooling: int) -> NDArray[Any]:
+        return np.hsplit(features.states(layer), 2)[pooling][known]
+
+    def held_out(states: NDArray[Any], c: float) -> NDArray[Any]:
         logits = np.zeros(len(y))
         for train, test in folds:
-            weights, bias = _fit(features.states(layer)[known[train]], y[train], c)
-            logits[test] = features.states(layer)[known[test]] @ weights + bias
+            weights, bias = _fit(states[train], y[train], c)
+            logits[test] = states[test] @ weights + bias
         return logits
 
     trials = []
     for c in (0.0005, 0.005):
-        logits = {layer: held_out(layer, c) for layer in features.layers}
-        best = sorted(logits, key=lambda layer: -roc_auc_score(y, logits[layer]))[:3]
-        total = np.sum([logits[layer] for layer in best], 0)
+        logits = {view: held_out(seen(*view), c) for view in product(features.layers, (0, 1))}
+        best = sorted(logits, key=lambda view: -roc_auc_score(y, logits[view]))[:4]
+        total = np.sum([logits[view] for view in best], 0)
         trials.append((roc_auc_score(y, total), c, best, total))
     _, c, best, total = max(trials, key=lambda trial: trial[0])
     mix, bias = _fit(np.column_stack([total, features.numbers[known]]), y, 0.1)
-    fits = {layer: _fit(features.states(layer)[known], y, c) for layer in best}
-    bias += float(mix[0]) * sum(offset for _, offset in fits.values())
-    layers = {layer: mix[0] * weights for layer, (weights, _) in fits.items()}
+    layers = {layer: np.zeros(features.states(layer).shape[1]) for layer, _ in best}
+    for layer, pooling in best:
+        weights, offset = _fit(seen(layer, pooling), y, c)
+        np.split(layers[layer], 2)[pooling][:] = mix[0] * weights
+        bias += float(mix[0]) * offset
     return Probe(layers, mix[1:], bias, model, frozenset(map(str, questions)))
 
 # %% ../../../nbs/automeco/parts/03_probe.ipynb #f5015887
