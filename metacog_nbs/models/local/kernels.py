@@ -87,27 +87,40 @@ def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
     steps = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).clamp_(min=1e-20).div_(127)
     return (rows / steps).add_(128.5).to(torch.uint8), steps
 
+# %% ../../../nbs/models/local/05_kernels.ipynb #8e912f87
+_PLAIN_FLOATS = (1.0, 0, torch.float32, "none", [], "")  # no scale, shift or activation for the sums
+
+
+def _as_matrix(whole: Tensor, offsets: Tensor) -> Callable[[Tensor], Tensor]:
+    weights = torch.ops.onednn.qlinear_prepack(whole, None), torch.ones(len(whole)), torch.zeros(1).long(), offsets
+    return lambda rows: torch.ops.onednn.qlinear_pointwise(rows, 1.0, 0, *weights, *_PLAIN_FLOATS)
+
+
+def _as_convolution(whole: Tensor, offsets: Tensor) -> Callable[[Tensor], Tensor]:
+    ones, geometry = torch.ones(len(whole)), ([1, 1], [0, 0], [1, 1], 1)  # stride, padding, dilation, groups
+    packed = torch.ops.onednn.qconv_prepack(whole[:, :, None, None], ones, 1.0, 0, *geometry, None)
+    rest = (1.0, 0, packed, ones, torch.zeros(1).long(), offsets, *geometry, *_PLAIN_FLOATS)
+    return lambda rows: torch.ops.onednn.qconv2d_pointwise(rows.T[None, :, None], *rest)[0, :, 0].T.contiguous()
+
 # %% ../../../nbs/models/local/05_kernels.ipynb #4d00226c
 class _Int8Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         whole, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
-        self.offsets, self.ones, self.zeros = torch.empty(len(weight)), torch.ones(len(weight)), torch.zeros(1).long()
+        offsets = torch.empty(len(weight))
         for start in range(0, len(weight), 128):  # a few outputs at a time, so that no float32 copy of it all is made
             block = weight[rows := slice(start, start + 128)].to(torch.float32, copy=True)
             scales[rows] = block.abs().amax(1).clamp(min=1e-20) / 63
             whole[rows] = block.div_(scales[rows, None]).round_()
-            self.offsets[rows] = -128 * block.sum(1)
+            offsets[rows] = -128 * block.sum(1)
         _page_out(weight)
-        self.packed, self.scales = torch.ops.onednn.qlinear_prepack(whole, None), nn.Parameter(scales, False)
+        product = _as_convolution if torch.backends.cpu.get_cpu_capability() == "AVX2" else _as_matrix
+        self.sums, self.scales = product(whole, offsets), nn.Parameter(scales, False)
         self.bias = None if bias is None else bias.float()
 
     def forward(self, inputs: Tensor) -> Tensor:
         unsigned, steps = _rounded(inputs.flatten(0, -2))
-        sums: Tensor = torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, 0, self.packed, self.ones, self.zeros, self.offsets, 1.0, 0, torch.float32, "none", [], ""
-        )
-        outputs = sums.mul_(self.scales).mul_(steps).view(*inputs.shape[:-1], -1)
+        outputs = self.sums(unsigned).mul_(self.scales).mul_(steps).view(*inputs.shape[:-1], -1)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
 
