@@ -78,6 +78,7 @@ def test_prose_is_a_reply_and_a_short_answer_is_not(read, column):
         {"response": float("nan")},
         {"response": None, "correct": False},
         {"response": "", "error": "timed out"},
+        {"response": "", "finish_reason": "stop"},
         {"response": "Error code: 500 - {'error': {'message': 'busy'}}"},
         {"response": "openai.RateLimitError: slow down", "correct": False},
         {"response": "ERROR: Request timed out."},
@@ -212,6 +213,15 @@ def test_inspect(tmp_path, caplog, method):
     assert (found.model, found.question, found.gold) == ("small", "Which 1?\n(A) tin\n(B) neon", "B")
     assert (found.texts, found.reasonings, found.correct) == (["ANSWER: B", "ANSWER: A"], ["Hm.", ""], None)
     assert "2 of the 4 replies are missing" in caplog.text
+
+
+def test_a_prompt_that_inspect_found_too_long_is_missing_and_a_long_reply_is_cut(read):
+    refused, cut = sample(1, 1, "This model's context holds 2048 tokens."), sample(1, 2, "First, tin is")
+    for each in (refused, cut):
+        each["output"]["choices"][0]["stop_reason"] = "model_length"
+    cut["output"]["usage"] = {"output_tokens": 4}
+    (found,) = read([HEADER | {"samples": [refused, cut]}])
+    assert (found.texts, found.missing, found.truncated) == (["First, tin is"], 1, 1)
 
 
 def test_inspect_keeps_a_judges_verdicts(read):

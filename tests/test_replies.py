@@ -538,6 +538,37 @@ def test_lists_keep_their_order():
     assert not Grader()([sort], ["9, 5, 2"], extracted=True)[0]
 
 
+@pytest.mark.parametrize(
+    ("question", "ordered"),
+    [
+        ("Write 7, 4, 6 from smallest to largest.", True),
+        ("List 7, 4, 6, the lowest first.", True),
+        ("Put 7, 4, 6 in order.", True),
+        ("Give the next three terms.", True),
+        ("How old are Ann, Bo and Cy, respectively?", True),
+        ("Which values must x take in order to solve it?", False),
+        ("Line up 7, 4, 6.", False),
+    ],
+)
+def test_a_row_of_numbers_keeps_its_order_or_the_run_says_so(question, ordered):
+    notes = []
+    right, turned = Grader(deviate=notes.append)([Problem("p", question, "4, 6, 7")] * 2, ["4, 6, 7", "7, 6, 4"])
+    assert right and bool(turned) == bool(notes) == (not ordered)
+
+
+@pytest.mark.parametrize("form", ["{}", "The answer is {}.", "<answer>{}</answer>", "So the ratio is {}."])
+def test_a_fraction_is_read_whole(form):
+    for fraction in ("3 / 8", "3 /8", "3/ 8"):
+        assert grade(form.format(fraction), "3/8")
+        assert not grade(form.format(fraction), "3") and not grade(form.format(fraction), "8")
+    assert not grade(form.format("10/2.5"), "5")
+
+
+def test_punctuation_is_not_arithmetic():
+    assert extract_answer("9 * 2 = 18.\n**Answer:** She makes $18 from 9 eggs.", "1") == "18"
+    assert extract_answer("The answer is 9. Wait, that's wrong. 4 + 4 = 8.", "1") == "8"
+
+
 def test_labelled_lines_after_an_unmarked_answer():
     endings = [
         "\nSteps used: 3", "\n\n**Number of steps:** 3", "\nProbability: 0.3", "\n- Tokens: 3\n- Method: algebra",

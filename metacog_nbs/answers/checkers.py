@@ -28,12 +28,16 @@ Checker = Callable[[Problem, str], bool | Grade]
 CHECKERS = Registry[Checker]("checker")
 
 # %% ../../nbs/answers/12_checkers.ipynb #24b0eabe
+ROW = re.compile(r"-?[\d./]+(?:, -?[\d./]+){2,}")
+_ORDERED = re.compile(
+    r"(?i)\b(?:sort(?:ed)?|(?:re)?arrange|reversed?|rank|(?<!any )order(?! to\b)|(?:a|de)scending|respectively"
+    r"|(?:\w+est|least) (?:to (?:the )?(?:\w+est|least|most)|first)|(?:next|first|last) \w+ (?:terms|numbers|digits))\b"
+)
+
+
 def sought(problem: Problem) -> str:
     """The gold answer. A row of numbers is a set unless it has brackets, so it gets them if an order is asked for."""
-    row = re.fullmatch(r"-?[\d./]+(?:, -?[\d./]+){2,}", problem.answer)
-    asked = row and re.search(
-        r"(?i)\b(?:sort|arrange|reverse|rank|(?<!any )(?<!in )order|(?:a|de)scending)\b", problem.question
-    )
+    asked = ROW.fullmatch(problem.answer) and _ORDERED.search(problem.question)
     return f"[{problem.answer}]" if asked else problem.answer
 
 # %% ../../nbs/answers/12_checkers.ipynb #a0295161

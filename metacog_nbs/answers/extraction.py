@@ -127,7 +127,7 @@ def read_reply(response: str, kind: Kind) -> tuple[str | None, bool]:
             break
     fallback = False
     if claim and said and (place := withdrawal(reply, claim, said)):
-        said, fallback = _guessed(reply[place:], kind)
+        said, fallback = _guessed(reply[place:].removeprefix(". "), kind)
     elif claim and claim.form == "box" and not kind.fits(claim.text):
         rest = reply[claim.end + 1 :]
         if re.search(r"(?i)\b(?:is|option|choice|yes|no)\b", rest) and (guess := _guessed(rest, kind))[0]:

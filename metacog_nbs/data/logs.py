@@ -155,7 +155,8 @@ def _inspect_rows(log: Row) -> list[Row]:
         row = Row(sample | {"model": log["eval"].get("model")}, f"{log.where}, sample {name}, epoch {epoch}")
         if isinstance(turns := row.get("input"), list):
             row["input"] = _words([turn for turn in turns if turn.get("role") == "user"][-1:])
-        if error := row.get("error"):
+        refused = dig(row, "output.choices.0.stop_reason") == "model_length" and not dig(row, "output.usage")
+        if error := row.get("error") or refused:
             row["output"] = {"error": error}
         rows.append(row)
     return rows

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from metacog_nbs.answers.checkers import (
     CHECKERS,
+    ROW,
     Checker,
     ask_checker,
     check_code,
@@ -83,6 +84,7 @@ class Grader:
     rule: str | Checker | Model = "auto"
     limits: Limits = Limits()
     allow_unsandboxed: bool = False
+    deviate: Callable[[str], None] = lambda note: None
 
     def name(self, problem: Problem) -> str:
         """The rule that applies to `problem`."""
@@ -118,6 +120,8 @@ class Grader:
             return [Grade(status == "correct", None, status) for status in statuses]
         if name != "own" and not problem.answer:
             raise MetacogError(f"Problem {problem.id!r} has no gold answer. Name its column, or set `checker`.")
+        if name == "maths" and ROW.fullmatch(sought(problem)):
+            self.deviate("Some gold lists of numbers were accepted in any order. Square brackets would demand theirs.")
         if extracted and name == "maths":
             return [grade_answer(answer, sought(problem), options=problem.options) for answer in replies]
         if extracted and name == "exact":
@@ -185,4 +189,4 @@ def grader_for(
         deviate("Answers are compared as exact text, so equivalent forms count as different.")
     if params.allow_unsandboxed and sandbox_fault():
         deviate("Any generated code ran in a plain subprocess, with no sandbox.")
-    return Grader(rule, limits or Limits(), params.allow_unsandboxed)
+    return Grader(rule, limits or Limits(), params.allow_unsandboxed, deviate)

@@ -19,7 +19,7 @@ from metacog_nbs.answers.notation import (
 # %% ../../../nbs/answers/parts/00_formulas.ipynb #c7501c71
 NUMBER = re.compile(
     r"(?:(?<![\w)}])[-−](?:\\?[$€£])?|(?<=[^\x00-\u04ff])-)?(?:(?:\d+ ?)?\\[dt]?frac\{\d+\}\{\d+\}"
-    r"|(?:\d+ )?\d+\.?/\d+|\d*[¼-¾]"
+    r"|(?:\d+ )?\d+\.? ?/ ?\d+(?!\.?\d)|\d*[¼-¾]"
     r"|(?:\d{1,3}(?:(?:[ \xa0\u202f]|\\,|\{,\}|,\\!)\d{3})+(?!\d)(?:[.,]\d+)?|\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)"
     r"(?:[eE][-+]?\d+| ?(?:\\times|[×x*]) ?10(?:\^\{?-?\d+\}?|[⁰¹²³⁴-⁹⁻]+))?)"
     r"(?: ?\\?%| (?:percent|hundred|thousand|[mb]illion|trillion)\b|[万亿億])?"

@@ -40,7 +40,8 @@ _HEDGE = re.compile(r"\b(?:be|is|either|maybe) (\d[\d.,]* or \d[\d.,]*)")
 
 
 def _concluding_number(reply: str) -> str | None:
-    reply = re.sub(r"(\d%?(?: [a-z]+){0,2}) \([^()=]{1,80}\)\.?\s*$", r"\1", _LABEL.sub("", reply))  # a closing gloss
+    reply = re.sub(r"\*\*([^*\n]+)\*\*", r"\1", _LABEL.sub("", reply))  # bold type is no multiplication
+    reply = re.sub(r"(\d%?(?: [a-z]+){0,2}) \([^()=]{1,80}\)\.?\s*$", r"\1", reply)  # a closing gloss
     *earlier, last = sentences(reply[: digits_end(reply) + 20].rstrip())
     while earlier and not re.search(r"\d", last):
         last = earlier.pop()
@@ -49,7 +50,8 @@ def _concluding_number(reply: str) -> str | None:
     if len(last) > WINDOW or re.search(r"[=≈+*×÷]|\\[a-z]|\b(?:equals|because|since)\b", last):
         return last_number(reply)
     found, worked = list(NUMBER.finditer(last)), last_number("".join(earlier))
-    seen = set(map(tidy, NUMBER.findall("".join(earlier)[-4 * WINDOW :])))
+    numbers = NUMBER.findall("".join(earlier)[-4 * WINDOW :])
+    seen = {tidy(part) for number in numbers for part in (number, *number.split("/"))}
     free = [tidy(n[0]) for n in found if not _CIRCUMSTANCE.search(last[: n.start()]) and last[n.end() :][:1] != "-"]
     new = [number for number in free if number not in seen]
     likely = new or [worked for n in found if tidy(n[0]) == worked] or free

@@ -54,7 +54,8 @@ def is_missing(sample: SampleFields, unsaved: bool) -> bool:
     if _FAILED.search(finish := sample.get("finishes", "")):
         return True
     thinking = CUT.search(finish) if finish else sample.get("reasonings")
-    return sample.get("texts", "") is None and not thinking and not unsaved
+    blank = sample.get("texts", "") is None or finish and sample.get("texts") == ""
+    return bool(blank) and not thinking and not unsaved
 
 
 def text_is_unsaved(samples: list[list[SampleFields]], problems: list[Problem]) -> bool:
