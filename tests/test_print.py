@@ -20,8 +20,8 @@ from metacog_nbs.report.results import Results, latex_table
 from metacog_nbs.stats.intervals import Estimate
 
 REPORTS = Path(__file__).parent.parent / "reports"
-QUICK = ["coverage_singleeq", "diagnosis_asdiv", "emergence", "finetuning_135m", "inference_math", "skillmix_small"]
-QUICK += ["step_errors_singleeq", "thoughtology_r1"]
+QUICK = ["coverage_mbpp", "diagnosis_asdiv", "emergence", "finetuning_135m", "inference_math", "skillmix_small"]
+QUICK += ["step_errors_gsm8k", "thoughtology_r1"]
 
 
 def results(table, metric, values, n=None, into=None, model="m", dataset="d"):

@@ -187,11 +187,11 @@ def test_a_higher_brier_score_is_no_win(tmp_path):
 
 
 def test_solutions_to_one_question_are_redrawn_together_without_their_text(tmp_path):
-    shutil.copytree(ROOT / "reports/step_errors_singleeq", tmp_path / "run")
+    shutil.copytree(ROOT / "reports/step_errors_gsm8k", tmp_path / "run")
     items = [json.loads(line) for line in (tmp_path / "run/items.jsonl").read_text().splitlines()]
     again = [*items, *(item | {"id": f"{item['id']}-again"} for item in items)]
     (tmp_path / "run/items.jsonl").write_text("\n".join(map(json.dumps, again)))
-    once, twice = (compare(folder, folder) for folder in (ROOT / "reports/step_errors_singleeq", tmp_path / "run"))
+    once, twice = (compare(folder, folder) for folder in (ROOT / "reports/step_errors_gsm8k", tmp_path / "run"))
     assert tuple(gain(twice, "ppl", "auroc_a")[-4:]) == pytest.approx(tuple(gain(once, "ppl", "auroc_a")[-4:]))
 
 
