@@ -23,6 +23,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'metacog_nbs/answers/checkers.py'),
                                               'metacog_nbs.answers.checkers.has_tests': ( 'answers/checkers.html#has_tests',
                                                                                           'metacog_nbs/answers/checkers.py'),
+                                              'metacog_nbs.answers.checkers.is_row': ( 'answers/checkers.html#is_row',
+                                                                                       'metacog_nbs/answers/checkers.py'),
                                               'metacog_nbs.answers.checkers.maths': ( 'answers/checkers.html#maths',
                                                                                       'metacog_nbs/answers/checkers.py'),
                                               'metacog_nbs.answers.checkers.same_text': ( 'answers/checkers.html#same_text',

@@ -550,10 +550,13 @@ def test_lists_keep_their_order():
         ("Line up 7, 4, 6.", False),
     ],
 )
-def test_a_row_of_numbers_keeps_its_order_or_the_run_says_so(question, ordered):
+@pytest.mark.parametrize("gold", ["4, 6, 7", "4,6,7", "4; 6; 7"])
+def test_a_row_of_numbers_keeps_its_order_or_the_run_says_so(question, ordered, gold):
     notes = []
-    right, turned = Grader(deviate=notes.append)([Problem("p", question, "4, 6, 7")] * 2, ["4, 6, 7", "7, 6, 4"])
+    right, turned = Grader(deviate=notes.append)([Problem("p", question, gold)] * 2, ["4, 6, 7", "7, 6, 4"])
     assert right and bool(turned) == bool(notes) == (not ordered)
+    assert maths(Problem("p", question, "1,234,567"), "1234567")
+    assert maths(Problem("p", question, gold), "So $\\boxed{4,6,7}$.")
 
 
 @pytest.mark.parametrize("form", ["{}", "The answer is {}.", "<answer>{}</answer>", "So the ratio is {}."])

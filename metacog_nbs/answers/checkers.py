@@ -17,6 +17,7 @@ import numpy as np
 from .blocks import code_blocks, with_helpers, without_trials
 from .extraction import find_answer
 from .grading import Grade, grade
+from .notation import read_quantity
 from .sandbox import Limits, run_tests
 from .thinking import split_thinking
 from ..core.errors import MetacogError
@@ -28,17 +29,20 @@ Checker = Callable[[Problem, str], bool | Grade]
 CHECKERS = Registry[Checker]("checker")
 
 # %% ../../nbs/answers/12_checkers.ipynb #24b0eabe
-ROW = re.compile(r"-?[\d./]+(?:, -?[\d./]+){2,}")
 _ORDERED = re.compile(
     r"(?i)\b(?:sort(?:ed)?|(?:re)?arrange|reversed?|rank|(?<!any )order(?! to\b)|(?:a|de)scending|respectively"
     r"|(?:\w+est|least) (?:to (?:the )?(?:\w+est|least|most)|first)|(?:next|first|last) \w+ (?:terms|numbers|digits))\b"
 )
 
 
+def is_row(gold: str) -> bool:
+    return bool(re.fullmatch(r"-?[\d./]+(?:[,;] ?-?[\d./]+){2,}", gold)) and not read_quantity(gold)  # 2,598,960
+
+
 def sought(problem: Problem) -> str:
     """The gold answer. A row of numbers is a set unless it has brackets, so it gets them if an order is asked for."""
-    asked = ROW.fullmatch(problem.answer) and _ORDERED.search(problem.question)
-    return f"[{problem.answer}]" if asked else problem.answer
+    asked = is_row(problem.answer) and _ORDERED.search(problem.question)
+    return f"[{re.sub('[,;] ?', ', ', problem.answer)}]" if asked else problem.answer
 
 # %% ../../nbs/answers/12_checkers.ipynb #a0295161
 @CHECKERS.register()

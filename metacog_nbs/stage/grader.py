@@ -15,11 +15,11 @@ from pydantic import Field
 
 from metacog_nbs.answers.checkers import (
     CHECKERS,
-    ROW,
     Checker,
     ask_checker,
     check_code,
     has_tests,
+    is_row,
     same_text,
     sought,
     with_verdict,
@@ -120,7 +120,7 @@ class Grader:
             return [Grade(status == "correct", None, status) for status in statuses]
         if name != "own" and not problem.answer:
             raise MetacogError(f"Problem {problem.id!r} has no gold answer. Name its column, or set `checker`.")
-        if name == "maths" and ROW.fullmatch(sought(problem)):
+        if name == "maths" and is_row(sought(problem)):
             self.deviate("Some gold lists of numbers were accepted in any order. Square brackets would demand theirs.")
         if extracted and name == "maths":
             return [grade_answer(answer, sought(problem), options=problem.options) for answer in replies]
