@@ -196,7 +196,7 @@ def train_probe(
     folds = list(_folds(y, groups, 4, seed))
 
     def seen(layer: int, pooling: int) -> NDArray[Any]:
-        return np.hsplit(features.states(layer), 2)[pooling][known]
+        return np.take(np.hsplit(features.states(layer), 2)[pooling], known, 0)
 
     def held_out(states: NDArray[Any], c: float) -> NDArray[Any]:
         logits = np.zeros(len(y))
