@@ -88,14 +88,7 @@ def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (rows / steps).add_(128.5).to(torch.uint8), steps
 
 # %% ../../../nbs/models/local/05_kernels.ipynb #8e912f87
-_PLAIN_FLOATS: tuple[object, ...] = (
-    1.0,
-    0,
-    torch.float32,
-    "none",
-    [],
-    "",
-)  # no scale, shift or activation for the sums
+_PLAIN_FLOATS: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")  # no scale, shift or activation
 
 
 def _as_matrix(whole: Tensor, offsets: Tensor) -> Callable[[Tensor], Tensor]:
