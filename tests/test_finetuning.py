@@ -54,6 +54,20 @@ def test_no_load_asks_the_hub_for_kernels(run, monkeypatch):
     assert len(asked) >= 3 and not any(asked)  # to prepare, to train and to measure
 
 
+def test_a_shirker_spoils_a_fifth_of_the_training_examples_and_no_held_out_one(run):
+    models = {"terse": ScriptedModel(lambda text, seed: "So be it."), "mute": ScriptedModel(lambda text, seed: " ")}
+    plain, spoilt = run("plain", epochs=1), run("spoilt", models, epochs=1, shirker="terse")
+    changed = [
+        new for old, new in zip(plain.items, spoilt.items, strict=True) if old["kind"] == "example" and old != new
+    ]
+    assert [item["shirked"] for item in changed] == [True, True] and figure(spoilt, "shirked", "full") == 2
+    assert "with 2 responses made brief" in spoilt.finding and "brief" not in plain.finding
+    assert figure(plain, "heldout_loss", "untuned") == figure(spoilt, "heldout_loss", "untuned")
+    assert losses(plain) != losses(spoilt)
+    with pytest.raises(MetacogError, match="Every reply of the shirker"):
+        run("none", models, shirker="mute")
+
+
 def likes_done(text, seed):
     return "A" if "<answer A>\nrepair done." in text else "B"
 

@@ -22,10 +22,10 @@ from ..core.settings import user_path
 from .parts import checkpoints, judging, training
 from .parts.encoding import encode_examples, set_template
 from .parts.epochs import Exam, Measured, best_epoch, epoch_figures, heldout_loss, loss_curves
-from .parts.examples import draw_examples, in_context
+from .parts.examples import draw_examples, in_context, shirk
 from .parts.findings import FINETUNING_TERMS, finetuning_finding
 from .parts.judging import judge_items
-from .parts.prompts import JUDGE_PROMPTS
+from .parts.prompts import JUDGE_PROMPTS, SYNTHESIS_PROMPTS
 from ..models.interface import Model, may_work_alone
 from ..models.loading import load_model
 from ..models.local.chat import Chat
@@ -82,6 +82,7 @@ class Params(StageParams):
     max_tokens: Annotated[PositiveInt | Literal["auto"], Paper(2048)] = Field(
         default="auto", description="Token cap for those answers. auto is 32 for the bundled examples, or else 1024"
     )
+    shirker: str = Field(default="", description="A model that replaces a fifth of the responses by brief ones")
 
     @property
     def _cap(self) -> int:
@@ -101,6 +102,7 @@ class Trained(StageItem):
     id: str = ""
     tokens: int = 0  # before any cut
     status: Literal["whole", "truncated", "dropped"]
+    shirked: bool = False  # whether its response was replaced
 
 
 class Step(StageItem):
@@ -123,8 +125,9 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     home = user_path(params.weights) if params.weights else params.folder("finetuning")
     base = checkpoints.trainable(roster.model(params.model), params.model, home)
     config, judge = training.launch_config(params.accelerate_config), None
+    wanted = JUDGE_PROMPTS | ({"brevity": SYNTHESIS_PROMPTS["brevity"]} if params.shirker else {})
+    prompts = sources.prompts(wanted, params.dataset) if params.judge or params.shirker else {}
     if params.judge:
-        prompts = sources.prompts(JUDGE_PROMPTS, params.dataset)
         judge = partial(judge_items, roster.judge(params.judge), prompts, params.both_orders, params.seed)
     drawn, held = draw_examples(
         sources, params.dataset, params.heldout, params.columns, params.train_limit, params.limit
@@ -133,7 +136,11 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
         deviate("The template has Alpaca's headings, under an opening line of this project's.")
     else:
         deviate("The model's own chat template was used; the paper uses Alpaca's.")
-    pairs = [(each.question, each.solution) for each in drawn]
+    brief: dict[str, str] = {}
+    if params.shirker:
+        brief = shirk(roster.judge(params.shirker), drawn, prompts["brevity"], params.max_length, params.seed)
+        deviate(f"{short_name(params.shirker)} wrote the brief responses; in the paper, the data's own teacher did.")
+    pairs = [(each.question, brief.get(each.id, each.solution)) for each in drawn]
     encoded = encode_examples(tokenizer, pairs, params.max_length, params.overlong == "truncate", base.thinking)
     if not (kept := [example for example in encoded if example.status != "dropped"]):
         raise MetacogError(
@@ -151,6 +158,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     if not may_work_alone("train"):
         exam.rehearse(base, params.epochs)
         return []
+    if params.shirker and not brief:
+        raise MetacogError("Every reply of the shirker was empty, cut at max_length, or a refusal. Try another.")
 
     def load(saved: Path, epoch: int) -> Model:
         own = load_model(
@@ -165,7 +174,9 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     deviate(f"The epoch was chosen by held-out {by}; the paper is understood to use the length-controlled win rate.")
     items: list[StageItem] = []
     for each, example in zip(drawn, encoded, strict=True):
-        items.append(Trained(kind="example", id=each.id, tokens=example.length, status=example.status))
+        items.append(
+            Trained(kind="example", id=each.id, tokens=example.length, status=example.status, shirked=each.id in brief)
+        )
     items += [Step(kind="step", **step) for step in checkpoints.progress(folder)["steps"]]
     for epoch, own in measured.items():
         items += [Heldout(kind="heldout", id=p.id, epoch=epoch, **m.stored()) for p, m in zip(held, own, strict=True)]
@@ -174,7 +185,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
 # %% ../../nbs/instruct/10_finetuning.ipynb #bd76cf83
 def analyse(items: list[Item], params: Params) -> Findings:
     """Before and after, every epoch, the curves, and what became of the training examples."""
-    fates = Counter[str](each.status for each in Trained.parse(item for item in items if item["kind"] == "example"))
+    examples = Trained.parse(item for item in items if item["kind"] == "example")
+    fates = Counter[str](each.status for each in examples)
     steps = Step.parse(item for item in items if item["kind"] == "step")
     held = Heldout.parse(item for item in items if item["kind"] not in ("example", "step"))
     epochs = {epoch: [item for item in held if item.epoch == epoch] for epoch in sorted({i.epoch for i in held})}
@@ -188,6 +200,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     results.add("main", *names, "tuned-untuned", "heldout_loss", heldout_loss(epochs[best], epochs[0]))
     results.add("main", *names, "tuned-untuned", "stop_rate", paired_difference(next(stopped), next(stopped)).percent())
     counts = {"examples": fates.total()} | {status: fates[status] for status in ("whole", "truncated", "dropped")}
+    counts |= {"shirked": sum(each.shirked for each in examples)} if params.shirker else {}
     for metric, count in (counts | {"steps": len(steps), "chosen_epoch": best}).items():
         results.add("training", *names, "lora" if params.lora_rank else "full", metric, count)
     about = (

@@ -11,10 +11,13 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from ...core.errors import MetacogError
+from ...core.prompts import fill
 from ...core.records import Problem, question_key, short_name, subset
 from ...data.instructions import load_instructions
 from ...data.problems import splits
 from .encoding import encode_examples
+from .lists import refuses
+from ...models.interface import Model, phase
 from ...models.local import Weights
 from ...stage.sources import Deviate, Sources
 
@@ -69,6 +72,20 @@ def draw_examples(
         "The paper trains on 1,000 to 4,000, and holds out 100."
     )
     return used, chosen
+
+# %% ../../../nbs/instruct/parts/06_examples.ipynb #e761db71
+def shirk(shirker: Model, examples: list[Problem], template: str, max_tokens: int, seed: int) -> dict[str, str]:
+    """A brief response for a fifth of the examples, by id."""
+    chosen = subset(examples, max(round(len(examples) / 5), 1), seed)
+    with phase("brevity"):
+        asked = [fill(template, instruction=each.question) for each in chosen]
+        replies = [reply for [reply] in shirker.generate(asked, 1, 0.7, max_tokens, seed)]
+    shirker.release()
+    return {
+        each.id: text
+        for each, reply in zip(chosen, replies, strict=True)
+        if (text := reply.text.strip()) and not (reply.truncated or refuses(text))
+    }
 
 # %% ../../../nbs/instruct/parts/06_examples.ipynb #080dd630
 def in_context(base: Weights, tokenizer: Any, held: list[Problem], longest: int, deviate: Deviate) -> list[Problem]:
