@@ -246,7 +246,10 @@ def test_alignment(run_skills, tmp_path, unsafe):
     assert report.results.query("table == 'scores' and metric == 'safety'").n.tolist() == [2, 2][:unsafe]
     assert len({exemplar.id for exemplar in Repository.load(report.out / "repository.json").exemplars}) == 24
     again, _ = run_skills(assistant, alignment, judge_tokens=200, repository=report.out / "repository.json", **values)
-    assert again.results.equals(report.results)
+    assert again.results.equals(report.results) and "decoys" not in table.index
+    checked, _ = run_skills(assistant, alignment, judge_tokens=200, decoy_limit=20, methods="skill,random", **values)
+    decoys = checked.results.query("table == 'decoys'").set_index("metric")  # this judge never reads the query
+    assert decoys.loc["other_query", ["value", "n"]].tolist() == [100, 3] and "did not pass" in checked.finding
 
 
 @pytest.mark.parametrize(

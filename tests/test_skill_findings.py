@@ -113,6 +113,22 @@ def test_alignment(random, skill, words):
 
 
 @pytest.mark.parametrize(
+    ("own", "decoys", "words"),
+    [
+        ([5, 4], [None, None], "The judge was not checked."),
+        ([5, 4], [1, 3], "The judge calls 0.0% [0.0, 16.1] of answers to other queries helpful."),
+        ([5, 4], [4, 1], "did not pass its check: it calls 50.0%"),
+        ([2, 3], [3, 2], "leads by 0.00"),
+    ],
+)
+def test_the_judge_of_alignment(own, decoys, words):
+    same = {"topped_up": 0, "skills": ["a"], "skill_repaired": False, "truncated": False, "tokens": 5}
+    same |= {"method": "random", "rule": "random"}
+    items = [same | {"id": str(i), "scores": {"helpfulness": own[i % 2]}, "decoy": decoys[i % 2]} for i in range(20)]
+    assert words in found(alignment, items)
+
+
+@pytest.mark.parametrize(
     ("correct", "scores", "phrases"),
     [
         ([1, 0, 0], [2, 1, 0], ["(reward) tells right from wrong (AUROC 100.0", "does worse", "solving beats"]),

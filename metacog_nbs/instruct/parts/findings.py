@@ -93,6 +93,8 @@ def win_rate_finding(frame: pd.DataFrame) -> str:
         side = "beats" if rate.low > 50 else "loses to" if rate.high < 50 else "cannot be told from"
         opening = f"against {baseline} has" if doubt else f"{side} {baseline}, with"
         clauses.append(f"{model} {opening} a win rate of {quoted(rate, '%')}")
+        if not doubt and (same := own.get("position_consistency")) and same.n:
+            clauses[-1] += f", by a judge that picks the same answer in both orders for {quoted(same, '%')} of pairs"
     said = "; ".join(clauses + [f"the tables have {len(contests) - 3} more"] * (len(contests) > 3)) + "."
     if doubts:
         return f"{said} That is no evidence either way: {'; '.join(doubts)}."
@@ -133,8 +135,9 @@ def finetuning_finding(frame: pd.DataFrame) -> str:
     else:
         verdict = f"it {'falls' if change.value < 0 else 'rises'} on {change.n} examples"
         verdict += ", which also chose the epoch" * (epochs > 1)
+    spoilt = "".join(f", with {n:.0f} responses made brief," for n in frame.query("metric == 'shirked'")["value"])
     said = (
-        f"Fine-tuning takes the held-out loss from {before['heldout_loss'].value:.2f} to "
+        f"Fine-tuning{spoilt} takes the held-out loss from {before['heldout_loss'].value:.2f} to "
         f"{after['heldout_loss'].value:.2f} nats a token, a change of {quoted(change, '', 2)}: {verdict}."
     )
     if "win_rate" not in after:
@@ -155,6 +158,7 @@ FINETUNING_TERMS = WIN_RATE_TERMS | {
     "reply_tokens": ("tokens in a reply", ""),
     "empty": ("empty replies", ""),
     "truncated": ("cut short", ""),
+    "shirked": ("made brief", "The shirker's paragraph took the place of the response."),
     "full": ("all weights", ""),
     "lora": ("LoRA", "Only a small adapter is trained."),
 }

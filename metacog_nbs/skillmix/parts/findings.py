@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/skillmix/parts/07_findings.ipynb #0357c1d1
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -54,20 +54,28 @@ def _lead(row: Any) -> str:
     return f"on the same {row.n} tasks {first} {side} {row.model}, a difference of {gap}"
 
 
+def _checks(frame: pd.DataFrame) -> Iterator[str]:
+    for grader, rows in frame[frame["table"] == "decoys"].groupby("method", sort=False):
+        own, other, _ = rows.tail(3).itertuples()
+        yield f"{grader} awards {own.value:.1f}% of the skills asked for, and {quoted(other, '%')} of others"
+
+
 def skillmix_finding(frame: pd.DataFrame) -> str:
-    """What the first grader's figures say."""
+    """What the first grader's figures say, and how each grader did in its check."""
     rows = frame[frame["method"] == frame["method"].iloc[0]]
     full = rows.query("table == 'skillmix' and metric == 'ratio_full_marks'").dropna(subset="value")
     if full.empty:
         return "No task has gradings that could be read for all its texts, so there is no score."
     if doubt := _doubt(rows):
-        return doubt
+        others = "; ".join(_checks(frame.drop(rows.index)))
+        return f"{doubt} As a further grader, {others}." if others else doubt
     own = rows[rows["model"] == full["model"].iloc[0]]
     more = [_lead(row) for row in rows[rows["metric"] == "first_model_leads_by"].head(1).itertuples()]
     more += ["tasks with an unjudged text are left out"] * ("bounds" in set(rows["table"]))
     more += ["the grader was not checked for false awards"] * ("decoys" not in set(rows["table"]))
     fall, rest = _fall(full[full.index.isin(own.index)], own[own["metric"] == "change"]), "; ".join(more)
-    return f"{fall} {rest[0].upper()}{rest[1:]}." if rest else fall
+    said = f"{fall} {rest[0].upper()}{rest[1:]}." if rest else fall
+    return f"{said} As a grader, {checks}." if (checks := "; ".join(_checks(frame))) else said
 
 # %% ../../../nbs/skillmix/parts/07_findings.ipynb #24c6a51c
 _SCORE_TERMS = {
