@@ -215,7 +215,7 @@ def test_a_budget_that_was_not_spent_contradicts_nothing(tmp_path):
 
 
 def test_the_mean_over_lenses_is_the_mean_of_their_figures():
-    rows = read_run(REPORTS / "step_errors_processbench").results.query("model == 'smol-135m'")
+    rows = read_run(REPORTS / "step_errors_processbench").results
     aurocs, means = (rows[rows.metric.str.contains("auroc")].set_index(by).value for by in ("method", "metric"))
     lenses = ["maxprob", "ppl", "entropy", "delta_entropy", "coe_r", "coe_c"]
     assert math.isclose(means["mean_auroc"], aurocs[lenses].mean())

@@ -74,7 +74,7 @@ def test_best_of_n(right, scores, count, said):
 
 def test_the_heat_maps_record_is_that_of_the_reference_run():
     results = pd.read_csv(ROOT / "reports/step_errors_processbench/results.csv")
-    rows = results.query("table == 'detection' and model == 'smol-360m' and metric == 'auroc'").set_index("method")
+    rows = results.query("table == 'detection' and metric == 'auroc'").set_index("method")
     fresh = {name: tuple(round(float(rows.loc[name, end]), 1) for end in ("value", "low", "high")) for name in RECORD}
     assert fresh == RECORD, "copy these figures to RECORD in nbs/automeco/parts/05_scoring.ipynb"
 

@@ -101,17 +101,18 @@ def with_controls(
 
 # %% ../../../nbs/automeco/parts/05_scoring.ipynb #470beba3
 RECORD = {
-    "maxprob": (62.0, 58.0, 65.9),
-    "ppl": (62.4, 58.4, 66.3),
-    "entropy": (62.9, 58.9, 66.8),
-    "delta_entropy": (57.1, 52.5, 61.5),
-    "coe_r": (51.1, 47.2, 55.0),
-    "coe_c": (52.0, 48.1, 55.9),
-    "self_certainty": (64.4, 60.2, 68.4),
-    "likelihood": (58.5, 54.7, 62.2),
-    "energy": (58.2, 54.2, 62.0),
-    "probe": (80.3, 77.0, 83.3),
-    "step_length": (71.6, 67.8, 75.1),
+    "maxprob": (65.0, 61.1, 68.7),
+    "ppl": (65.3, 61.5, 69.1),
+    "entropy": (67.2, 63.3, 70.9),
+    "delta_entropy": (60.6, 56.2, 64.9),
+    "coe_r": (41.3, 37.1, 45.6),
+    "coe_c": (54.3, 50.5, 58.1),
+    "self_certainty": (69.3, 65.3, 73.1),
+    "likelihood": (69.0, 65.1, 72.6),
+    "energy": (61.9, 58.0, 65.7),
+    "p_true": (54.1, 50.1, 58.1),
+    "probe": (85.6, 82.8, 88.0),
+    "step_length": (70.6, 66.7, 74.2),
 }
 
 # %% ../../../nbs/automeco/parts/05_scoring.ipynb #37b2ca39
@@ -137,7 +138,7 @@ def _verdict(scores: pd.DataFrame) -> str:
         return f"<p>{text}</p><p>We have no record here of how reliable that measure is.</p>"
     value, low, high = RECORD[lead]
     return (
-        f"<p>{text}</p><p><b>A hint, not a verdict.</b> In our run of SmolLM2-360M on ProcessBench, this measure put a "
+        f"<p>{text}</p><p><b>A hint, not a verdict.</b> In our run of OLMo-2-1B on ProcessBench, this measure put a "
         f"wrong step below a right one {value}% of the time (AUROC; 95% interval {low} to {high}). Chance is 50%, and "
         f"suspecting the longer step got {RECORD['step_length'][0]}%. Your model may differ.</p>"
     )
