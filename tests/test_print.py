@@ -20,7 +20,7 @@ from metacog_nbs.report.results import Results, latex_table
 from metacog_nbs.stats.intervals import Estimate
 
 REPORTS = Path(__file__).parent.parent / "reports"
-QUICK = ["coverage_mbpp", "diagnosis_asdiv", "emergence", "finetuning_135m", "inference_math", "skillmix_small"]
+QUICK = ["coverage_mbpp", "diagnosis_asdiv", "emergence", "finetuning_135m", "inference_math", "skillmix_olmo"]
 QUICK += ["step_errors_gsm8k", "thoughtology_r1"]
 
 
@@ -138,10 +138,10 @@ def test_a_stages_page_is_fit_to_print(run, compiled):
 
 
 def test_a_curves_numbers_are_those_of_the_results():
-    found = reanalyse(REPORTS / "skillmix_small")
+    found = reanalyse(REPORTS / "skillmix_olmo")
     [figure] = [section.figure for section in found.sections if section.figure]
-    drawn = drawn_data(figure).query("panel == 'Skill fraction (%)' and series == 'smol-135m'").groupby("x").first()
-    own = found.results.frame.query("table == 'skillmix' and metric == 'skill_fraction' and model == 'smol-135m'")
+    drawn = drawn_data(figure).query("panel == 'Skill fraction (%)' and series == 'olmo-1b-int8'").groupby("x").first()
+    own = found.results.frame.query("table == 'skillmix' and metric == 'skill_fraction'")
     own = own[~own.method.str.endswith("decoy")]
     assert list(drawn.index) == [1, 2, 3]
     assert drawn[["y", "low", "high"]].to_numpy().tolist() == own[["value", "low", "high"]].to_numpy().tolist()

@@ -149,7 +149,6 @@ def test_verdicts(tmp_path, rows, verdict, reason):
 @pytest.mark.parametrize(
     ("claim", "run", "reason"),
     [
-        ("more_skills_are_harder", "skillmix_small", "not asked for"),
         ("tuning_helps", "win_rate_135m", "two orders"),
         ("cycles_shorten", "thoughtology_r1", "not measured"),
     ],
@@ -157,6 +156,34 @@ def test_verdicts(tmp_path, rows, verdict, reason):
 def test_the_reference_runs_own_controls_void_their_figures(claim, run, reason):
     rows = judged(claim, REPORTS / run)
     assert set(rows.verdict) == {"undecided"} and rows.reason.str.contains(reason).all()
+
+
+@pytest.mark.parametrize(("false_awards", "verdict"), [(5, "supported"), (92, "undecided")])
+def test_a_lavish_grader_voids_skill_mix(tmp_path, false_awards, verdict):
+    rows = f"comparisons,m,k=1 to 3,j,change,-40,-60,-20,40\ndecoys,m,all,j,other_skills,{false_awards},,,40"
+    assert list(judged("more_skills_are_harder", save(tmp_path, "skillmix", rows)).verdict) == [verdict]
+
+
+@pytest.mark.parametrize(("cut", "verdict"), [(9, "supported"), (10, "undecided")])
+@pytest.mark.parametrize("side", ["model", "baseline"])
+def test_a_win_rate_is_void_if_either_side_was_mostly_cut_off(tmp_path, side, cut, verdict):
+    names = 'm,d,"against runs/untuned, by j"'
+    rows = f"main,{names},win_rate,80,60,90,20\nlengths,{names},{side}_truncated,{cut},,,20\n"
+    assert list(judged("tuning_helps", save(tmp_path, "win_rate", rows)).verdict) == [verdict]
+
+
+@pytest.mark.parametrize(
+    ("check", "verdict"),
+    [
+        (["other_query,10,3,30", "score_lead,2,1,3"], "supported"),
+        (["other_query,60,40,80", "score_lead,2,1,3"], "undecided"),
+        (["other_query,10,3,30", "score_lead,0,-1,1"], "undecided"),
+        ([], "undecided"),
+    ],
+)
+def test_alignment_counts_only_under_a_checked_judge(tmp_path, check, verdict):
+    rows = "differences,m,d,skill-random,depth,1,0.5,1.5,20\n" + "".join(f"decoys,m,d,random,{c},20\n" for c in check)
+    assert list(judged("skill_alignment", save(tmp_path, "alignment", rows)).verdict) == [verdict]
 
 
 def test_a_run_is_held_to_the_papers_effect_on_its_own_data_or_else_the_weakest(tmp_path):

@@ -93,7 +93,7 @@ def win_rate_finding(frame: pd.DataFrame) -> str:
         side = "beats" if rate.low > 50 else "loses to" if rate.high < 50 else "cannot be told from"
         opening = f"against {baseline} has" if doubt else f"{side} {baseline}, with"
         clauses.append(f"{model} {opening} a win rate of {quoted(rate, '%')}")
-        if not doubt and (same := own.get("position_consistency")) and same.n:
+        if (same := own.get("position_consistency")) and same.low > 50:
             clauses[-1] += f", by a judge that picks the same answer in both orders for {quoted(same, '%')} of pairs"
     said = "; ".join(clauses + [f"the tables have {len(contests) - 3} more"] * (len(contests) > 3)) + "."
     if doubts:

@@ -75,7 +75,8 @@ def skillmix_finding(frame: pd.DataFrame) -> str:
     more += ["the grader was not checked for false awards"] * ("decoys" not in set(rows["table"]))
     fall, rest = _fall(full[full.index.isin(own.index)], own[own["metric"] == "change"]), "; ".join(more)
     said = f"{fall} {rest[0].upper()}{rest[1:]}." if rest else fall
-    return f"{said} As a grader, {checks}." if (checks := "; ".join(_checks(frame))) else said
+    further = "further " * ("decoys" not in set(rows["table"]))
+    return f"{said} As a {further}grader, {checks}." if (checks := "; ".join(_checks(frame))) else said
 
 # %% ../../../nbs/skillmix/parts/07_findings.ipynb #24c6a51c
 _SCORE_TERMS = {
