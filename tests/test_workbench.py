@@ -92,7 +92,7 @@ def test_every_reference_run_opens_and_its_marks_give_its_figures(folder):
     marks = pd.DataFrame(stage_lines("marks", report.record, report.items))
     if len(marks) and marks.label.isna().all():
         means = (
-            100
+            (1 if report.record["stage"] == "alignment" else 100)  # its scores run from 1 to 5
             * marks.groupby(
                 names := ["model", "method", "metric"] + ["dataset"] * (marks.dataset.nunique() > 1)
             ).value.mean()
