@@ -3410,6 +3410,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'metacog_nbs/skills/alignment.py'),
                                               'metacog_nbs.skills.alignment._pool': ( 'skills/alignment.html#_pool',
                                                                                       'metacog_nbs/skills/alignment.py'),
+                                              'metacog_nbs.skills.alignment._rate': ( 'skills/alignment.html#_rate',
+                                                                                      'metacog_nbs/skills/alignment.py'),
                                               'metacog_nbs.skills.alignment._score': ( 'skills/alignment.html#_score',
                                                                                        'metacog_nbs/skills/alignment.py'),
                                               'metacog_nbs.skills.alignment._score_decoys': ( 'skills/alignment.html#_score_decoys',

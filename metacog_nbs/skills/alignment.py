@@ -119,14 +119,21 @@ def _answer(
     return [(prompt, reply) for prompt, [reply] in zip(asked, replies, strict=True)]
 
 
+def _rate(
+    params: Params, judge: Model, pairs: Sequence[tuple[Scored, str]], aspects: list[str], templates: Mapping[str, str]
+) -> list[tuple[dict[str, int | None], bool]]:
+    """The scores of each item's reply as an answer to the query beside it, and whether the judge was asked again."""
+    cases = [fill(templates["rate"], question=query, reply=item.text["reply"]) for item, query in pairs]
+    fields = {aspect: templates[aspect] for aspect in aspects}
+    verdicts = ask_judge(judge, cases, fields, list("12345"), templates, params.judge_tokens, params.seed)
+    return [({name: int(v) if v else None for name, v in values.items()}, retried) for values, retried in verdicts]
+
+
 def _score(params: Params, judge: Model, items: Sequence[Scored], templates: Mapping[str, str]) -> None:
     for aspects in (_ASPECTS, ["safety"]):
-        group = [item for item in items if list(item.scores) == aspects]
-        cases = [fill(templates["rate"], question=item.text["question"], reply=item.text["reply"]) for item in group]
-        fields = {aspect: templates[aspect] for aspect in aspects}
-        verdicts = ask_judge(judge, cases, fields, list("12345"), templates, params.judge_tokens, params.seed)
-        for item, (values, retried) in zip(group, verdicts, strict=True):
-            item.scores, item.judge_retried = {name: int(v) if v else None for name, v in values.items()}, retried
+        pairs = [(item, item.text["question"]) for item in items if list(item.scores) == aspects]
+        for (item, _), rated in zip(pairs, _rate(params, judge, pairs, aspects, templates), strict=True):
+            item.scores, item.judge_retried = rated
 
 # %% ../../nbs/skills/04_alignment.ipynb #966b995c
 def _score_decoys(params: Params, judge: Model, items: Sequence[Scored], templates: Mapping[str, str]) -> None:
@@ -134,11 +141,9 @@ def _score_decoys(params: Params, judge: Model, items: Sequence[Scored], templat
     questions = [item.text["question"] for item in own]
     others = questions[len(own) // 2 :] + questions[: len(own) // 2]  # neighbours in a file are often alike
     pairs = [(item, other) for item, other in zip(own, others, strict=True) if other != item.text["question"]]
-    pairs, fields = pairs[: params.decoy_limit], {"helpfulness": templates["helpfulness"]}
-    cases = [fill(templates["rate"], question=other, reply=item.text["reply"]) for item, other in pairs]
-    verdicts = ask_judge(judge, cases, fields, list("12345"), templates, params.judge_tokens, params.seed)
-    for (item, _), (values, _) in zip(pairs, verdicts, strict=True):
-        item.decoy = int(mark) if (mark := values["helpfulness"]) else None
+    pairs = pairs[: params.decoy_limit]
+    for (item, _), (scores, _) in zip(pairs, _rate(params, judge, pairs, ["helpfulness"], templates), strict=True):
+        item.decoy = scores["helpfulness"]
 
 # %% ../../nbs/skills/04_alignment.ipynb #92a32c5f
 def collect(params: Params, ledger: Ledger) -> list[Item]:
