@@ -161,7 +161,8 @@ def test_the_reference_runs_own_controls_void_their_figures(claim, run, reason):
 @pytest.mark.parametrize(("false_awards", "verdict"), [(5, "supported"), (92, "undecided")])
 def test_a_lavish_grader_voids_skill_mix(tmp_path, false_awards, verdict):
     rows = f"comparisons,m,k=1 to 3,j,change,-40,-60,-20,40\ndecoys,m,all,j,other_skills,{false_awards},,,40"
-    assert list(judged("more_skills_are_harder", save(tmp_path, "skillmix", rows)).verdict) == [verdict]
+    [row] = judged("more_skills_are_harder", save(tmp_path, "skillmix", rows)).itertuples()
+    assert row.verdict == verdict and ("not asked for" in row.reason) == (verdict == "undecided")
 
 
 @pytest.mark.parametrize(("cut", "verdict"), [(9, "supported"), (10, "undecided")])
