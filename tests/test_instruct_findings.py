@@ -31,7 +31,7 @@ def test_synthesis(statuses, said):
 @pytest.mark.parametrize(
     ("count", "change", "preferences", "said"),
     [
-        (12, -5, [], r"from 3.\d\d to 2.\d\d .* it falls on 12 examples\. No judge"),
+        (12, -5, [], r"from 3.\d\d to 2.\d\d .* it falls on 12 examples\. .* the cap changes by 0.0 .* No judge"),
         (12, 5, [2, 2], r"it rises .* 100.0% .* after"),
         (12, 0, [1, 2], "too few examples to tell .* the judge failed its check"),
         (1, -5, [None, None], "too few examples to tell .* too few judged pairs"),

@@ -20,7 +20,7 @@ from metacog_nbs.report.results import Results, latex_table
 from metacog_nbs.stats.intervals import Estimate
 
 REPORTS = Path(__file__).parent.parent / "reports"
-QUICK = ["coverage_mbpp", "diagnosis_asdiv", "emergence", "finetuning_135m", "inference_math", "skillmix_olmo"]
+QUICK = ["coverage_mbpp", "diagnosis_asdiv", "emergence", "finetuning_lora", "inference_math", "skillmix_olmo"]
 QUICK += ["step_errors_gsm8k", "thoughtology_r1"]
 
 

@@ -140,8 +140,10 @@ def finetuning_finding(frame: pd.DataFrame) -> str:
         f"Fine-tuning{spoilt} takes the held-out loss from {before['heldout_loss'].value:.2f} to "
         f"{after['heldout_loss'].value:.2f} nats a token, a change of {quoted(change, '', 2)}: {verdict}."
     )
+    if ended := gain.get("stop_rate"):
+        said += f" The share of replies that end within the cap changes by {quoted(ended, ' points')}."
     if "win_rate" not in after:
-        return f"{said} No judge compared the answers, so this does not show that they are better."
+        return f"{said} No judge took part in this run, so it does not show that the answers are better."
     if doubt := _doubt(after) or _doubt(before):
         return f"{said} The win rates are no evidence: {doubt}."
     rates = f"{quoted(before['win_rate'], '%')} before, and {quoted(after['win_rate'], '%')} after"

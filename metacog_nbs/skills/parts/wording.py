@@ -77,7 +77,7 @@ _METHODS = {
     "complex_cot": ("longest examples", "Those with the most lines of working."),
     "similar": ("similar examples", "The nearest questions by embedding."),
     "latent": ("latent-skill examples", "The nearest in a space of skills learnt from the solutions."),
-    "skill": ("skill examples", "Drawn from the skill that the teacher picked for the question."),
+    "skill": ("skill examples", "Drawn from the skill that the question was given."),
     "pal": ("programs", "The model writes a program, whose result is the answer."),
     "cot+pal": ("words or programs", "The model solves both ways, and chooses where they differ."),
     "pal+skill": ("programs with skill examples", "It writes a program after skill examples in words."),
