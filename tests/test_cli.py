@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,16 @@ def test_a_killed_kernel_is_one_clear_message(monkeypatch, capsys):
     monkeypatch.setattr("papermill.execute_notebook", die)
     assert main(["run", "emergence"]) == 2
     assert "perhaps for lack of memory" in capsys.readouterr().err
+
+
+def test_a_closed_pipe_is_one_line_and_no_traceback(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "reports/labelling_gsm8k", tmp_path / "run")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed:
+        command = [BIN / "metacog", "rebuild", tmp_path / "run"]
+        done = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (141, "metacog: stopped early, because a pipe was closed.\n")
 
 
 def test_importing_and_help_load_nothing_heavy():

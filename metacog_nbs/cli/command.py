@@ -7,6 +7,7 @@ __all__ = ['main']
 
 # %% ../../nbs/cli/02_command.ipynb #9ba79c4a
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -67,10 +68,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         arguments.command(arguments)
+        sys.stdout.flush()
     except MetacogError as error:
         print(f"metacog: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("metacog: interrupted. Finished samples are stored; run the same command to go on.", file=sys.stderr)
         return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it flushes at exit
+        print("metacog: stopped early, because a pipe was closed.", file=sys.stderr)
+        return 141
     return 0
