@@ -62,9 +62,19 @@ def bare(tmp_path, monkeypatch):
     assert not (tmp_path / "cache").exists()
 
 
+SAID = {
+    "step_errors_transfer": r"reads them, inverse entropy tells .* mr_math_shepherd 77.2 .* probe reaches 81.3",
+    "thoughtology_episodes": "Over 13 traces",
+    "thoughtology_r1": r"1,763\] on r1_gsm8k and 9,229 words on r1_math \(too few for an interval\)",
+}
+
+
 @pytest.mark.parametrize("name", REFERENCE)
 def test_a_reference_run_gives_the_same_figures_again(bare, name):
-    fresh = safe_csv(rebuild.reanalyse(REPORTS / name).results.frame)
+    found = rebuild.reanalyse(REPORTS / name)
+    if name in SAID:
+        assert re.search(SAID[name], found.finding)
+    fresh = safe_csv(found.results.frame)
     names = [tuple(row[:5]) for row in csv.reader(io.StringIO(fresh))]
     assert len(set(names)) == len(names) > 1
     assert rebuild.changed_figures((REPORTS / name / "results.csv").read_text("utf-8"), fresh) == []
@@ -124,7 +134,7 @@ def judged(name, folder):
         (GAIN.format(-3, -5, -1, 100), "contradicted", ""),
         (GAIN.format(3, 0, 5, 100), "undecided", "Too small to tell"),
         (GAIN.format(3, 0, 5, 100), "undecided", "1.44 (GSM8K) would need about 620 questions"),
-        (GAIN.format(0.7, -0.1, 1.5, 100), "undecided", "fell between"),
+        (GAIN.format(0.7, -0.1, 1.5, 100), "undecided", "large enough"),
         (GAIN.format(0, -1, 1, 100), "ruled out", "excludes the paper's 1.44"),
         (GAIN.format(0.6, 0.2, 1, 100), "supported", "short of the paper's 1.44"),
         (GAIN.format(0, -1, 1, 100) + ACCURACY.format(4, 9), "undecided", "At the floor"),
@@ -149,7 +159,7 @@ def test_verdicts(tmp_path, rows, verdict, reason):
 @pytest.mark.parametrize(
     ("claim", "run", "reason"),
     [
-        ("tuning_helps", "win_rate_135m", "two orders"),
+        ("tuning_helps", "win_rate_lora", "two orders"),
         ("cycles_shorten", "thoughtology_r1", "not measured"),
     ],
 )
@@ -163,6 +173,23 @@ def test_a_lavish_grader_voids_skill_mix(tmp_path, false_awards, verdict):
     rows = f"comparisons,m,k=1 to 3,j,change,-40,-60,-20,40\ndecoys,m,all,j,other_skills,{false_awards},,,40"
     [row] = judged("more_skills_are_harder", save(tmp_path, "skillmix", rows)).itertuples()
     assert row.verdict == verdict and ("not asked for" in row.reason) == (verdict == "undecided")
+
+
+def test_a_model_with_few_full_marks_does_not_rule_out_their_fall(tmp_path):
+    rows = "comparisons,m,k=1 to 3,j,change,-15,-37,7,40\ndecoys,m,all,j,other_skills,5,,,40"
+    assert list(judged("more_skills_are_harder", save(tmp_path, "skillmix", rows)).verdict) == ["undecided"]
+
+
+@pytest.mark.parametrize(("first", "verdict"), [(40, "ruled out"), (96, "undecided")])
+def test_a_gap_with_no_room_to_grow_rules_nothing_out(tmp_path, first, verdict):
+    rows = f"growth,m,d,majority,gap_growth,0.3,-0.3,1.2,500\ncoverage,m,d,oracle,pass@1,{first},,,500"
+    assert list(judged("selectors_fall_behind", save(tmp_path, "coverage", rows)).verdict) == [verdict]
+
+
+def test_a_run_that_could_find_the_least_effect_is_not_called_too_small(tmp_path):
+    rows = "peak,m,d,second-first_bin,accuracy_change,0.03,-0.64,0.72,495"
+    [row] = judged("accuracy_rises", save(tmp_path, "thoughtology", rows)).itertuples()
+    assert row.verdict == "undecided" and "large enough" in row.reason
 
 
 @pytest.mark.parametrize(("cut", "verdict"), [(9, "supported"), (10, "undecided")])

@@ -243,6 +243,13 @@ class Claim(_Strict):
         where = f"mean of {models} models" if models > 1 else ", ".join(data)
         return value, f"paper's {shown(value)}" + f" ({where})" * bool(where)
 
+    def sought(self, dataset: str) -> tuple[float, str]:
+        """How far inside the bounds the effect to look for lies, and its name: the paper's, or else `least`."""
+        effect, name = self.effect(dataset)
+        if self.margin(effect) > 0 or not self.least:
+            return self.margin(effect), name
+        return self.least, f"least effect that we would count ({self.least:g})"
+
     def concerns(self, run: Run) -> bool:
         """Whether `run` is of the kind that can test the claim."""
         given = {name: run.record["parameters"].get(name) or "" for name in self.when}
@@ -271,13 +278,11 @@ def _roughly(count: int) -> str:
 
 def sizing(claim: Claim, dataset: str, low: float = math.nan, high: float = math.nan, n: float = 0) -> str:
     """How many questions the paper's effect would need, if `n` gave this interval, or why that cannot be said."""
-    effect, name = claim.effect(dataset)
-    margin, sound, unknown = claim.margin(effect), low < high and n >= 10, "The questions needed cannot be said"
-    if not margin > 0 and claim.least:
-        margin, name = claim.least, f"least effect that we would count, {claim.least:g},"
+    margin, name = claim.sought(dataset)
+    sound, unknown = low < high and n >= 10, "The questions needed cannot be said"
     if not margin > 0:
         why = (
-            "we hold no published effect on this scale" if math.isnan(effect) else f"the {name} breaks the rule itself"
+            "we hold no published effect on this scale" if math.isnan(margin) else f"the {name} breaks the rule itself"
         )
         finds = f" An effect of about {shown(findable_effect(low, high))} takes {n:,.0f}." if sound else ""
         return f"{unknown}: {why}.{finds}"
@@ -310,8 +315,8 @@ def _decided(claim: Claim, run: Run, figure: dict[str, Any]) -> dict[str, str]:
     found, reason = verdict(low, high, *claim.bounds, effect), ""
     if doubts:
         found, reason = "undecided", f"Decides nothing. {' '.join(doubts)}"
-    elif found == "undecided" and findable_effect(low, high) < claim.margin(effect):
-        reason = "The interval allows both answers: the figure fell between no effect and the paper's."
+    elif found == "undecided" and findable_effect(low, high) < claim.sought(figure["dataset"])[0]:
+        reason = "The interval allows both answers: the run was large enough, but the figure fell near the bound."
     elif found == "undecided":
         reason = "Too small to tell: the interval allows both answers."
     elif found == "ruled out":

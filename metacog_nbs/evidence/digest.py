@@ -47,10 +47,20 @@ def _plain(text: str) -> str:
     return re.sub(r"[\\`*<|$~]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)|(?<=\])\(", r"\\\g<0>", " ".join(text.split()))
 
 # %% ../../nbs/evidence/08_digest.ipynb #fb5cb2bd
+def _inputs(parameters: Mapping[str, Any]) -> list[str]:
+    """The values that name another run's output, or a data file."""
+    read = [value for name, value in parameters.items() if name not in ("out", "weights", "store")]
+    words = [str(each) for value in read for each in (value if isinstance(value, list) else [value])]
+    return [word for word in dict.fromkeys(words) if re.search(r"^runs/|\.(csv|jsonl?|parquet|toml|txt|gz)$", word)]
+
+
 def _run_lines(run: Run) -> Iterator[str]:
-    said = [f"Failed: {run.failure}"] if run.failure else [run.record.get("finding", "")]
-    alarms = [f"**Alarm:** {_plain(alarm)}" for alarm in run.alarms]
-    yield " ".join([f"- **[{_plain(run.name)}]({quote(run.name)}/report.html).**", *map(_plain, said), *alarms])
+    said = [_plain(f"Failed: {run.failure}" if run.failure else run.record.get("finding", ""))]
+    said += [f"**Alarm:** {_plain(alarm)}" for alarm in run.alarms[:3]]
+    said += [f"The page has all {len(run.alarms)} alarms."] * (len(run.alarms) > 3)
+    if inputs := _inputs(run.record["parameters"]):
+        said += [f"**Needs:** {_plain(', '.join(inputs))}."]
+    yield " ".join([f"- **[{_plain(run.name)}]({quote(run.name)}/report.html).**", *said])
     with suppress(MetacogError):
         command = command_for(run.record["stage"], run.record["parameters"])
         yield "\n".join(f"  {line}" for line in ["```sh", *command.splitlines(), "```"])

@@ -23,7 +23,7 @@ _METHODS = {
     "probe": ("trained probe", "A classifier on hidden states and plain numbers, tested on questions new to it."),
     "mira": ("MIRA", "The paper's adjustment, which adds to a step's score those of all later steps."),
     "step_position": ("earliness (control)", "Trusts earlier steps, and knows nothing of the model."),
-    "step_length": ("shortness (control)", "Trusts shorter steps, and knows nothing of the model."),
+    "step_length": ("shortness (control)", "Trusts steps of fewer tokens, or fewer words if no model read them."),
     "constant": ("constant (control)", "The same score for every step; under MIRA it counts the steps to come."),
     "surface": ("text alone (control)", "The probe's classifier on counts from the text, such as length and digits."),
     "no_states": ("no hidden states (control)", "That classifier with the model's entropy and log-probabilities too."),
@@ -128,8 +128,9 @@ def _mean_of(lenses: str) -> str:
 
 def _lead_lens(frame: pd.DataFrame, who: Who, lenses: list[str]) -> tuple[str, pd.Series, pd.Series] | None:
     """A name for the scores that lead, their AUROC, and their lead over shortness."""
-    means = [(name, "mean_") for name in dict.fromkeys(frame.method[frame.table == "lens_means"])]
-    for name, kind in [*means, *((name, "") for name in lenses)]:
+    means = [(name, "mean_") for name in frame.method[frame.table == "lens_means"].unique() if name != "1_lenses"]
+    singles = [(name, "") for name in sorted(lenses, key=lambda name: name not in LENS_TERMS)]
+    for name, kind in [*means, *singles]:
         area, lead = (figure_of(frame, who, name, kind + metric) for metric in ("auroc", "lead_over_length"))
         if not math.isnan(area.value):
             plain = (LENS_TERMS | _METHODS).get(name, [name])[0]
@@ -151,9 +152,10 @@ def steps_finding(results: Results, lenses: dict[Who, list[str]]) -> tuple[str, 
     text = f"On {area.n:,} steps of {who[1]}" + f" as {who[0]} reads them" * (who[0] != "none")
     text += f", {name} {verb}, with an AUROC of {quoted(area)} where 50 is chance, which is "
     text, more = text + against(lead, "trusting the shorter step") + ".", []
-    if who[0] == "none" and len(lenses[who]) > 1:
-        files = [f"{file} {quoted(figure_of(frame, who, file, 'auroc'))}" for file in lenses[who] if file != name]
-        more += [f"the other files of scores reach these: {', '.join(files)}"]
+    built_in = terms(results)
+    if brought := [each for each in lenses[who] if each != name and each not in built_in]:
+        areas = [f"{each} {quoted(figure_of(frame, who, each, 'auroc'))}" for each in brought]
+        more += [f"other scorers reach these: {', '.join(areas)}"]
     if len(lenses) > 1:
         ahead = sum(own[2].low > 0 and own[1].low > 50 for own in found.values())
         more += [f"it clearly beats that control and chance in {ahead or 'none'} of the run's {len(lenses)} settings"]

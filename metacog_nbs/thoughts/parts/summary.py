@@ -102,6 +102,10 @@ def _each(frame: pd.DataFrame, rows: list[pd.Series], unit: str = "", digits: in
     names = [("for", "model")] * (frame["model"].nunique() > 1)
     names += [("on", "dataset")] * int(frame.groupby("model")["dataset"].nunique().max() > 1)
     said = [" ".join([quoted(row, unit, digits), *(f"{word} {row[key]}" for word, key in names)]) for row in rows[:4]]
+    if any(row["n"] >= 10 for row in rows):
+        said = [
+            text + " (too few for an interval)" * pd.isna(row["low"]) for text, row in zip(said, rows, strict=False)
+        ]
     listed = ", ".join(said[:-1]) + " and " * (len(said) > 1) + said[-1] + " (the page has more)" * (len(rows) > 4)
     return listed + ", from too few problems to tell" * all(row["n"] < 10 for row in rows)
 
@@ -113,8 +117,9 @@ def _on_people(frame: pd.DataFrame) -> _Said:
     if leads := _rows(frame, table="people", method="cues-commonest"):
         same = _rows(frame, table="people", method="cues", metric="same_phase")
         verdict = "better" if all(row["low"] > 0 for row in leads) else "not shown to be better"
-        text = f"The cue words agree with people on {_each(frame, same, '%')} of sentences, which is {verdict} than "
-        yield text + f"always naming the commonest class: {_each(frame, leads, ' points')}.", "Cue words against people"
+        text = f"Over {sum(row['n'] for row in same):,.0f} traces, the cue words agree with people on "
+        text += f"{_each(frame, same, '%')} of sentences, which is {verdict} than always naming the commonest class: "
+        yield text + f"{_each(frame, leads, ' points')}.", "Cue words against people"
     if starts := _rows(frame, table="people", metric="cycle_f1"):
         verdict = "confirms" if all(row["low"] > 50 for row in starts) else "is too low to confirm"
         yield f"On where cycles start, F1 is {_each(frame, starts)}, which {verdict} our counts of them.", ""
