@@ -298,7 +298,8 @@ def test_an_embedding_is_noted_only_if_its_text_was_cut_or_its_numbers_are_rough
     with warnings.catch_warnings(action="error", category=UserWarning):
         model.embed("x" * 511)  # with the start token, just the 512 that it can see
     assert not model.notes
-    with pytest.warns(UserWarning, match="Text 2 .* first 512 tokens"):
-        model.embed(["a", "x" * 512])
+    with pytest.warns(UserWarning, match="Text 2 .* first 512 tokens") as warned:
+        model.embed(["a", "x" * 512, "y" * 600])
+    assert len(warned) == 1 and list(model.notes.values()) == [2]
     (rough := load_model(tmp_path / "tiny", dtype="bfloat16")).embed("a")
     assert list(rough.notes) == ["Computed in bfloat16, where a result can depend on its batch."]

@@ -147,7 +147,7 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
             f"At max_length {params.max_length}, none of the {len(drawn)} examples has anything to learn."
         )
     if cut := sum(example.status != "whole" for example in encoded):
-        deviate(f"{cut} training examples exceed max_length; {len(encoded) - len(kept)} of them were dropped.")
+        deviate(f"Training examples longer than max_length: {cut}, and dropped for it: {len(encoded) - len(kept)}.")
     held = in_context(base, tokenizer, held, max(len(example.input_ids) for example in kept), deviate)
     if (recipe := checkpoints.make_recipe(base, dict(params), len(kept))).dtype != "bfloat16":
         deviate("Training computed in float32; the paper uses bfloat16.")

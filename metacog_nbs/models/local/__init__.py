@@ -319,6 +319,8 @@ def _embed(model: Weights, jobs: list[Job], keep: Keep) -> None:
     limit = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
+    warned: list[Job] = []
+
     def work(left: list[Job], kept: Keep, batch: int, _: int) -> None:
         for start in range(0, len(left), batch):
             texts = [job.request for job in left[start : start + batch]]
@@ -329,8 +331,11 @@ def _embed(model: Weights, jobs: list[Job], keep: Keep) -> None:
             sums = (encoder(**inputs).last_hidden_state.float() * inputs.attention_mask[..., None]).sum(1)
             for job, vector, size in zip(left[start : start + batch], sums, sizes, strict=True):
                 notes = [f"A text was embedded by its first {limit} tokens."] if size > limit else []
-                if notes:
-                    warnings.warn(f"Text {job.item + 1} ({job.request[:40]!r}…): {notes[0]}", stacklevel=1)
+                if notes and not warned:  # the notes count the rest
+                    warned.append(job)
+                    warnings.warn(
+                        f"Text {job.item + 1} ({job.request[:40]!r}…): {notes[0]} So may others be.", stacklevel=1
+                    )
                 unit = (vector / vector.norm()).cpu().numpy()
                 kept(job, {"vector": unit, "prompt_tokens": min(size, limit), "notes": notes})
 
