@@ -58,7 +58,7 @@ def test_an_open_claim_names_a_model_and_a_number_of_questions(runs):
     claims = {name: claim for name, claim in load_claims()[1].items() if not claim.check}
     judged = judge_claims(claims, runs)
     plans = {name: told for name, claim in claims.items() if (told := plan(claim, judged[judged.claim == name]))}
-    assert "no run decides this" in plans.pop("rankings_agree")
+    assert re.match("Qwen2.5-7B.* about 26 data sets", plans.pop("rankings_agree"))
     assert plans
     for name, told in plans.items():
         assert told.startswith(claims[name].decider["model"]) and re.search(r"about [\d,]+ questions", told), name

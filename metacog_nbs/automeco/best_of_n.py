@@ -213,8 +213,10 @@ def _add_agreement(results: Results) -> None:
     if len(measures) > 1:
         measures["mean"] = [values for own in measures.values() for values in own]
     for name, own in measures.items():
-        for metric, share in pd.DataFrame(own).mean(skipna=False).items():
-            results.add("ranking_agreement", name, "all", "rankings", metric, 100 * share, n=len(own))
+        for metric, shares in pd.DataFrame(own).items():
+            tested = metric == "concordant" and name != "mean"
+            figure = mean_estimate(shares).percent() if tested else 100 * shares.mean(skipna=False)
+            results.add("ranking_agreement", name, "all", "rankings", str(metric), figure, n=len(own))
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #2fd5b48b
 def analyse(items: list[Item], params: Params) -> Findings:

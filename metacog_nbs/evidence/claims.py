@@ -212,6 +212,7 @@ class Claim(_Strict):
     sized_by: dict[str, str] = {}
     least: float = 0
     spread: float = 0
+    counts: str = "questions"
     decider: dict[Literal["model", "dataset"], str] = {}
 
     @property
@@ -271,9 +272,9 @@ def load_claims() -> tuple[dict[str, str], dict[str, Claim]]:
     return file["papers"], claims
 
 # %% ../../nbs/evidence/00_claims.ipynb #fd7eb9a1
-def _roughly(count: int) -> str:
+def _roughly(count: int) -> int:
     unit = 10 ** max(len(str(count)) - 2, 0)
-    return f"about {-(-count // unit) * unit:,} questions"
+    return -(-count // unit) * unit
 
 
 def sizing(claim: Claim, dataset: str, low: float = math.nan, high: float = math.nan, n: float = 0) -> str:
@@ -288,14 +289,16 @@ def sizing(claim: Claim, dataset: str, low: float = math.nan, high: float = math
         return f"{unknown}: {why}.{finds}"
     if sound:
         needed = questions_like(margin, low, high, int(n))
-        return f"The {name} would need {_roughly(needed)}, to judge by these {n:,.0f}."
-    if claim.paired:
+        basis = f"to judge by these {n:,.0f}"
+    elif claim.paired:
         needed = questions_needed(margin / 100, share := max(0.2, margin / 100))
-        return f"The {name} would need {_roughly(needed)}, supposing that the methods disagree on {share:.0%}."
-    if claim.spread:
+        basis = f"supposing that the methods disagree on {share:.0%}"
+    elif claim.spread:
         needed = questions_like(margin, -1.96 * claim.spread, 1.96 * claim.spread, 1)
-        return f"The {name} would need {_roughly(needed)}, supposing a standard deviation of {claim.spread:g}."
-    return f"{unknown}: for the {name}, that takes the spread of a sound run of ten or more."
+        basis = f"supposing a standard deviation of {claim.spread:g}"
+    else:
+        return f"{unknown}: for the {name}, that takes the spread of a sound run of ten or more."
+    return f"The {name} would need about {_roughly(needed):,} {claim.counts}, {basis}."
 
 # %% ../../nbs/evidence/00_claims.ipynb #ff712620
 def _questions(claim: Claim, run: Run, figure: Mapping[str, Any]) -> float:
