@@ -259,6 +259,7 @@ def tried(groups, count=20, model="m", **more):
     [
         (tried([0, 0, 1, 2]), ["from 50.0% solved with one sample to 100.0% with any of 4", "vote of 4 beats one"]),
         (tried([0, 0], gold_rank=1), ["not shown to beat blind guessing", "not shown to beat one sample"]),
+        ([item | {"gold_rank": i % 4 + 1} for i, item in enumerate(tried([0, 1, 1, 1], count=4))], ["to test against"]),
         (tried([1, 1], count=1), ["1 problem, too few", "at the floor"]),
         (tried([0]), ["100.0% with its one sample"]),
         (
@@ -318,3 +319,22 @@ def test_the_interval_of_the_gain_in_coverage_stays_above_zero():
     items = [{"id": str(i), "model": "m", "checker": "given", "n": 8, "c": c} for i, c in enumerate([3, 0, 0, 0])]
     [gain] = analyse(items, Params()).results.frame.query("table == 'growth'").itertuples()
     assert gain.low == 0 and gain.value == pytest.approx(15.625)
+
+
+def test_the_final_answers_of_forced_traces_are_samples(public_data):
+    params = stage_params("coverage", "published:forced", {})
+    items = collect(params, ledger := Ledger(params))
+    right = Counter()
+    for item in items:
+        right[item["model"]] += item["c"]
+    assert [round(count / 38.4, 2) for count in right.values()] == [16.77, 35.36, 64.84, 67.06]
+    assert len(set(ledger.sources.data.values())) == 4
+
+
+def test_files_of_one_name_each_keep_their_checksum(tmp_path):
+    for name, count in [("small", 1), ("large", 2)]:
+        (tmp_path / name).mkdir()
+        saved(tmp_path / name, [{"id": "a", "n": 2, "n_correct": count}])
+    params = Params(responses=str(tmp_path / "small/r.jsonl"), against=[str(tmp_path / "large/r.jsonl")])
+    collect(params, ledger := Ledger(params))
+    assert list(ledger.sources.data) == ["r.jsonl", "large/r.jsonl"]

@@ -20,6 +20,7 @@ from urllib.request import urlopen
 
 from ..core.decoding import check_size
 from ..core.errors import MetacogError, unknown
+from ..core.records import short_name
 from ..core.settings import cache_folder, read_text, resource, user_path, write_whole
 from .tables import READERS
 
@@ -57,6 +58,20 @@ def _entries(name: str) -> list[Entry]:
 def is_public(name: str) -> bool:
     """Whether `name` is in the catalogue."""
     return bool(_entries(str(name)))
+
+# %% ../../nbs/data/01_catalogue.ipynb #1be26dfb
+WRITERS = dict.fromkeys(["r1_gsm8k", "r1_math", "r1_math_mip", "episodes"], "DeepSeek-R1") | {
+    "samples_boinf": "Nemotron-Nano-9B-v2",
+    "samples_boinf_phi4": "Phi-4-reasoning",
+    "samples_boinf_qwen3": "Qwen3-14B",
+    "samples_boinf_gpt_oss": "gpt-oss-20b",
+    "samples_qwen_math": "Qwen2.5-Math",
+}
+
+
+def writer_of(responses: str) -> str:
+    """The name for the model behind a file that names none."""
+    return WRITERS.get(responses, short_name(responses))
 
 # %% ../../nbs/data/01_catalogue.ipynb #de75d9ab
 _MAX_DOWNLOAD = 2**28

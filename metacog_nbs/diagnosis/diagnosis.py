@@ -15,6 +15,7 @@ from pydantic import Field
 
 from ..confidence.parts.measures import calibrated
 from ..core.records import short_name
+from ..data.catalogue import writer_of
 from .parts import knowing
 from .parts.collecting import PoolParams, imported_items, sampled_items
 from .parts.pool import Diagnosed, Pool, skill_weights
@@ -24,7 +25,7 @@ from ..models.interface import Model
 from ..report.page import Findings, Section
 from ..report.results import safe_csv
 from ..report.transcripts import Exchange, verdicts_of
-from ..sampling.parts.drawing import UNNAMED, writer_of
+from ..sampling.parts.drawing import UNNAMED
 from ..stage.items import Item
 from ..stage.ledger import Ledger
 from ..stage.running import Report, run_stage

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/stage/03_sources.ipynb #5239ed08
 import shlex
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -144,7 +145,10 @@ class Sources:
     def files(self, name: str, split: str = "test") -> list[Path]:
         """The files that a catalogue name or a path stands for."""
         paths = locate(name, split)
-        self.data |= {path.name: file_sha256(path) for path in paths}
+        names = Counter(path.name for path in paths)
+        for path, checksum in zip(paths, map(file_sha256, paths), strict=True):
+            shared = names[path.name] > 1 or self.data.get(path.name, checksum) != checksum
+            self.data[short_name(str(path.absolute())) if shared else path.name] = checksum
         return paths
 
     def prompts(self, defaults: Mapping[str, str], dataset: str = "") -> dict[str, str]:

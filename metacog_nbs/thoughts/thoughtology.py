@@ -6,11 +6,9 @@
 __all__ = ['Params', 'collect', 'analyse', 'run']
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #bf7395f4
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -18,8 +16,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ..core.errors import MetacogError
 from ..core.prompts import fill
 from ..core.records import short_name, subset
-from ..core.settings import file_sha256
-from ..data.responses import Samples, drawn_ids, match_problems, read_responses
+from ..data.catalogue import writer_of
+from ..data.forced import Forced, has_field, read_samples
+from ..data.responses import Samples, drawn_ids, match_problems
 from ..models.interface import Model, phase
 from ..report.page import Findings
 from ..report.transcripts import Exchange, verdicts_of
@@ -30,7 +29,7 @@ from ..stage.params import Paper
 from ..stage.running import Report, run_stage
 from ..stage.sources import Sources
 from .parts import summary, traces
-from .parts.budgets import Forced, probed, read_forced
+from .parts.budgets import probed
 from .parts.findings import sections, tabulate
 from metacog_nbs.thoughts.parts.items import (
     Case,
@@ -156,30 +155,11 @@ def _pair(removed: list[ProblemItem], ordinary: list[ProblemItem]) -> int:
     return sum(item.twin is not None for item in removed)
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #139c1c45
-_WRITERS = dict.fromkeys(["r1_gsm8k", "r1_math", "r1_math_mip", "episodes"], "DeepSeek-R1") | {
-    "samples_boinf": "Nemotron-Nano-9B-v2",
-    "samples_boinf_phi4": "Phi-4-reasoning",
-    "samples_boinf_qwen3": "Qwen3-14B",
-    "samples_boinf_gpt_oss": "gpt-oss-20b",
-}
-
-
-def _has_field(path: Path, name: bytes) -> bool:
-    with path.open("rb") as file:
-        return bool(re.search(rb'"%s"\s*:' % name, file.read(2**20)))
-
-
 def _samples(params: Params, sources: Sources, name: str) -> list[Samples]:
     paths = sources.files(name)
-    if _has_field(paths[0], b"gt-class-1"):
+    if has_field(paths[0], b"gt-class-1"):
         return [read_labelled(path, params.encoding) for path in paths]
-    if not _has_field(paths[0], b"each_branch"):
-        return read_responses(paths, params.columns, params.encoding)
-    if name != "forced_answers":
-        return [samples for path in paths for samples in read_forced(path, params.encoding)]
-    del sources.data[paths[0].name]  # the catalogue's files have one name, in a folder for each model
-    sources.data |= {short_name(str(path)): file_sha256(path) for path in paths}
-    return [replace(samples, model=path.parent.name) for path in paths for samples in read_forced(path)]
+    return read_samples(name, paths, params.columns, params.encoding)
 
 # %% ../../nbs/thoughts/10_thoughtology.ipynb #497c90fe
 def _read(params: Params, ledger: Ledger, name: str, grader: Grader | None) -> Iterator[ProblemItem]:
@@ -197,7 +177,7 @@ def _read(params: Params, ledger: Ledger, name: str, grader: Grader | None) -> I
     pairs = [(problem, samples) for problem, samples in pairs if samples.id not in gone]
     for writer in dict.fromkeys(samples.model for _, samples in pairs):
         cases = imported_cases([pair for pair in pairs if pair[1].model == writer], params.tagless)
-        model = writer or _WRITERS.get(source, short_name(source))
+        model = writer or writer_of(source)
         who = " in ".join(dict.fromkeys([model, short_name(name)]))
         for case, made in zip(cases, case_items(cases, grader, ledger.alarms, who), strict=True):
             item = ProblemItem(model=model, dataset=short_name(name), **made)

@@ -20,12 +20,13 @@ from metacog_nbs.answers.selecting import SELECTORS
 from metacog_nbs.answers.steps import split_steps
 from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.core.records import Problem, short_name
+from metacog_nbs.data.catalogue import writer_of
 from metacog_nbs.data.responses import Samples
 from metacog_nbs.models.interface import Model, phase
 from metacog_nbs.models.rewards import RewardModel, load_reward_model
 from metacog_nbs.sampling.parts import curves, drawing
 from metacog_nbs.sampling.parts.checkers import final_answers
-from metacog_nbs.sampling.parts.drawing import UNNAMED, Drawn, writer_of
+from metacog_nbs.sampling.parts.drawing import UNNAMED, Drawn
 from metacog_nbs.sampling.parts.params import Params, joined_numbers
 from metacog_nbs.sampling.parts.selectors import Tally, answer_groups, gold_ranks, keep_picks
 from metacog_nbs.stage.alarms import Alarms

@@ -102,6 +102,7 @@ def coverage_section(results: Results, curves: Sequence[Curve], asked: Sequence[
         estimates = control.record(results, "coverage", "commonest_golds", "pass", ks, guessed)
         _draw(axes, ks, estimates, "control: the commonest gold answers", color="#5F6368", linestyle=":", marker="x")
         about += " The control reads no question: it guesses the data set's k commonest gold answers."
+        about += " It has seen the answer key, so on a small set it soon reaches 100%."
     table = results.wide("coverage", "metric", "model", 2)
     return Section("Coverage", about, table, _finish(figure, "coverage (%)", ks))
 

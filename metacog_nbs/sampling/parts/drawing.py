@@ -14,7 +14,9 @@ from metacog_nbs.answers.checkers import has_tests
 from metacog_nbs.core.errors import MetacogError, unknown
 from metacog_nbs.core.prompts import fill
 from metacog_nbs.core.records import Lazy, Problem, short_name
-from metacog_nbs.data.responses import Samples, drawn_ids, match_problems, read_responses
+from metacog_nbs.data.catalogue import WRITERS, writer_of
+from metacog_nbs.data.forced import read_samples
+from metacog_nbs.data.responses import Samples, drawn_ids, match_problems
 from metacog_nbs.models.interface import lazily, phase
 from metacog_nbs.models.spending import price
 from metacog_nbs.sampling.parts.costs import model_size
@@ -25,19 +27,7 @@ from metacog_nbs.stage.roster import Roster
 from metacog_nbs.stage.sources import Sources
 
 # %% ../../../nbs/sampling/parts/07_drawing.ipynb #77fe29a4
-_WRITERS = {
-    "samples_boinf": "Nemotron-Nano-9B-v2",
-    "samples_boinf_phi4": "Phi-4-reasoning",
-    "samples_boinf_qwen3": "Qwen3-14B",
-    "samples_boinf_gpt_oss": "gpt-oss-20b",
-    "samples_qwen_math": "Qwen2.5-Math",
-}
-UNNAMED = "imported"  # what release 0.1 called such a model, in its items and in `prices` and `sizes`
-
-
-def writer_of(responses: str) -> str:
-    """The name for the model behind a file that names none."""
-    return _WRITERS.get(responses, short_name(responses))
+UNNAMED = "imported"
 
 # %% ../../../nbs/sampling/parts/07_drawing.ipynb #f659ee38
 def _prompt(problem: Problem, templates: Mapping[str, str]) -> str:
@@ -92,7 +82,7 @@ def sample(params: Params, sources: Sources, roster: Roster, grader: Grader) -> 
 def _read_files(params: Params, sources: Sources) -> list[Samples]:
     found: list[Samples] = []
     for name in [params.responses, *params.against]:
-        own = read_responses(sources.files(name), params.columns, params.encoding)
+        own = read_samples(name, sources.files(name), params.columns, params.encoding)
         own, golds = [replace(s, model=s.model or writer_of(name)) for s in own], {s.id: s.gold for s in found}
         if twice := {s.model for s in own} & {s.model for s in found}:
             raise MetacogError(f"Two files hold samples of {min(twice)!r}. Rename the model in one, or join them.")
@@ -111,7 +101,7 @@ def read(params: Params, sources: Sources) -> tuple[list[Drawn], dict[str, str]]
     found, what = _read_files(params, sources), ", ".join(map(short_name, [params.responses, *params.against]))
     _check_names(params, names := list(dict.fromkeys(samples.model for samples in found)))
     sources.deviate(f"The samples come from {what}, with whatever prompts and settings made them.")
-    if any(name in _WRITERS and "boinf" in name for name in [params.responses, *params.against]):
+    if any(name in WRITERS and "boinf" in name for name in [params.responses, *params.against]):
         sources.deviate(
             "These records garble a few answers that list several values, and keep no reply to read again. Such "
             "answers count as wrong, so coverage is a little understated."

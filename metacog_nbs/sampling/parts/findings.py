@@ -13,15 +13,17 @@ import pandas as pd
 
 from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.core.records import short_name
+from metacog_nbs.data.catalogue import writer_of
 from metacog_nbs.report.page import Findings, Section
 from metacog_nbs.report.papers import paper_figures
 from metacog_nbs.report.results import Results
 from metacog_nbs.report.wording import quoted
 from metacog_nbs.sampling.parts import curves
 from metacog_nbs.sampling.parts.collecting import Tried, curves_of
-from metacog_nbs.sampling.parts.drawing import UNNAMED, writer_of
+from metacog_nbs.sampling.parts.drawing import UNNAMED
 from metacog_nbs.sampling.parts.estimator import pass_table
 from metacog_nbs.sampling.parts.params import Params
+from metacog_nbs.sampling.parts.selectors import Tally
 from metacog_nbs.stage.items import Item, without_text
 
 # %% ../../../nbs/sampling/parts/09_findings.ipynb #5769155f
@@ -65,7 +67,11 @@ def _rise(frame: pd.DataFrame, curve: curves.Curve) -> str:
         return f"{curve.model} solves {first:.1f}% with its one sample"
     [gain] = _rows(frame, table="growth", model=curve.model, metric="gain")
     leads = _rows(frame, table="growth", model=curve.model, metric="lead_over_guessing")
-    doubt = ", which is not shown to beat blind guessing" * any(not lead["low"] > 0 for lead in leads)
+    doubt, ranks = "", {item.gold_rank for item in Tally.parse(curve.items)}
+    if any(not lead["low"] > 0 for lead in leads):
+        few = 2 * len(ranks) > len(curve.items)  # most answers occur once, so the control only reads out the key
+        doubt = ", on too few problems to test against" if few else ", which is not shown to beat"
+        doubt += " blind guessing"
     return (
         f"{curve.model} goes from {first:.1f}% solved with one sample to {last:.1f}% with any of {curve.n:,}, "
         f"a gain of {quoted(gain)} points{doubt}"

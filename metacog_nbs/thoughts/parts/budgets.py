@@ -7,18 +7,14 @@ __all__ = []
 
 # %% ../../../nbs/thoughts/parts/04_budgets.ipynb #56759641
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from metacog_nbs.core.errors import MetacogError
 from metacog_nbs.core.records import Problem
-from metacog_nbs.data.parts.rows import Row, as_text
-from metacog_nbs.data.responses import Samples
-from metacog_nbs.data.tables import read_rows
+from metacog_nbs.data.forced import Forced
 from metacog_nbs.report.page import Section
 from metacog_nbs.report.papers import paper_figures
 from metacog_nbs.report.results import Results
@@ -26,58 +22,6 @@ from metacog_nbs.stage.grader import Grader, grade_samples
 from metacog_nbs.stats.intervals import paired_difference
 from metacog_nbs.thoughts.parts.anatomy import Add, amount, curve_plot, mean, rate
 from metacog_nbs.thoughts.parts.items import Probed, ProblemItem
-
-# %% ../../../nbs/thoughts/parts/04_budgets.ipynb #80aa4220
-@dataclass
-class Forced(Samples):
-    """Samples with, for each trace, its answer after every `step` tokens and lastly at its end."""
-
-    step: int = 0
-    along: list[list[str]] = field(default_factory=list)
-
-
-def _whole(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0
-
-
-def _branch(branch: Any, where: str) -> tuple[list[str], int]:
-    if not (isinstance(branch, list) and len(branch) == 3 and isinstance(branch[0], list) and _whole(branch[1])):
-        raise MetacogError(f"{where}: each branch must be [forced answers, tokens, final answer], not {branch!r:.60}.")
-    *along, final = (
-        "" if (text := as_text(a, where, "each_branch")) == "ERR" else text for a in [*branch[0], branch[2]]
-    )
-    return along + [final] * (along[-1:] != [final]), branch[1]
-
-
-def _forced(row: Row, number: int) -> Forced:
-    branches, step = row.get("each_branch"), row.get("probe_freq")
-    if not (isinstance(branches, list) and branches and isinstance(step, int) and _whole(step)):
-        raise MetacogError(f"{row.where}: forced answers need a list each_branch, and a whole number probe_freq.")
-    along, tokens = zip(*(_branch(branch, row.where) for branch in branches), strict=True)
-    names = row.text("id") or str(number), row.text("model"), row.text("question"), row.text("gold_answer")
-    finals = [answers[-1] for answers in along]
-    return Forced(*names, len(along), answers=finals, tokens=list(tokens), step=step, along=list(along))
-
-# %% ../../../nbs/thoughts/parts/04_budgets.ipynb #e85b092d
-def read_forced(path: Path, encoding: str = "") -> list[Forced]:
-    """The problems in a file of forced answers."""
-    found, seen = list[Forced](), set[tuple[str, str]]()
-    for row in read_rows(path, encoding=encoding):
-        own = _forced(row, 1 + sum(samples.model == row.text("model") for samples in found))
-        if (own.model, own.id) in seen:
-            raise MetacogError(f"{row.where}: problem {own.id!r} comes twice. Put all its traces in one record.")
-        if found and own.step != found[0].step:
-            raise MetacogError(f"{row.where}: probe_freq is {own.step}, but was {found[0].step} before.")
-        found.append(own)
-        seen.add((own.model, own.id))
-    steps = sum(sum(samples.tokens or []) for samples in found) / found[0].step
-    entries, traces = sum(len(a) for samples in found for a in samples.along), sum(samples.n for samples in found)
-    if not 0.8 * (entries - traces) <= steps <= 1.25 * (entries + traces):
-        raise MetacogError(
-            f"{path.name}: a trace has {entries / traces:.1f} answers on average, but its tokens imply "
-            f"{steps / traces:.1f}. Check probe_freq."
-        )
-    return found
 
 # %% ../../../nbs/thoughts/parts/04_budgets.ipynb #782eaf22
 def probed(grader: Grader, problem: Problem, samples: Forced) -> Probed:
