@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -14,7 +15,7 @@ from tiny import save_tiny
 from metacog_nbs import MetacogError, load_model, load_problems, mira, score_steps
 from metacog_nbs.answers.steps import split_steps
 from metacog_nbs.automeco import best_of_n, step_errors
-from metacog_nbs.automeco.parts.lenses import LENSES
+from metacog_nbs.automeco.parts.lenses import LENSES, PAPER_LENSES
 from metacog_nbs.automeco.parts.metrics import Detection, _coefficients, ranking_agreement
 from metacog_nbs.automeco.parts.probe import Probe
 from metacog_nbs.automeco.parts.solutions import read_solutions
@@ -23,6 +24,7 @@ from metacog_nbs.core.records import short_name
 from metacog_nbs.data.catalogue import locate
 from metacog_nbs.models.scripted import ScriptedModel
 from metacog_nbs.report.papers import paper_figures
+from metacog_nbs.report.results import Results
 from metacog_nbs.stage.items import without_text
 from metacog_nbs.stage.ledger import Ledger
 from metacog_nbs.stage.running import gather
@@ -262,3 +264,15 @@ def test_the_checker_grades_rollouts_and_samples_and_an_unchecked_question_is_le
         assert {label for item in items if "sample" not in item for label in item["labels"]["rollouts"]} == {right}
         troubles = [list(alarm["counts"]) for alarm in ledger.alarms.sounded()]
         assert troubles == ([["unjudged"]] if right else [["wrong"], ["wrong"]])
+
+
+def test_tied_lenses_do_not_count_against_the_agreement_of_rankings():
+    results, draw = Results(), np.random.default_rng(0)
+    for dataset, lens in product(range(200), PAPER_LENSES):
+        results.add("detection", "m", str(dataset), lens, "auroc", draw.random())
+        results.add("best_of_n", "m", str(dataset), lens, "accuracy", draw.integers(2))
+    best_of_n._add_agreement(results)
+    found = results.frame.query("table == 'ranking_agreement'").set_index("metric")
+    assert (
+        found.value["concordant"] < 30 and -10 < found.low["consistency_eq17"] < 0 < found.high["consistency_eq17"] < 10
+    )

@@ -213,10 +213,11 @@ def _add_agreement(results: Results) -> None:
     if len(measures) > 1:
         measures["mean"] = [values for own in measures.values() for values in own]
     for name, own in measures.items():
-        for metric, shares in pd.DataFrame(own).items():
-            tested = metric == "concordant" and name != "mean"
-            figure = mean_estimate(shares).percent() if tested else 100 * shares.mean(skipna=False)
-            results.add("ranking_agreement", name, "all", "rankings", str(metric), figure, n=len(own))
+        shares = pd.DataFrame(own)
+        lead = paired_difference(shares.concordant, (shares.concordant - shares.consistency_eq17).clip(0, 1))
+        for metric, share in shares.mean(skipna=False).items():
+            figure = lead.percent() if metric == "consistency_eq17" and name != "mean" else 100 * share
+            results.add("ranking_agreement", name, "all", "rankings", metric, figure, n=len(own))
 
 # %% ../../nbs/automeco/09_best_of_n.ipynb #2fd5b48b
 def analyse(items: list[Item], params: Params) -> Findings:

@@ -273,7 +273,7 @@ def load_claims() -> tuple[dict[str, str], dict[str, Claim]]:
 
 # %% ../../nbs/evidence/00_claims.ipynb #fd7eb9a1
 def _roughly(count: int) -> int:
-    unit = 10 ** max(len(str(count)) - 2, 0)
+    unit: int = 10 ** max(len(str(count)) - 2, 0)
     return -(-count // unit) * unit
 
 
