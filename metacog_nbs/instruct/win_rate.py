@@ -15,6 +15,7 @@ from pydantic import Field, PositiveInt
 
 from ..core.errors import MetacogError
 from ..core.records import Problem, digest, short_name, subset
+from ..core.settings import file_sha256
 from ..data.catalogue import locate
 from ..data.instructions import load_instructions
 from .parts import judging, length_control
@@ -191,8 +192,8 @@ def _fits(sources: Sources, lc_files: str, items: Sequence[Compared]) -> list[Fi
 def _imported(sources: Sources, responses: Sequence[str]) -> list[Compared]:
     records, holders = [], dict[tuple[str, ...], str]()
     for source in responses:
-        for path in sources.files(source):
-            sources.data[short_name(source)] = sources.data.pop(path.name)  # they are all called annotations.json
+        for path in locate(source):
+            sources.data[short_name(source)] = file_sha256(path)  # they are all called annotations.json
             records += (found := read_records(path, short_name(source), sources.params.encoding))
             for record in found:
                 if (holder := holders.setdefault(record.contest, source)) != source:

@@ -6,10 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/stage/03_sources.ipynb #5239ed08
+import os
 import shlex
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -95,6 +95,14 @@ def _prompts(defaults: Mapping[str, str], path: str, dataset: str, deviate: Devi
             deviate(f"The prompt {name!r} was overridden for {short_name(dataset)}: {prompts[name]!r}")
     return prompts
 
+# %% ../../nbs/stage/03_sources.ipynb #2780a33b
+def _tails(paths: Collection[Path]) -> list[str]:
+    def tail(path: Path, parts: int = 1) -> str:
+        shared = any(other != path and other.parts[-parts:] == path.parts[-parts:] for other in paths)
+        return tail(path, parts + 1) if shared else Path(*path.parts[-parts:]).as_posix()
+
+    return [tail(path) for path in paths]
+
 # %% ../../nbs/stage/03_sources.ipynb #aa0e5c79
 class Sources:
     """Reads questions, files and prompts. `data` holds a checksum of each source that was read."""
@@ -102,6 +110,7 @@ class Sources:
     def __init__(self, params: StageParams, deviate: Deviate, alarms: Alarms | None = None) -> None:
         self.params, self.deviate, self.data = params, deviate, dict[str, str]()
         self.skips = Skips(params.skip, deviate, alarms)
+        self._files: dict[Path, str] = {}
         self.columns: dict[str, dict[str, str]] = {}  # of each table, by the role that they were taken for
 
     def problems(
@@ -145,10 +154,10 @@ class Sources:
     def files(self, name: str, split: str = "test") -> list[Path]:
         """The files that a catalogue name or a path stands for."""
         paths = locate(name, split)
-        names = Counter(path.name for path in paths)
-        for path, checksum in zip(paths, map(file_sha256, paths), strict=True):
-            shared = names[path.name] > 1 or self.data.get(path.name, checksum) != checksum
-            self.data[short_name(str(path.absolute())) if shared else path.name] = checksum
+        for known in _tails(self._files):  # a new file may share a name with one of these
+            self.data.pop(known, None)
+        self._files |= {Path(os.path.abspath(path)): file_sha256(path) for path in paths}
+        self.data |= zip(_tails(self._files), self._files.values(), strict=True)
         return paths
 
     def prompts(self, defaults: Mapping[str, str], dataset: str = "") -> dict[str, str]:
