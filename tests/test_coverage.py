@@ -1,3 +1,4 @@
+import gzip
 import json
 import math
 import random
@@ -337,4 +338,26 @@ def test_files_of_one_name_each_keep_their_checksum(tmp_path):
         saved(tmp_path / name, [{"id": "a", "n": 2, "n_correct": count}])
     params = Params(responses=str(tmp_path / "small/r.jsonl"), against=[str(tmp_path / "large/r.jsonl")])
     collect(params, ledger := Ledger(params))
-    assert list(ledger.sources.data) == ["r.jsonl", "large/r.jsonl"]
+    assert list(ledger.sources.data) == ["small/r.jsonl", "large/r.jsonl"]
+
+
+FORCED = [{"asked": f"{i} + 0?", "probe_freq": 100.0, "each_branch": [[["1"], 100.0, "1"]]} for i in (1, 2)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_forced_answers_as_people_save_them(tmp_path, encoding):
+    rows = [row | {"truth": row["asked"][0]} for row in FORCED]
+    (path := tmp_path / "f.json.gz").write_bytes(gzip.compress(json.dumps(rows).encode(encoding)))
+    assert figures(Params(responses=str(path), columns="gold=truth"))["coverage", "file", "oracle", "pass@1"] == 50
+    for columns, message in [("gold=absent", "absent"), ("glod=truth", "glod"), ("text=asked", "only id, model")]:
+        with pytest.raises(MetacogError, match=message):
+            figures(Params(responses=str(path), columns=columns))
+
+
+def test_files_in_different_orders_are_not_paired_by_place(tmp_path):
+    rows = [row | {"question": row["asked"]} for row in FORCED]
+    golds = [{"question": row["asked"], "answer": row["asked"][0]} for row in rows]
+    for name, content in {"responses": rows, "against": rows[::-1], "dataset": golds}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    with pytest.raises(MetacogError, match="compared by id"):
+        figures(Params(**{path.stem: str(path) for path in tmp_path.glob("*.json")}))

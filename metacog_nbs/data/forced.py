@@ -12,10 +12,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from metacog_nbs.core.decoding import read_bytes
 from metacog_nbs.core.errors import MetacogError
+from metacog_nbs.data.parts.roles import NAMES
 from metacog_nbs.data.parts.rows import Row, as_text
 from metacog_nbs.data.responses import Samples, read_responses
-from metacog_nbs.data.tables import read_rows
+from metacog_nbs.data.tables import Columns, find_column
 
 # %% ../../nbs/data/09_forced.ipynb #80aa4220
 @dataclass
@@ -27,7 +29,7 @@ class Forced(Samples):
 
 
 def _whole(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0 and value % 1 == 0
 
 
 def _branch(branch: Any, where: str) -> tuple[list[str], int]:
@@ -36,24 +38,34 @@ def _branch(branch: Any, where: str) -> tuple[list[str], int]:
     *along, final = (
         "" if (text := as_text(a, where, "each_branch")) == "ERR" else text for a in [*branch[0], branch[2]]
     )
-    return along + [final] * (along[-1:] != [final]), branch[1]
+    return along + [final] * (along[-1:] != [final]), int(branch[1])
 
 
-def _forced(row: Row, number: int) -> Forced:
-    branches, step = row.get("each_branch"), row.get("probe_freq")
-    if not (isinstance(branches, list) and branches and isinstance(step, int) and _whole(step)):
+_USUAL = {"id": "id", "model": "model", "question": "question", "gold": "gold_answer"}
+
+
+def _forced(row: Row, number: int, roles: Mapping[str, str | None] = _USUAL) -> Forced:
+    branches, step = row.get("each_branch"), row.get("probe_freq", 0)
+    if not (isinstance(branches, list) and branches and _whole(step)):
         raise MetacogError(f"{row.where}: forced answers need a list each_branch, and a whole number probe_freq.")
     along, tokens = zip(*(_branch(branch, row.where) for branch in branches), strict=True)
-    names = row.text("id") or str(number), row.text("model"), row.text("question"), row.text("gold_answer")
+    name, model, question, gold = (row.text(roles[role]) for role in _USUAL)
+    names = name or str(number), model, question, gold
     finals = [answers[-1] for answers in along]
-    return Forced(*names, len(along), answers=finals, tokens=list(tokens), step=step, along=list(along))
+    return Forced(*names, len(along), answers=finals, tokens=list(tokens), step=int(step), along=list(along))
 
 # %% ../../nbs/data/09_forced.ipynb #e85b092d
-def read_forced(path: Path, encoding: str = "") -> list[Forced]:
+def read_forced(path: Path, columns: Mapping[str, str] | None = None, encoding: str = "") -> list[Forced]:
     """The problems in a file of forced answers."""
     found, seen = list[Forced](), set[tuple[str, str]]()
-    for row in read_rows(path, encoding=encoding):
-        own = _forced(row, 1 + sum(samples.model == row.text("model") for samples in found))
+    rows = (sought := Columns(NAMES, columns)).read(path, encoding)
+    if unused := sought.named.keys() - _USUAL.keys():
+        raise MetacogError(
+            f"{path.name} holds forced answers, so columns can name only {', '.join(_USUAL)}, not {min(unused)}."
+        )
+    roles = _USUAL | {role: find_column(rows, role, (), name) if name else None for role, name in sought.named.items()}
+    for row in rows:
+        own = _forced(row, 1 + sum(samples.model == row.text(roles["model"]) for samples in found), roles)
         if (own.model, own.id) in seen:
             raise MetacogError(f"{row.where}: problem {own.id!r} comes twice. Put all its traces in one record.")
         if found and own.step != found[0].step:
@@ -72,14 +84,13 @@ def read_forced(path: Path, encoding: str = "") -> list[Forced]:
 # %% ../../nbs/data/09_forced.ipynb #9b381e38
 def has_field(path: Path, name: bytes) -> bool:
     """Whether a JSON file has the key `name` near its start."""
-    with path.open("rb") as file:
-        return bool(re.search(rb'"%s"\s*:' % name, file.read(2**20)))
+    start = read_bytes(path)[: 2**20].replace(b"\0", b"")  # UTF-16 pads ASCII with zeros
+    return bool(re.search(rb'"%s"\s*:' % name, start))
 
 
 def read_samples(name: str, paths: Sequence[Path], columns: Mapping[str, str], encoding: str = "") -> list[Samples]:
     """The samples in the `paths` that `name` stands for, with their forced answers if they have any."""
     if not has_field(paths[0], b"each_branch"):
         return read_responses(paths, columns, encoding)
-    if name == "forced_answers":
-        return [replace(samples, model=path.parent.name) for path in paths for samples in read_forced(path)]
-    return [samples for path in paths for samples in read_forced(path, encoding)]
+    found = [(path, samples) for path in paths for samples in read_forced(path, columns, encoding)]
+    return [replace(own, model=path.parent.name) if name == "forced_answers" else own for path, own in found]

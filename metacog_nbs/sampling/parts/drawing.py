@@ -111,6 +111,13 @@ def read(params: Params, sources: Sources) -> tuple[list[Drawn], dict[str, str]]
     bare = not any(s.gold or s.correct or s.n_correct is not None for s in found)
     problems = sources.originals(params.dataset) if params.dataset != "bundled" or bare else []
     pairs = match_problems(found, problems, "" if params.dataset == "bundled" else params.dataset)
+    meant: dict[str, str] = {}
+    for problem, s in pairs:
+        if meant.setdefault(s.id, problem.id) != problem.id:
+            raise MetacogError(
+                f"Problem {s.id!r} is {meant[s.id]!r} for one model and {problem.id!r} for {s.model}. Models are "
+                "compared by id, so give the files ids that agree, or one order."
+            )
     kept = drawn_ids(found := [s for _, s in pairs], None if params.limit == "auto" else params.limit, params.draw_seed)
     if len(kept) < (total := len({samples.id for samples in found})):
         sources.deviate(f"{len(kept)} of the {total} problems of {what} were used, drawn at random.")
