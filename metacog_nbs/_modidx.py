@@ -1601,6 +1601,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'metacog_nbs/instruct/parts/curation.py'),
                                                      'metacog_nbs.instruct.parts.curation._runs': ( 'instruct/parts/curation.html#_runs',
                                                                                                     'metacog_nbs/instruct/parts/curation.py'),
+                                                     'metacog_nbs.instruct.parts.curation.borrows': ( 'instruct/parts/curation.html#borrows',
+                                                                                                      'metacog_nbs/instruct/parts/curation.py'),
                                                      'metacog_nbs.instruct.parts.curation.data_card': ( 'instruct/parts/curation.html#data_card',
                                                                                                         'metacog_nbs/instruct/parts/curation.py'),
                                                      'metacog_nbs.instruct.parts.curation.data_files': ( 'instruct/parts/curation.html#data_files',

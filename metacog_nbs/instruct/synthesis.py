@@ -19,7 +19,7 @@ from ..core.errors import MetacogError
 from ..core.prompts import fill
 from ..core.records import short_name
 from .parts.conversation import Author, Talk, draw_plans, read_example
-from .parts.curation import data_card, data_files, find_duplicates, find_overlaps
+from .parts.curation import borrows, data_card, data_files, find_duplicates, find_overlaps
 from .parts.extraction import ExtractionParams, Found, find_skills
 from .parts.findings import FATES, SYNTHESIS_TERMS, synthesis_finding
 from .parts.lists import refuses
@@ -95,6 +95,7 @@ class Example(StageItem):
     words: list[int]  # in the instruction and in the response
     duplicates: str = ""  # the example that it repeats
     overlaps: str  # the evaluation prompt that it resembles
+    borrows: bool | None = None  # from a worked example; release 0.1 did not check
     brevity: Spoilt | None = None
     junk: Spoilt | None = None
     text: dict[str, Any] = {}
@@ -123,6 +124,7 @@ def _examples(talks: Sequence[Talk], worked: str, exams: Mapping[str, str]) -> l
             words=[len(instruction.split()), len(response.split())],
             duplicates=twins.get(plan.id, ""),
             overlaps="" if plan.id in twins else close.get(plan.id, ""),
+            borrows=borrows(f"{instruction} {response}", [" ".join(read_example(part)) for part in shown]),
             text={"instruction": instruction, "response": response, "turns": turns},
         )
         items.append(item)
@@ -213,6 +215,8 @@ def _figures(add: Callable[..., None], method: str, own: Sequence[Example], skil
         add("examples", method, status, sum(item.status == status for item in own), len(own))
     for flag in ["overlaps"] * checked + ["redone", "headless"]:
         add("examples", method, flag, sum(bool(getattr(item, flag)) for item in own), len(own))
+    if all(item.borrows is not None for item in own):
+        add("examples", method, "borrows", sum(bool(item.borrows) for item in kept), len(own))
     add("content", method, "skill_coverage", 100 * len({s for item in kept for s in item.skills}) / skills, skills)
     add("content", method, "skill_combinations", len({frozenset(item.skills) for item in kept}), len(kept))
     for place, metric in enumerate(["instruction_words", "response_words"]):

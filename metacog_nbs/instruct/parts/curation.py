@@ -57,6 +57,12 @@ def find_overlaps(instructions: Mapping[str, str], prompts: Mapping[str, str]) -
             found[name] = max(shares, key=shares.__getitem__)
     return found
 
+# %% ../../../nbs/instruct/parts/04_curation.ipynb #b3ac72ea
+def borrows(text: str, worked: Sequence[str]) -> bool:
+    """Whether `text` takes wording from one of the `worked` examples."""
+    runs = _runs(text)
+    return any(len(runs & _runs(example)) >= 8 for example in worked)
+
 # %% ../../../nbs/instruct/parts/04_curation.ipynb #657beae6
 def data_files(records: Sequence[Mapping[str, Any]], split: str, ablation: str = "") -> dict[str, str]:
     """One split of Alpaca records, as they are and as chats."""

@@ -33,9 +33,11 @@ def synthesis_finding(frame: pd.DataFrame) -> str:
         lost = ", ".join(f"{train[fate].value:.0f} {SYNTHESIS_TERMS[fate][0]}" for fate in FATES[1:])
         return f"{teacher} wrote no usable training example of {tried:,} attempted: {lost}."
     share, covered = mean_estimate([1] * kept + [0] * (tried - kept)).percent(), train["skill_coverage"]
+    lent = train["borrows"].value if "borrows" in train else 0
+    doubt = f" The prompt's worked examples show through in {lent:,.0f} of them." * bool(lent)
     return (
         f"Of {tried:,} attempted by {teacher}, {kept:,} could be kept as training data, or {quoted(share, '%')}, "
-        f"asking for {covered.value:.0f}% of the {covered.n:,} skills listed. Nothing here checks that "
+        f"asking for {covered.value:.0f}% of the {covered.n:,} skills listed.{doubt} Nothing here checks that "
         "an example is right, or that it uses its skills."
     )
 
@@ -50,6 +52,7 @@ SYNTHESIS_TERMS = {
     "truncated": ("cut off", "The response hit the token cap."),
     "unparsed": ("unreadable", "No instruction and response could be found in the reply."),
     "overlaps": ("overlapping", "It shares its wording with an evaluation prompt, and was kept."),
+    "borrows": ("borrowing", "It takes wording from a worked example in the prompt, and was kept."),
     "redone": ("asked again", "Its last turn was repeated."),
     "headless": ("no headings", "Its last repair had no headings, and was taken whole as the response."),
     "skill_coverage": ("skills covered (%)", "The listed skills that some kept example was asked to use."),
