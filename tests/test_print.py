@@ -69,7 +69,8 @@ def compiled(tmp_path):
 
     def go(tables):
         opening = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\textheight=9in\begin{document}"
-        (tmp_path / "paper.tex").write_text("\n".join([opening, *tables, r"\end{document}"]), encoding="utf-8")
+        pages = [table + r"\clearpage" for table in tables]  # LaTeX cannot queue a hundred floats
+        (tmp_path / "paper.tex").write_text("\n".join([opening, *pages, r"\end{document}"]), encoding="utf-8")
         command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
         log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace").stdout
         assert "Output written" in log
