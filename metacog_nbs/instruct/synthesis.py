@@ -102,8 +102,8 @@ class Example(StageItem):
 
 # %% ../../nbs/instruct/05_synthesis.ipynb #53dadf82
 def _examples(talks: Sequence[Talk], worked: str, exams: Mapping[str, str]) -> list[Example]:
-    shown = ["### Instruction:" + part for part in worked.split("### Instruction:")[1:]]
-    texts = {f"worked example {i}": read_example(part)[0] for i, part in enumerate(shown, 1)}
+    shown = [read_example("### Instruction:" + part) for part in worked.split("### Instruction:")[1:]]
+    texts = {f"worked example {i}": asked for i, (asked, _) in enumerate(shown, 1)}
     texts |= {talk.plan.id: talk.example[0] for talk in talks if all(talk.example)}
     twins, close, items = find_duplicates(texts), find_overlaps(texts, exams), []
     for talk in talks:
@@ -124,7 +124,7 @@ def _examples(talks: Sequence[Talk], worked: str, exams: Mapping[str, str]) -> l
             words=[len(instruction.split()), len(response.split())],
             duplicates=twins.get(plan.id, ""),
             overlaps="" if plan.id in twins else close.get(plan.id, ""),
-            borrows=borrows(f"{instruction} {response}", [" ".join(read_example(part)) for part in shown]),
+            borrows=borrows(f"{instruction} {response}", [" ".join(example) for example in shown]),
             text={"instruction": instruction, "response": response, "turns": turns},
         )
         items.append(item)

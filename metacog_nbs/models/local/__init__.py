@@ -318,10 +318,10 @@ def _embed(model: Weights, jobs: list[Job], keep: Keep) -> None:
     tokenizer, encoder = model.tokenizer, model._encoder
     limit = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-
-    warned: list[Job] = []
+    warned = False
 
     def work(left: list[Job], kept: Keep, batch: int, _: int) -> None:
+        nonlocal warned
         for start in range(0, len(left), batch):
             texts = [job.request for job in left[start : start + batch]]
             sizes = map(len, tokenizer(texts, verbose=False).input_ids)
@@ -332,7 +332,7 @@ def _embed(model: Weights, jobs: list[Job], keep: Keep) -> None:
             for job, vector, size in zip(left[start : start + batch], sums, sizes, strict=True):
                 notes = [f"A text was embedded by its first {limit} tokens."] if size > limit else []
                 if notes and not warned:  # the notes count the rest
-                    warned.append(job)
+                    warned = True
                     warnings.warn(
                         f"Text {job.item + 1} ({job.request[:40]!r}…): {notes[0]} So may others be.", stacklevel=1
                     )

@@ -67,8 +67,9 @@ def _rise(frame: pd.DataFrame, curve: curves.Curve) -> str:
         return f"{curve.model} solves {first:.1f}% with its one sample"
     [gain] = _rows(frame, table="growth", model=curve.model, metric="gain")
     leads = _rows(frame, table="growth", model=curve.model, metric="lead_over_guessing")
-    doubt, ranks = "", {item.gold_rank for item in Tally.parse(curve.items)}
+    doubt = ""
     if any(not lead["low"] > 0 for lead in leads):
+        ranks = {item.gold_rank for item in Tally.parse(curve.items)}
         few = 2 * len(ranks) > len(curve.items)  # most answers occur once, so the control only reads out the key
         doubt = ", on too few problems to test against" if few else ", which is not shown to beat"
         doubt += " blind guessing"
