@@ -75,6 +75,14 @@ def test_cut_replies_sound_an_alarm(collect, stage):
 
 
 @both
+@pytest.mark.parametrize("opening, right", [("", 1), ("<think>", 0)])
+def test_a_cut_reply_is_graded_as_it_stands_unless_it_is_still_thinking(collect, stage, opening, right):
+    items, alarms = collect(stage, lambda i, _, sample: None if sample else CUT | {"text": f"{opening}Take {i} and"})
+    assert [item["correct"] for item in items.values()] == [[right, 1, 1]] * 5
+    assert alarms.sounded()[0]["counts"] == {"cut": 5}
+
+
+@both
 def test_a_wrong_checker_is_named_before_any_sampling(collect, stage):
     with pytest.raises(MetacogError, match="Did you mean 'exact'"):
         collect(stage, lambda *_: pytest.fail("sampled"), checker="exakt")
