@@ -113,7 +113,8 @@ def test_int8_is_near_float32_and_stored_apart(tiny, kind):
     small, full = load(dtype="int8"), load()
     found, expected = (model.read("Q", "A reply of some length.")[0].logprob for model in (small, full))
     assert 0 < np.median(np.abs(found - expected)) < 0.1 * expected.std()
-    assert small.identity == full.identity | {"dtype": "int8"} and small.runtime == {"device": "cpu", "dtype": "int8"}
+    assert small.identity == full.identity | {"dtype": "int8"}
+    assert small.runtime == {"device": "cpu", "dtype": "int8", "processor": torch.backends.cpu.get_cpu_capability()}
 
 
 def test_int8_is_refused_on_a_gpu(tiny):

@@ -137,6 +137,9 @@ def _settings(record: dict[str, Any]) -> dict[str, Any]:
     for (name, own), what in product(record.get("models", {}).items(), ["revision", "files", "thinking", "vllm"]):
         found[f"{what} of {name}"] = own.get(what)
     found |= {f"int8 weights of {name}": own.get("dtype") == "int8" for name, own in record.get("models", {}).items()}
+    found |= {
+        f"processor of {n}": own["processor"] for n, own in record.get("models", {}).items() if "processor" in own
+    }
     return found | {"overridden prompts": [text for text in record["deviations"] if text.startswith("The prompt ")]}
 
 

@@ -82,6 +82,7 @@ class Weights(_Checkpoint):
 
     def _load(self, kind: str) -> Any:
         import transformers
+        from torch.backends.cpu import get_cpu_capability
 
         from metacog_nbs.models.local.devices import load_network
 
@@ -92,6 +93,8 @@ class Weights(_Checkpoint):
         )
         dtype = "int8" if self.dtype == "int8" else str(network.dtype).removeprefix("torch.")
         self.runtime |= {"device": str(network.device), "dtype": dtype}
+        if network.device.type == "cpu":  # its instruction set decides the last bits, and so may a reply
+            self.runtime["processor"] = get_cpu_capability()
         return network
 
     @cached_property
