@@ -185,6 +185,7 @@ def test_the_card_lists_what_differs_from_the_paper(run):
     card = (report.out / "DATA_CARD.md").read_text()
     assert "- repair is truncated; the paper has always." in card and "- temperature is 0.5; the paper has 1." in card
     assert "a list of 6, and a turn had at most 1024 tokens" in card and "- k is" not in card
+    assert "- Borrowing: 0 take wording" in card
 
 
 def test_bad_input_is_named(run):
@@ -211,6 +212,31 @@ def test_bad_input_is_named(run):
 )
 def test_headings(reply):
     assert read_example(reply) == ("Ask.", "Say.")
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "Good: The response is clear.\nWeak: It is generic.",
+        "Say.\n\n**Good:**\n- Clear.\n\n**Weak:** \n- Generic.",
+        "Say.\n\n**### Good Points:**\nClear.\n**### Weak Points:**\nGeneric.",
+        "**### Instruction:**\nAsk again.\n**### Response:**\nSay.",
+        "**A plan**\n\n**### Instruction:**\nAsk again.",
+        "Say.\n### Response:\nSay again.",
+    ],
+)
+def test_a_response_that_holds_our_headings_or_the_critique_is_not_trained_on(run, response):
+    def muddle(text, seed):
+        muddled = "Write one new example" in text and "request: Planning" in text
+        return f"### Instruction:\nAsk.\n### Response:\n{response}" if muddled else teach(text, seed)
+
+    report, _ = run(muddle, n_examples=2, n_heldout=0)
+    assert [figure(report, name) for name in ("kept", "unparsed", "redone")] == [1, 1, 1]
+
+
+def test_feedback_may_say_what_is_good_and_weak():
+    response = "Good: your opening.\nWeak verbs slow the middle.\n### Response times:\nKeep them short."
+    assert read_example(f"### Instruction:\nAsk.\n### Response:\n{response}") == ("Ask.", response)
 
 
 def test_headings_inside_an_example_do_not_split_it():

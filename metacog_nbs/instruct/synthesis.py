@@ -165,6 +165,7 @@ def _files(params: Params, teacher: str, found: Found, items: Sequence[Example],
         "Query types": len(found.query_types),
         "Examples": f"{sizes['train']} for training and {sizes['test']} held out, with seed {params.seed}",
         "Left out": ", ".join(f"{left[status]} {status}" for status in ("duplicate", "truncated", "unparsed")),
+        "Borrowing": f"{sum(bool(item.borrows) for item in kept)} take wording from the prompt's worked examples",
         "Overlaps": flagged if params.eval_prompts else "not checked",
     }
     return files | {"DATA_CARD.md": data_card(facts, list(files), notes)}
@@ -189,9 +190,8 @@ def collect(params: Params, ledger: Ledger) -> list[Item]:
     for ablation in params.ablations:
         _spoil(params, author, train, ablation)
     deviate(f"Skills were drawn from a list of {len(found.skills)}, and a turn had at most {params._cap} tokens.")
-    deviate(
-        "Cut-off responses, the teacher's closing remarks and duplicates were left out, unlike in the authors' code."
-    )
+    deviate("Cut-off responses and duplicates were left out, unlike in the authors' code.")
+    deviate("The teacher's remarks on its own work were looked for in a few set forms. Others remain in the responses.")
     if author.prefill:
         deviate("The teacher's lists and examples were started for it.")
     if not params.eval_prompts:
@@ -253,9 +253,10 @@ def _views(kept: Sequence[Example]) -> list[Section]:
         axes.set(xlabel=f"Words in the {part}", ylabel="Examples")
         axes.locator_params(integer=True, nbins=6)
     words = pd.DataFrame([item.words[:2] for item in kept], columns=["instruction_words", "response_words"])
-    sections = [Section("Lengths", figure=with_data(figure, words))]
+    which = "Of the kept examples, held-out ones included."
+    sections = [Section("Lengths", which, figure=with_data(figure, words))]
     if types := Counter(item.query_type for item in kept if item.query_type):
-        sections.append(Section("Query types", figure=count_plot(dict(types.most_common(30)), "examples")))
+        sections.append(Section("Query types", which, figure=count_plot(dict(types.most_common(30)), "examples")))
     shown = "\n".join(_shown(item) for item in kept[:5] if item.text)
     return sections + [Section("Examples", "Model-written, and listed by their skills.", html=shown)] * bool(shown)
 

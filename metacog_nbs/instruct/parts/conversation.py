@@ -73,7 +73,10 @@ def _trimmed(response: str) -> str:
         response = response[: more.start()]
     rewritten = r"This (?:revised|refined|improved|rewritten)"
     remark = rf"\n(?:\s*---\s*{rewritten} version|\s*(?:---\s*)?{rewritten} (?:response|answer|example)).*\Z"
-    return re.sub(remark, "", response.strip()).removesuffix("\n---").strip()
+    response = re.sub(remark, "", response.strip()).removesuffix("\n---").strip()
+    ours = r"^ *\**#+ *\**(?:instruction|response)\**:"
+    critique = r"^[ *#]*good(?: points)?\**:(?s:.*?)^[ *#]*weak(?: points)?\**:"
+    return "" if _outside_code(f"{ours}|{critique}", response) else response
 
 
 def read_example(reply: str) -> tuple[str, str]:
