@@ -39,7 +39,7 @@ from ..stage.running import Report, run_stage
 from ..stage.sources import Deviate, Sources
 
 # %% ../../nbs/skills/03_inference.ipynb #02adc52d
-_SHOTS = Paper(words="8 for GSM8K, 4 or 8 for MATH, and 4 for Mixtral and for transfer")
+_SHOTS = Paper(words="8 for GSM8K, 4 or 8 for MATH, and 4 for programs, Mixtral and transfer")
 _TEMPERATURE = Paper(words="1 for GSM8K and MATH, 0.2 for Mixtral, and 0 for transfer")
 
 
@@ -276,7 +276,9 @@ def analyse(items: list[Item], params: Params) -> Findings:
     plain = {item.method: item.method.removesuffix(f":{item.teacher}") for item in solved}
     names = sorted(plain, key=lambda name: Method.parse(plain[name]).place)
     pairs = [(method, base) for base, method in combinations(names, 2)]
-    sections = [*accuracy_sections(results, who[0], frame, pairs), paper_section(params.dataset)]
+    methods = {name: Method.parse(plain[name]) for name in names}
+    published = paper_section(params.dataset, [method.name for method in methods.values()])
+    sections = [*accuracy_sections(results, who[0], frame, pairs), published]
     if len(datasets) == 1 and frame.topic.nunique() > 1:
         topics = frame.assign(topic=frame.topic.replace("", "(none)"))
         sections.append(breakdown(results, who, topics, "topic", "By the data set's own topics."))
@@ -287,7 +289,7 @@ def analyse(items: list[Item], params: Params) -> Findings:
     sections += pick_sections(results, who[1], picks, params.by_topic)
     sections += [count_section(results, who, frame), *_skill_sections(results, who, solved, params.by_topic)]
     asked = [next((n for n in names if wanted in (n, plain[n])), "") for wanted in params.compare]
-    chosen, methods = asked if all(asked) else [], {name: Method.parse(plain[name]) for name in names}
+    chosen = asked if all(asked) else []
     if len(names) > 1:
         one, other = chosen or (names[-1], names[0])
         sections.append(side_by_side(solved, one, other))

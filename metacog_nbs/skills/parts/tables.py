@@ -94,9 +94,10 @@ def count_section(results: Results, who: tuple[str, str], frame: pd.DataFrame) -
     return Section("Counts", about, results.wide("counts", "metric", "method"))
 
 # %% ../../../nbs/skills/parts/11_tables.ipynb #f93a8c84
-def paper_section(datasets: Sequence[str]) -> Section:
-    """What the paper found on these data sets, or on GSM8K if it has nothing closer."""
+def paper_section(datasets: Sequence[str], methods: Sequence[str] = ()) -> Section:
+    """What the paper found on these data sets, or on GSM8K if it has nothing closer, and wherever it ran `methods`."""
     wanted = ["MATH", "MATH-500"] if {"math", "math500"} & set(datasets) else ["GSM8K"]
+    wanted += [only for method, only in [("pal+skill", "MATH-500"), ("latent", "GSM8K")] if method in methods]
     paper = paper_figures("didolkar2024")
     paper = paper[paper.dataset.isin(wanted) & paper.metric.str.startswith("accuracy")]
     about = "Accuracy in percent, and gains in points. Didolkar et al. report no intervals."
