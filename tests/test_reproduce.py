@@ -63,7 +63,7 @@ def bare(tmp_path, monkeypatch):
 
 
 SAID = {
-    "synthesis_olmo": "worked examples show through in 10 of them",
+    "synthesis_olmo": "worked examples show through in 9 of them",
     "step_errors_transfer": r"reads them, inverse entropy tells .* mr_math_shepherd 77.2 .* probe reaches 81.3",
     "thoughtology_episodes": "Over 13 traces",
     "thoughtology_r1": r"1,763\] on r1_gsm8k and 9,229 words on r1_math \(too few for an interval\)",
