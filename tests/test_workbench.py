@@ -201,10 +201,11 @@ def test_what_was_left_out_or_changed_under_one_name_is_told(tmp_path):
         run(tmp_path / "b", range(15), methods="cot,topic", train_dataset=sums(range(30, 36)).assign(solution="So.")),
     )
     b.record["models"]["m"]["files"] = "retrained"
+    a.record["models"]["m"]["processor"], b.record["models"]["m"]["processor"] = "AVX2", "AVX512"
     b.record["deviations"].append("The prompt 'solve' was overridden for sums: 'Guess.'")
     gains, differing = compare(a, b).sections[:2]
     assert "only one run has them: random, topic." in gains.text
-    assert {"files of m", "overridden prompts"} <= set(differing.table.index)
+    assert {"files of m", "processor of m", "overridden prompts"} <= set(differing.table.index)
 
 
 def test_a_skills_figure_leads_to_its_own_questions_or_warns():
