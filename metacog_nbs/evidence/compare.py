@@ -134,12 +134,11 @@ def _settings(record: dict[str, Any]) -> dict[str, Any]:
     found |= {f"version of {name}": value for name, value in record.get("versions", {}).items()}
     for part, what in [("functions", "source"), ("data", "checksum")]:
         found |= {f"{what} of {name}": value for name, value in record.get(part, {}).items()}
-    for (name, own), what in product(record.get("models", {}).items(), ["revision", "files", "thinking", "vllm"]):
+    models = record.get("models", {}).items()
+    for (name, own), what in product(models, ["revision", "files", "thinking", "vllm"]):
         found[f"{what} of {name}"] = own.get(what)
-    found |= {f"int8 weights of {name}": own.get("dtype") == "int8" for name, own in record.get("models", {}).items()}
-    found |= {
-        f"processor of {n}": own["processor"] for n, own in record.get("models", {}).items() if "processor" in own
-    }
+    found |= {f"int8 weights of {name}": own.get("dtype") == "int8" for name, own in models}
+    found |= {f"processor of {name}": own["processor"] for name, own in models if "processor" in own}
     return found | {"overridden prompts": [text for text in record["deviations"] if text.startswith("The prompt ")]}
 
 

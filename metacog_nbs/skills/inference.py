@@ -274,9 +274,9 @@ def analyse(items: list[Item], params: Params) -> Findings:
     datasets = list(frame.dataset.unique())
     who = short_name(params.model), datasets[0] if len(datasets) == 1 else "all"
     plain = {item.method: item.method.removesuffix(f":{item.teacher}") for item in solved}
-    names = sorted(plain, key=lambda name: Method.parse(plain[name]).place)
+    methods = dict(sorted(((name, Method.parse(plain[name])) for name in plain), key=lambda each: each[1].place))
+    names = list(methods)
     pairs = [(method, base) for base, method in combinations(names, 2)]
-    methods = {name: Method.parse(plain[name]) for name in names}
     published = paper_section(params.dataset, [method.name for method in methods.values()])
     sections = [*accuracy_sections(results, who[0], frame, pairs), published]
     if len(datasets) == 1 and frame.topic.nunique() > 1:
